@@ -1,0 +1,19 @@
+"""Envs for tests and benchmarks. Importing this package registers them with Gymnasium, as ``pcmlp/<Name>-v0``."""
+
+import gymnasium as gym
+
+
+def _register(module: str, name: str, max_episode_steps: int | None, reward_threshold: float | None) -> None:
+    gym.register(
+        f"pcmlp/{name}-v0",
+        entry_point=f"{__name__}.{module}:{name}",
+        max_episode_steps=max_episode_steps,
+        reward_threshold=reward_threshold,
+    )
+
+
+_register("sparse", "SparseSwingUp", 200, 100.0)
+_register("sparse", "DecoyField", 100, 9.0)
+_register("sparse", "PressureVessel", 200, 4e-3)
+_register("held_out", "RiverCrossing", 150, 0.8)
+_register("held_out", "DoubleWell", 200, 50.0)
