@@ -1,0 +1,121 @@
+"""Training an agent while evaluating it on a fixed grid of real steps."""
+
+import contextlib
+import random
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, sync_envs_normalization
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from sb3_pcmlp.compare.curve import Evaluation, next_step
+from sb3_pcmlp.compare.run import Run
+
+_MAX_EPISODE_STEPS = 100_000
+
+
+def train_and_evaluate(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> list[Evaluation]:
+    """Train ``model`` until the run is over, and return its evaluations.
+
+    :param run: The budget, the grid and the threshold.
+    :param model: A new agent, with its env.
+    :param eval_env: A separate env with the same wrappers.
+    """
+    # SB3's default logger leaves a temporary folder behind.
+    model.set_logger(Logger(None, []))
+    grid = model.env = _EvaluationGrid(run, model, eval_env)
+    with contextlib.suppress(_RunOver):
+        # Tuned schedules keep the length they were tuned for, also where the budget cuts them short.
+        model.learn(max(run.steps, int(run.hyperparams.get("n_timesteps", 0))))
+        grid.evaluate_if_due()
+        model.learn(run.steps + run.eval_every - grid.steps, reset_num_timesteps=False)
+        grid.evaluate_if_due()
+        raise RuntimeError(f"Training ended after {grid.steps} real steps, before the budget of {run.steps}.")
+    return grid.curve
+
+
+class _RunOver(Exception):
+    pass
+
+
+class _EvaluationGrid(VecEnvWrapper):
+    """Evaluates just before the real step that follows a grid point.
+
+    By then any update due at that point is done, whether the algorithm calls its callbacks before or after updating.
+    """
+
+    def __init__(self, run: Run, model: BaseAlgorithm, eval_env: VecEnv):
+        assert model.env is not None
+        super().__init__(model.env)
+        self.steps = 0
+        self.curve: list[Evaluation] = []
+        self._run, self._model, self._eval_env = run, model, eval_env
+        self._due = next_step(run, self.curve)
+        self._clock_origin = _clocks()
+
+    def reset(self) -> VecEnvObs:
+        return self.venv.reset()
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self.evaluate_if_due()
+        self.venv.step_async(actions)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        self.steps += self.num_envs
+        return self.venv.step_wait()
+
+    def evaluate_if_due(self) -> None:
+        while self._due is not None and self.steps >= self._due:
+            elapsed = _clocks() - self._clock_origin
+            with _random_streams_restored():
+                scores = self._evaluate(self._due)
+            cpu_seconds, wall_seconds = elapsed.round(3).tolist()
+            self.curve.append(Evaluation(self._due, *scores, cpu_seconds, wall_seconds))
+            self._due = next_step(self._run, self.curve)
+            self._clock_origin = _clocks() - elapsed
+        if self._due is None:
+            raise _RunOver
+
+    def _evaluate(self, step: int) -> tuple[float, float, float | None]:
+        if self._model.get_vec_normalize_env() is not None:
+            sync_envs_normalization(self.venv, self._eval_env)
+        # New episodes at each grid point, so that a second pass is new evidence; the same ones for every algorithm.
+        self._eval_env.seed(int(np.random.default_rng([self._run.seed, step]).integers(2**31)))
+        successes = []
+
+        def watch(local_vars: dict[str, Any], _globals: dict[str, Any]) -> None:
+            info = local_vars["info"]
+            success = info.get("is_success", info.get("success"))
+            if local_vars["done"] and success is not None:
+                successes.append(float(success))
+            if local_vars["current_lengths"].max() > _MAX_EPISODE_STEPS:
+                raise ValueError(
+                    f"An evaluation episode has not ended after {_MAX_EPISODE_STEPS:,} steps. "
+                    "Give the env a time limit: --env-kwargs max_episode_steps:1000"
+                )
+
+        mean, std = evaluate_policy(self._model, self._eval_env, self._run.eval_episodes, callback=watch)
+        if not np.isfinite(mean):
+            raise ValueError(f"The mean return of the evaluation at step {step} is {mean}.")
+        # Some envs report success only once it happens, so an episode without the key is a failure.
+        success_rate = sum(successes) / self._run.eval_episodes if successes else None
+        return float(f"{mean:.7g}"), float(f"{std:.4g}"), success_rate
+
+
+def _clocks() -> np.ndarray:
+    return np.array([time.process_time(), time.perf_counter()])
+
+
+@contextlib.contextmanager
+def _random_streams_restored() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with th.random.fork_rng(devices=[]):
+        yield
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

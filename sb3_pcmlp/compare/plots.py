@@ -1,0 +1,56 @@
+"""One figure for each env: the learning curves, and the share of seeds solved by real steps and by CPU time."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from sb3_pcmlp.compare.curve import solved_at
+from sb3_pcmlp.compare.groups import by_env, within_budget
+from sb3_pcmlp.compare.results import Result, file_name, load_all
+from sb3_pcmlp.compare.statistics import estimate
+
+
+def save_plots(folder: Path) -> None:
+    """Write ``<env>.png`` for each env in a folder of results."""
+    for env_label, groups in by_env(load_all(folder)).items():
+        env_figure(env_label, groups).savefig(folder / f"{file_name(env_label)}.png", dpi=80)
+
+
+def env_figure(title: str, groups: list[list[Result]]) -> Figure:
+    """Return the figure of one env, with a line for each group of seeds."""
+    thresholds = {group[0].run.threshold for group in groups if group[0].run.threshold is not None}
+    n_panels = 3 if thresholds else 1
+    figure = Figure(figsize=(1 + 4 * n_panels, 3.8), layout="constrained")
+    figure.suptitle(title)
+    returns, *shares = figure.subplots(1, n_panels, squeeze=False)[0]
+    for index, group in enumerate(groups):
+        _draw_returns(returns, group, f"C{index}")
+        for axes, cost in zip(shares, ["step", "cpu_seconds"], strict=False):
+            _draw_share_solved(axes, group, cost, f"C{index}")
+    for threshold in thresholds:
+        returns.axhline(threshold, color="grey", linestyle=":")
+    returns.set(xlabel="Real steps", ylabel="Return (IQM, 95% interval)")
+    returns.legend()
+    for axes, label in zip(shares, ["Real steps", "CPU seconds"], strict=False):
+        axes.set(xlabel=label, ylabel="Share of seeds solved", ylim=(-0.03, 1.03))
+    return figure
+
+
+def _draw_returns(axes: Axes, group: list[Result], color: str) -> None:
+    curves = [within_budget(result) for result in group]
+    steps = [evaluation.step for evaluation in max(curves, key=len)]
+    # A run that stopped once solved keeps its last return. Dropping it would leave only the worst seeds.
+    returns = [np.pad([point.mean_return for point in curve], (0, len(steps) - len(curve)), "edge") for curve in curves]
+    iqm, low, high = estimate(returns)
+    axes.plot(steps, iqm, color=color, marker=".", markersize=4, label=group[0].run.label)
+    axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
+
+
+def _draw_share_solved(axes: Axes, group: list[Result], cost: str, color: str) -> None:
+    firsts = [solved_at(result.run, result.curve) for result in group]
+    costs = sorted(getattr(first, cost) for first in firsts if first)
+    end = max(getattr(within_budget(result)[-1], cost) for result in group)
+    counts = np.array([*range(len(costs) + 1), len(costs)])
+    axes.step([0, *costs, end], counts / len(group), where="post", color=color)

@@ -1,0 +1,67 @@
+"""Carrying out many runs through joblib, here or on a Dask cluster."""
+
+import contextlib
+from dataclasses import asdict
+from pathlib import Path
+
+from joblib import Parallel, delayed
+from tqdm import tqdm
+
+from sb3_pcmlp.compare import results
+from sb3_pcmlp.compare.curve import solved_at
+from sb3_pcmlp.compare.process import encode, run_in_new_process
+from sb3_pcmlp.compare.results import Failure, Result
+from sb3_pcmlp.compare.run import Run
+
+
+def unfinished(runs: list[Run], folder: Path) -> list[Run]:
+    """Return the runs that have no result in ``folder``. A result that was made with other settings is an error."""
+    pending = []
+    for run in runs:
+        path = results.result_path(folder, run)
+        if not path.exists():
+            pending.append(run)
+            continue
+        old, new = asdict(results.load(path).run), asdict(run)
+        if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in new if old[key] != new[key]]:
+            raise ValueError(
+                f"{path} was made with other settings: {'; '.join(changes)}. "
+                "Choose another folder with --out, or replace the results with --rerun."
+            )
+    return pending
+
+
+def sweep(runs: list[Run], folder: Path, jobs: int, scheduler: str | None) -> list[Failure]:
+    """Carry out runs, save each outcome as it arrives, and return the failures.
+
+    :param runs: The runs.
+    :param folder: Where this process writes the results.
+    :param jobs: How many runs go at once on this machine.
+    :param scheduler: The address of a Dask scheduler whose workers take the runs instead.
+    """
+    failures = []
+    with contextlib.ExitStack() as stack:
+        backend = "threading"  # A thread only waits for its run's process.
+        if scheduler:
+            from sb3_pcmlp.compare.cluster import connect
+
+            backend = stack.enter_context(connect(scheduler))
+        parallel = Parallel(jobs, backend=backend, batch_size=1, pre_dispatch="all", return_as="generator_unordered")
+        # As text, since joblib would move a large object to one Dask worker, and lose it with that worker.
+        outcomes = parallel(delayed(run_in_new_process)(encode(run)) for run in runs)
+        for outcome in tqdm(outcomes, total=len(runs), unit="run", smoothing=0):
+            results.save(folder, outcome)
+            tqdm.write(f"{outcome.run}: {_in_words(outcome)}")
+            if isinstance(outcome, Failure):
+                failures.append(outcome)
+    return failures
+
+
+def _in_words(outcome: Result | Failure) -> str:
+    if isinstance(outcome, Failure):
+        return f"FAILED, {outcome.reason}"
+    last = outcome.curve[-1]
+    ending = f"return {last.mean_return:.4g} at {last.step:,} steps ({last.cpu_seconds:.1f} CPU s)"
+    if solved := solved_at(outcome.run, outcome.curve):
+        return f"solved at {solved.step:,} steps ({solved.cpu_seconds:.1f} CPU s), {ending}"
+    return ending if outcome.run.threshold is None else f"not solved, {ending}"

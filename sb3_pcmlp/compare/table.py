@@ -1,0 +1,94 @@
+"""The Markdown tables of a folder of results."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from sb3_pcmlp.compare.curve import passes, solved_at
+from sb3_pcmlp.compare.groups import by_env, within_budget
+from sb3_pcmlp.compare.results import Result, failure_reasons, load_all
+from sb3_pcmlp.compare.statistics import estimate
+
+_LEGEND = (
+    "Figures are interquartile means over seeds, with 95% bootstrap intervals. A run is solved at the first of two "
+    "passes in a row. ≥ marks a figure that counts unsolved runs at what they spent."
+)
+
+
+def markdown(folder: Path) -> str:
+    """Return a table for each env in ``folder``, then its failed runs, and what the results were measured with."""
+    results = load_all(folder)
+    blocks = []
+    for env_label, groups in by_env(results).items():
+        blocks += [f"**{env_label}**", _table([_row(group) for group in groups])]
+    if reasons := failure_reasons(folder):
+        blocks += ["**Failed runs**, which the figures leave out", "\n".join(f"- {reason}" for reason in reasons)]
+    if results:
+        blocks += [_LEGEND, _measured_with(results)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _row(group: list[Result]) -> dict[str, str]:
+    run = group[0].run
+    curves = [within_budget(result) for result in group]
+    finals = [curve[-1] for curve in curves]
+    row = {
+        "Algorithm": run.label,
+        "Settings": run.source + "".join(f"; env {key}={value}" for key, value in run.env_kwargs.items()),
+        "Budget": f"{run.steps:,}" + (", or until solved" if run.stop_when_solved else ""),
+        "Seeds": str(len(group)),
+    }
+    if run.threshold is not None:
+        solved = [solved_at(run, result.curve) for result in group]
+        spent = [first or final for first, final in zip(solved, finals, strict=True)]
+        unsolved = np.array([first is None for first in solved])
+        ever = sum(any(passes(run, evaluation) for evaluation in curve) for curve in curves)
+        row |= {
+            "Threshold": f"{run.threshold:g}",
+            "Solved": f"{np.sum(~unsolved)}/{len(group)}",
+            "Passed once, at the end": f"{ever}, {sum(passes(run, final) for final in finals)}",
+            "Steps to solve": _cost([evaluation.step for evaluation in spent], unsolved),
+            "CPU s to solve": _cost([evaluation.cpu_seconds for evaluation in spent], unsolved),
+        }
+    row["Final return"] = _interval([_number(x) for x in estimate([final.mean_return for final in finals])], len(group))
+    if any(evaluation.success_rate is not None for curve in curves for evaluation in curve):
+        row["Final success"] = f"{np.mean([final.success_rate or 0 for final in finals]):.0%}"
+    row["CPU s"] = _number(estimate([final.cpu_seconds for final in finals]).iqm)
+    row["Peak MiB"] = f"{max(result.peak_memory_mib for result in group):,}"
+    return row
+
+
+def _cost(spent: list[float], unsolved: np.ndarray) -> str:
+    """What an unsolved run has spent is a lower bound, and so is any figure that would move with it."""
+    bounds = estimate(spent)
+    if unsolved.all():
+        return f"≥{_number(bounds.iqm)}"
+    moved = estimate(np.where(unsolved, 2 * max(spent) + 1, spent))
+    marked = [("≥" if b > a else "") + _number(a) for a, b in zip(bounds, moved, strict=True)]
+    return _interval(marked, len(spent))
+
+
+def _interval(figures: list[str], n_seeds: int) -> str:
+    iqm, low, high = figures
+    return f"{iqm} [{low}, {high}]" if n_seeds > 1 else iqm
+
+
+def _number(value: np.ndarray) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
+    lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
+    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+
+
+def _measured_with(results: list[Result]) -> str:
+    def distinct(texts: Iterable[str]) -> str:
+        return "; ".join(sorted(set(texts)))
+
+    hardware = distinct("{cpu}, {cores} cores, {system}".format(**result.hardware) for result in results)
+    versions = distinct(f"{name} {number}" for result in results for name, number in result.versions.items())
+    commits = distinct(result.commit or "unknown" for result in results)
+    return f"One thread a run, on {hardware}. Commit: {commits}. Versions: {versions}."

@@ -1,0 +1,33 @@
+"""RL Zoo with this package's algorithms. No other part of the package imports ``rl_zoo3``.
+
+Importing RL Zoo replaces Gymnasium's ``TimeLimit`` for the whole process.
+"""
+
+try:
+    import rl_zoo3.train
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error}. RL Zoo comes with the 'zoo' extra: pip install 'PATH/TO/sb3_pcmlp[zoo]'", name=error.name
+    ) from error
+
+from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
+from rl_zoo3.utils import ALGOS
+
+import sb3_pcmlp.tasks  # noqa: F401
+from sb3_pcmlp.zoo.algorithms import ALGORITHMS
+from sb3_pcmlp.zoo.manager import Manager
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """Make this package's algorithms, with their settings and search spaces, known to RL Zoo.
+
+    Call it before ``rl_zoo3.train.train()`` or ``rl_zoo3.enjoy.enjoy()``. A second call changes nothing.
+    """
+    for name, algorithm in ALGORITHMS.items():
+        ALGOS[name] = algorithm.cls
+        HYPERPARAMS_SAMPLER[name] = algorithm.sample
+        HYPERPARAMS_CONVERTER[name] = algorithm.convert
+    # RL Zoo has no hook for another package's YAML files.
+    rl_zoo3.train.ExperimentManager = Manager  # type: ignore[misc]

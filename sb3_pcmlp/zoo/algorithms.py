@@ -1,0 +1,48 @@
+"""The table of this package's algorithms. Each also has its settings in ``hyperparams/<name>.yml``."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+import sb3_pcmlp
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """What RL Zoo needs to know of an algorithm.
+
+    :param cls: The algorithm.
+    :param suggest: Draws one point of its search space from an Optuna trial.
+    """
+
+    cls: type[BaseAlgorithm]
+    suggest: Callable[[optuna.Trial], None]
+
+    def sample(self, trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict) -> dict[str, Any]:
+        """Draw constructor arguments. The signature is that of RL Zoo's samplers."""
+        self.suggest(trial)
+        return self.convert(trial.params)
+
+    @staticmethod
+    def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
+        """Turn the parameters that a study stores into constructor arguments."""
+        hyperparams = dict(sampled_params)
+        if "one_minus_gamma" in hyperparams:
+            hyperparams["gamma"] = 1 - hyperparams.pop("one_minus_gamma")
+        return hyperparams
+
+
+def _suggest_pcmlp(trial: optuna.Trial) -> None:
+    # Only arguments that suit every choice of parts, so that the YAML or -params can choose the parts.
+    trial.suggest_float("bonus_coef", 0.03, 10.0, log=True)
+    trial.suggest_float("cover_reg", 1e-3, 1.0, log=True)
+    trial.suggest_float("one_minus_gamma", 0.003, 0.05, log=True)
+    trial.suggest_float("learning_rate", 3e-4, 1e-2, log=True)
+    trial.suggest_categorical("batch_size", [128, 256, 512])
+    trial.suggest_categorical("steps_per_iteration", [250, 500, 1000])
+
+
+ALGORITHMS = {"pcmlp": Algorithm(sb3_pcmlp.PCMLP, _suggest_pcmlp)} if hasattr(sb3_pcmlp, "PCMLP") else {}

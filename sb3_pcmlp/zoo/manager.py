@@ -1,0 +1,86 @@
+"""RL Zoo's experiment manager, taught where our settings are and how people type them."""
+
+import argparse
+from collections import OrderedDict
+from pprint import pprint
+from typing import Any
+
+from gymnasium import spaces
+from rl_zoo3.exp_manager import ExperimentManager
+from rl_zoo3.utils import ALGOS
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_pcmlp.zoo.algorithms import ALGORITHMS
+from sb3_pcmlp.zoo.settings import packaged_file, read_entry, with_proper_types
+
+
+class Manager(ExperimentManager):
+    """Reads the settings of this package's algorithms. RL Zoo's own algorithms go through unchanged."""
+
+    def __init__(self, args: argparse.Namespace, algo: str, *others: Any, config: str | None = None, **kwargs: Any):
+        if config is None and algo in ALGORITHMS:
+            config = packaged_file(algo)
+        super().__init__(args, algo, *others, config=config, **kwargs)
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the settings to use, and the copy of them that is saved with the run."""
+        if self.algo not in ALGORITHMS:
+            return super().read_hyperparameters()
+        is_yaml = self.config.lower().endswith((".yml", ".yaml"))
+        hyperparams = self._read_yaml_settings() if is_yaml else super().read_hyperparameters()[0]
+        default = read_entry(packaged_file(self.algo), "default")
+        hyperparams = {key: default[key] for key in ("policy", "n_timesteps")} | hyperparams
+        if self.env_kwargs and "env_kwargs" in hyperparams:
+            hyperparams["env_kwargs"] = self.env_kwargs
+        # RL Zoo would evaluate on an env made without the file's env_kwargs.
+        self.eval_env_kwargs = self.eval_env_kwargs or hyperparams.get("env_kwargs") or {}
+        saved = OrderedDict(sorted(hyperparams.items()))
+        if is_yaml:
+            pprint(saved)
+        return with_proper_types(hyperparams), saved
+
+    def _read_yaml_settings(self) -> dict[str, Any]:
+        print(f"Loading hyperparameters from: {self.config}")
+        hyperparams = read_entry(self.config, self.env_name.gym_id)
+        if self.storage and self.study_name and self.trial_id is not None:
+            hyperparams |= self.load_trial(self.storage, self.study_name, self.trial_id)
+        return hyperparams | (self.custom_hyperparams or {})
+
+    def _preprocess_action_noise(
+        self, hyperparams: dict[str, Any], saved_hyperparams: dict[str, Any], env: VecEnv
+    ) -> dict[str, Any]:
+        # The one step of the setup that sees both the settings and the env.
+        if self.algo in ALGORITHMS:
+            hyperparams["policy"] = saved_hyperparams["policy"] = _policy_for(env, hyperparams["policy"])
+        return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
+
+
+def build_agent(
+    algo: str, env_id: str, env_kwargs: dict[str, Any], hyperparams: dict[str, Any], seed: int, n_eval_envs: int
+) -> tuple[BaseAlgorithm, VecEnv]:
+    """Return an agent on the CPU and its evaluation env, set up as RL Zoo would, but with nothing written to disk.
+
+    :param algo: The algorithm's name in RL Zoo.
+    :param env_id: A registered env.
+    :param env_kwargs: Arguments of ``gymnasium.make``.
+    :param hyperparams: An entry of an RL Zoo YAML file.
+    :param seed: Seeds the agent and its env.
+    :param n_eval_envs: How many copies the evaluation env steps at once.
+    """
+    manager = Manager(argparse.Namespace(), algo, env_id, log_folder="", seed=seed, verbose=0)
+    hyperparams = {"policy": "MlpPolicy", "n_timesteps": 0} | hyperparams
+    if algo in ALGORITHMS:
+        hyperparams = with_proper_types(hyperparams)
+    kwargs, manager.env_wrapper, _, manager.vec_env_wrapper = manager._preprocess_hyperparams(hyperparams)
+    manager.env_kwargs = manager.eval_env_kwargs = manager.env_kwargs | env_kwargs
+    eval_env = manager.create_envs(n_eval_envs, eval_env=True)
+    env = manager.create_envs(1 if algo == "ars" else manager.n_envs, no_log=True)
+    kwargs = manager._preprocess_action_noise(kwargs, {}, env)
+    kwargs["policy"] = _policy_for(env, kwargs["policy"])
+    return ALGOS[algo](env=env, seed=seed, device="cpu", **kwargs), eval_env
+
+
+def _policy_for(env: VecEnv, policy: Any) -> Any:
+    """The ``default`` entries cannot know that an env has Dict observations."""
+    return "MultiInputPolicy" if policy == "MlpPolicy" and isinstance(env.observation_space, spaces.Dict) else policy
