@@ -1,0 +1,231 @@
+"""The one home of space types: between an env's own formats and the flat vectors that every part works on."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import is_vectorized_observation
+
+MAX_OBSERVATION_SIZE = 4096
+MAX_ACTION_SIZE = 1024
+GOAL_KEYS = ("achieved_goal", "desired_goal")
+
+Observation = np.ndarray | dict[str, np.ndarray]
+
+
+def _categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
+    """The sizes and first values of a categorical space's variables."""
+    if isinstance(space, spaces.Discrete):
+        return np.array([space.n], dtype=np.int64), np.array([space.start], dtype=np.int64)
+    if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim == 1:
+        return space.nvec.astype(np.int64), space.start.astype(np.int64)
+    return None
+
+
+def _one_hot(indices: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    encoded = np.zeros((len(indices), sizes.sum()))
+    np.put_along_axis(encoded, indices.astype(np.int64) + np.cumsum(sizes) - sizes, 1.0, axis=1)
+    return encoded
+
+
+def _as_rows(name: str, batch: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A batch of values of the given shape, one flat row each."""
+    batch = np.asarray(batch)
+    # SB3's buffers hold scalars as rows of length one.
+    if batch.ndim == 0 or batch.shape[1:] not in (shape, shape or (1,)):
+        raise ValueError(f"Expected a batch of {name}s of shape {('B', *shape)}, got shape {batch.shape}.")
+    return batch.reshape(len(batch), int(np.prod(shape)))
+
+
+def _indices(name: str, rows: np.ndarray, sizes: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    indices = rows - starts
+    if not ((indices >= 0) & (indices < sizes) & (indices == np.round(indices))).all():
+        raise ValueError(f"A discrete {name} lies outside its space: expected {starts} to {starts + sizes - 1}.")
+    return indices.astype(np.int64)
+
+
+class _Field:
+    """One array of an observation."""
+
+    def __init__(self, space: spaces.Space, offset: int) -> None:
+        self.categories = _categories(space)
+        if is_image_space(space):
+            raise ValueError(f"Image observations are not supported ({space}). Encode them to a vector in a wrapper.")
+        if self.categories is None and not isinstance(space, spaces.Box | spaces.MultiBinary):
+            raise ValueError(
+                f"The observation space {space} is not supported. Use Box, Discrete, 1-D MultiDiscrete, MultiBinary "
+                "or one Dict of these, for example through gymnasium.wrappers.FlattenObservation."
+            )
+        self.space = space
+        self.shape = tuple(space.shape or ())
+        self.encoded_shape = (self.shape or (1,)) if self.categories is None else (int(self.categories[0].sum()),)
+        self.columns = slice(offset, offset + int(np.prod(self.encoded_shape)))
+        self.is_whole = not np.issubdtype(np.dtype(space.dtype), np.floating)
+
+    def encode(self, batch: Any) -> np.ndarray:
+        rows = _as_rows("observation", batch, self.shape).astype(np.float64)
+        if self.categories is None:
+            return rows
+        return _one_hot(_indices("observation", rows, *self.categories), self.categories[0])
+
+    def decode(self, rows: np.ndarray) -> np.ndarray:
+        if self.categories is not None:
+            sizes, starts = self.categories
+            rows = np.stack([part.argmax(1) for part in np.split(rows, np.cumsum(sizes)[:-1], axis=1)], 1) + starts
+        elif self.is_whole:
+            rows = rows.round()
+        return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
+
+
+class ObservationCodec:
+    """Flattens observations to float64 rows, with categories one-hot."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.is_dict = isinstance(space, spaces.Dict)
+        self.fields: dict[str, _Field] = {}
+        self.size = 0
+        for key, subspace in sorted(space.items()) if isinstance(space, spaces.Dict) else [("", space)]:
+            self.fields[key] = _Field(subspace, self.size)
+            self.size = self.fields[key].columns.stop
+        if not 0 < self.size <= MAX_OBSERVATION_SIZE:
+            raise ValueError(
+                f"An observation has {self.size} values (categories count one each), and 1 to {MAX_OBSERVATION_SIZE} "
+                "are supported. Select or encode the relevant ones in a wrapper."
+            )
+        self.low, self.high = np.zeros(self.size), np.ones(self.size)
+        for field in self.fields.values():
+            if isinstance(field.space, spaces.Box):
+                self.low[field.columns], self.high[field.columns] = field.space.low.ravel(), field.space.high.ravel()
+        self.has_discrete = any(field.is_whole for field in self.fields.values())
+        self.has_goal = all(key in self.fields for key in GOAL_KEYS)
+        self.is_goal = np.zeros(self.size, dtype=bool)
+        if self.has_goal:
+            self.is_goal[self.fields["desired_goal"].columns] = True
+        boxes = {key: spaces.Box(-np.inf, np.inf, field.encoded_shape) for key, field in self.fields.items()}
+        #: What policy networks see: the env's structure, as standardised floats.
+        self.policy_space: spaces.Space = spaces.Dict(dict(boxes)) if self.is_dict else boxes[""]
+
+    def split(self, observation: Any) -> dict[str, Any]:
+        """The observation's arrays by field, whether or not the space is a Dict."""
+        if isinstance(observation, dict) != self.is_dict or (self.is_dict and self.fields.keys() - observation.keys()):
+            got = f"a dict with keys {list(observation)}" if isinstance(observation, dict) else type(observation)
+            raise ValueError(f"Expected observations of {self.space}, got {got}.")
+        return observation if self.is_dict else {"": observation}
+
+    def join(self, arrays: dict[str, Any]) -> Any:
+        return arrays if self.is_dict else arrays[""]
+
+    def encode(self, batch: Any) -> np.ndarray:
+        arrays = self.split(batch)
+        return np.concatenate([field.encode(arrays[key]) for key, field in self.fields.items()], axis=1)
+
+    def decode(self, rows: np.ndarray) -> Any:
+        return self.join({key: field.decode(rows[:, field.columns]) for key, field in self.fields.items()})
+
+    def as_batch(self, observation: Any) -> tuple[Any, bool]:
+        """One observation or a batch as a batch, and whether it was one already."""
+        arrays = {key: np.asarray(array) for key, array in self.split(observation).items() if key in self.fields}
+        batched = any(is_vectorized_observation(arrays[key], field.space) for key, field in self.fields.items())
+        return self.join({key: arrays[key].reshape(-1, *field.shape) for key, field in self.fields.items()}), batched
+
+    def snap(self, rows: np.ndarray) -> np.ndarray:
+        """Move the discrete columns to the nearest valid values."""
+        rows = rows.copy()
+        for field in self.fields.values():
+            if field.is_whole:
+                valid = rows[:, field.columns]
+                if field.categories is None:
+                    valid = valid.clip(self.low[field.columns], self.high[field.columns])
+                rows[:, field.columns] = field.encode(field.decode(valid))
+        return rows
+
+    def for_policy(self, state: th.Tensor) -> Any:
+        """View flat states in the structure of ``policy_space``."""
+        return self.join(
+            {key: state[:, field.columns].reshape(-1, *field.encoded_shape) for key, field in self.fields.items()}
+        )
+
+
+class ActionCodec:
+    """
+    Converts between three forms of an action.
+
+    The *env* form is the space's own. The *policy* form, which replay also holds, is in [-1, 1] for a Box and counts
+    from 0 for categories. The *vector* form, which the model and the features see, has categories one-hot.
+    """
+
+    def __init__(self, space: spaces.Space) -> None:
+        self.space = space
+        self.shape = tuple(space.shape or ())
+        self.categories = _categories(space)
+        self.is_continuous = isinstance(space, spaces.Box)
+        self.policy_space: spaces.Space
+        if isinstance(space, spaces.Box) and space.dtype in (np.float32, np.float64):
+            self.low, self.high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+            if not (np.abs([self.low, self.high]) < 1e30).all():
+                raise ValueError(
+                    f"Action bounds must be finite and far below the largest float, got {space}. "
+                    "Give the env's action space the range that its actions really have."
+                )
+            self.policy_space = spaces.Box(-1.0, 1.0, (self.low.size,))
+            self.half_range = (self.high - self.low) / 2
+            self._is_free = th.as_tensor(self.half_range > 0, dtype=th.float32)
+        elif self.categories is not None:
+            sizes = self.categories[0]
+            self.policy_space = spaces.MultiDiscrete(sizes) if self.shape else spaces.Discrete(sizes[0])
+        elif isinstance(space, spaces.MultiBinary) and len(self.shape) == 1:
+            self.categories = np.full(self.shape, 2), np.zeros(self.shape, dtype=np.int64)
+            self.policy_space = spaces.MultiDiscrete(self.categories[0])
+        else:
+            raise ValueError(
+                f"The action space {space} is not supported. Use a float32 or float64 Box, Discrete, or a 1-D "
+                "MultiDiscrete or MultiBinary, for example through an ActionWrapper."
+            )
+        self.size = self.low.size if self.categories is None else int(self.categories[0].sum())
+        if not 0 < self.size <= MAX_ACTION_SIZE:
+            raise ValueError(
+                f"An action has {self.size} values (categories count one each), and 1 to {MAX_ACTION_SIZE} are "
+                "supported. Reduce the action space in an ActionWrapper."
+            )
+
+    def from_env(self, batch: Any) -> np.ndarray:
+        """Env form to policy form, clipped to the bounds."""
+        rows = _as_rows("action", batch, self.shape).astype(np.float64)
+        if self.categories is not None:
+            return _indices("action", rows, *self.categories)
+        centred = rows.clip(self.low, self.high) - (self.low + self.half_range)
+        return (centred / np.where(self.half_range > 0, self.half_range, 1.0)).astype(np.float32)
+
+    def to_env(self, actions: np.ndarray) -> np.ndarray:
+        """Policy form to env form, always inside the space."""
+        rows = actions.reshape(len(actions), int(np.prod(self.shape)))
+        if self.categories is not None:
+            rows = rows + self.categories[1]
+        else:
+            rows = (self.low + (rows.astype(np.float64) + 1) * self.half_range).clip(self.low, self.high)
+        return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
+
+    def to_vector(self, actions: th.Tensor) -> th.Tensor:
+        """Policy form to the vector form of the action as executed."""
+        rows = actions.reshape(len(actions), int(np.prod(self.shape)))
+        if self.categories is None:
+            return rows.float().clamp(-1, 1) * self._is_free.to(rows.device)
+        sizes = self.categories[0].tolist()
+        return th.cat([th.nn.functional.one_hot(rows[:, i].long(), size) for i, size in enumerate(sizes)], 1).float()
+
+    def from_vector(self, vectors: th.Tensor) -> th.Tensor:
+        """Vector form to policy form; the largest entry of a category's block wins."""
+        if self.categories is None:
+            return vectors
+        return th.stack([block.argmax(1) for block in vectors.split(self.categories[0].tolist(), dim=1)], dim=1)
+
+
+class Codec:
+    """Both codecs of an env. Constructing it refuses the spaces that are not supported."""
+
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+        self.obs = ObservationCodec(observation_space)
+        self.action = ActionCodec(action_space)
