@@ -1,0 +1,8 @@
+"""PC-MLP for Stable-Baselines3: model-based RL that explores with a policy cover."""
+
+from sb3_pcmlp.callbacks import CoverCallback
+from sb3_pcmlp.model_env import ModelEnv
+from sb3_pcmlp.pcmlp import PCMLP
+from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
+
+__all__ = ["PCMLP", "CoverCallback", "MlpPolicy", "ModelEnv", "MultiInputPolicy"]

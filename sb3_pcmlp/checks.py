@@ -62,15 +62,15 @@ def build_part(name: str, part: Any, options: Any, table: Mapping[str, type], *a
     return part_class(*args, **options)
 
 
-def option_names(part_class: type, n_positional: int) -> list[str] | None:
+def option_names(part_class: type, n_positional: int, *, open_ended: bool = True) -> list[str] | None:
     """The keywords that a class takes, following ``**kwargs`` to its parents; None if it takes any."""
     names: list[str] = []
     for ancestor in part_class.__mro__:
-        if "__init__" not in vars(ancestor):
+        if ancestor is object or "__init__" not in vars(ancestor):
             continue
         parameters = list(inspect.signature(vars(ancestor)["__init__"]).parameters.values())[1:]
         positional = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         names += [p.name for p in positional[n_positional:] + [p for p in parameters if p.kind == p.KEYWORD_ONLY]]
-        if all(p.kind != p.VAR_KEYWORD for p in parameters):
+        if all(p.kind != p.VAR_KEYWORD for p in parameters) or (names and not open_ended):
             return names
     return None

@@ -208,6 +208,12 @@ class ActionCodec:
             rows = (self.low + (rows.astype(np.float64) + 1) * self.half_range).clip(self.low, self.high)
         return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
 
+    def random(self, n_actions: int) -> th.Tensor:
+        """Uniformly random actions in policy form."""
+        if self.categories is None:
+            return 2 * th.rand(n_actions, self.size) - 1
+        return th.stack([th.randint(size, (n_actions,)) for size in self.categories[0].tolist()], dim=1)
+
     def to_vector(self, actions: th.Tensor) -> th.Tensor:
         """Policy form to the vector form of the action as executed."""
         rows = actions.reshape(len(actions), int(np.prod(self.shape)))

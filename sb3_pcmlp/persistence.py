@@ -1,6 +1,7 @@
 """Atomic saving, and the checks that come before loading."""
 
 import base64
+import copy
 import io
 import json
 import os
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import cloudpickle
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import open_path
 
 from sb3_pcmlp import task_functions
@@ -37,6 +39,18 @@ def save_atomically(path: Location, suffix: str, write: Callable[[Any], None]) -
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def undone_on_failure(agent: BaseAlgorithm) -> Iterator[None]:
+    """After an error or Ctrl-C in the block, put the agent back as it was, so that what is saved next is whole."""
+    attributes, parameters = dict(vars(agent)), copy.deepcopy(agent.get_parameters())
+    try:
+        yield
+    except BaseException:
+        vars(agent).update(attributes)
+        agent.set_parameters(parameters)  # type: ignore[arg-type]
+        raise
 
 
 @contextmanager

@@ -18,7 +18,9 @@ def seeded(device: th.device, *key: int) -> Iterator[None]:
     generators = [th.default_generator]
     if device.type == "cuda":
         th.cuda.init()
-        generators.append(th.cuda.default_generators[th.cuda.current_device() if device.index is None else device.index])
+        generators.append(
+            th.cuda.default_generators[th.cuda.current_device() if device.index is None else device.index]
+        )
     torch_states, numpy_state = [generator.get_state() for generator in generators], np.random.get_state()
     try:
         for generator in generators:

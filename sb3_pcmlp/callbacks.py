@@ -1,0 +1,26 @@
+"""The callback that keeps the policy cover up to date."""
+
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+
+class CoverCallback(BaseCallback):
+    """
+    Adds each finished batch of real steps to ``Σ̂ₙ``, and logs the ``cover/`` metrics.
+
+    ``PCMLP.learn`` attaches one by itself, unless its ``callback`` holds one: pass a subclass to act just before or
+    after the refresh. A step is never counted twice.
+    """
+
+    def _init_callback(self) -> None:
+        if not hasattr(self.model, "refresh_cover"):
+            raise ValueError(f"CoverCallback needs a PCMLP agent, got {type(self.model).__name__}. Remove it.")
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_rollout_end(self) -> None:
+        agent: Any = self.model
+        for name, value in agent.refresh_cover().items():
+            self.logger.record(f"cover/{name}", value)

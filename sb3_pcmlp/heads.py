@@ -1,0 +1,72 @@
+"""Learned reward and termination."""
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp._x import X
+from sb3_pcmlp.nets import StackedMlp, draw_batches, minimize
+from sb3_pcmlp.transitions import Transitions, surprise
+
+_HIDDEN_WIDTHS = X.get("hw", (96, 96))
+# The share of each batch that goes to terminations and unusual rewards, so that one visit to a goal is learned.
+_RARE_SHARE = X.get("rare", 0.15)
+# Predicted rewards may leave the range seen by this share of it.
+_REWARD_ROOM = X.get("room", 0.1)
+
+
+class Heads(nn.Module):
+    """
+    One network for the termination and the reward of a step.
+
+    Terminal and other steps have a reward output each, on its own scale: a goal's prize then does not blur into the
+    small rewards around it.
+    """
+
+    #: Rows: centre, scale, lowest, highest. Columns: other steps, terminal steps.
+    reward_stats: th.Tensor
+    has_terminated: th.Tensor
+
+    def __init__(self, input_size: int) -> None:
+        super().__init__()
+        self.net = StackedMlp(1, [input_size, *_HIDDEN_WIDTHS, 3])
+        self.register_buffer("reward_stats", th.zeros(4, 2))
+        self.register_buffer("has_terminated", th.zeros(()))
+
+    def forward(self, inputs: th.Tensor, terminated: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
+        """Reward and termination. ``terminated``, if known, replaces the prediction."""
+        outputs = self.net(inputs)[0]
+        if terminated is None:
+            terminated = outputs[:, 2] * self.has_terminated > 0
+        centre, scale, lowest, highest = self.reward_stats
+        rewards = th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest)
+        return th.where(terminated, rewards[:, 1], rewards[:, 0]), terminated
+
+    def fit(
+        self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
+    ) -> dict[str, float]:
+        probability = (1 - _RARE_SHARE) / steps.size + _RARE_SHARE * surprise(steps)
+        self._measure(steps, probability)
+        terminated = th.as_tensor(steps.terminated, device=inputs.device)
+        centre, scale = self.reward_stats[:2, terminated.long()]
+        target = (th.as_tensor(steps.reward).to(centre) - centre) / th.where(scale > 0, scale, 1.0)
+        if not (target.any() or terminated.any()):
+            return {"heads_loss": 0.0}
+
+        def loss_on(rows: th.Tensor) -> th.Tensor:
+            other, terminal, logit = self.net(inputs[rows])[0].unbind(1)
+            ends = terminated[rows]
+            reward_loss = nn.functional.mse_loss(th.where(ends, terminal, other), target[rows])
+            return reward_loss + nn.functional.binary_cross_entropy_with_logits(logit, ends.float())
+
+        batches = draw_batches(th.as_tensor(probability, device=inputs.device), gradient_steps, (batch_size,))
+        return {"heads_loss": minimize(self, map(loss_on, batches), gradient_steps, learning_rate, 0.01)}
+
+    def _measure(self, steps: Transitions, probability: np.ndarray) -> None:
+        self.has_terminated.fill_(float(steps.terminated.any()))
+        for column, rows in enumerate([~steps.terminated, steps.terminated]):
+            rows = rows if rows.any() else ~rows
+            rewards, room = steps.reward[rows], _REWARD_ROOM * np.ptp(steps.reward[rows])
+            centre = np.median(rewards)
+            scale = np.sqrt(np.average((rewards - centre) ** 2, weights=probability[rows]))
+            self.reward_stats[:, column] = th.tensor([centre, scale, rewards.min() - room, rewards.max() + room])

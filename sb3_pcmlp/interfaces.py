@@ -1,0 +1,64 @@
+"""
+What the parts expect of each other. Tensors are float32 and batch first.
+
+A *state* is a standardised flat observation, and an *action* is in the codec's vector form. Everything that a part
+learns or draws at random belongs in its state dict, as floating-point tensors of fixed shape.
+"""
+
+from typing import NamedTuple, Protocol
+
+import torch as th
+from torch import nn
+
+
+class FeatureMap(nn.Module):
+    """``φ``: built as ``cls(input_size, **feature_map_kwargs)``, it maps inputs to rows of norm at most 1."""
+
+    n_features: int
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        raise NotImplementedError
+
+
+class FitData(NamedTuple):
+    """Real steps for a dynamics model. The next state is ``state + change * change_scale``."""
+
+    state: th.Tensor
+    action: th.Tensor
+    change: th.Tensor
+    change_scale: th.Tensor
+    #: Whether the next row is the next step of the same episode.
+    continues: th.Tensor
+    #: How often each row should be drawn.
+    probability: th.Tensor
+
+
+class Dynamics(nn.Module):
+    """Predicts the normalised change of state. Built as ``cls(state_size, action_size, **dynamics_kwargs)``."""
+
+    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """The mean change."""
+        raise NotImplementedError
+
+    def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """A plausible change, and for each of its entries the size of the model's doubt."""
+        change = self(state, action)
+        return change, th.zeros_like(change)
+
+    def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
+        """Train on ``data`` and return metrics."""
+        raise NotImplementedError
+
+
+class Step(NamedTuple):
+    next_state: th.Tensor
+    reward: th.Tensor
+    terminated: th.Tensor
+    #: How far ``next_state`` may be off, in the units of states; infinite where it has diverged.
+    drift: th.Tensor
+
+
+class Simulator(Protocol):
+    """A world to plan in. It holds no episode state."""
+
+    def step(self, state: th.Tensor, action: th.Tensor) -> Step: ...

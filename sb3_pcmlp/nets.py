@@ -1,0 +1,59 @@
+"""Network building blocks."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch as th
+from torch import nn
+
+
+class StackedMlp(nn.Module):
+    """Independent SiLU networks of one shape, run as one batched product: ``(members, B, in) -> (members, B, out)``."""
+
+    def __init__(self, n_members: int, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.n_members = n_members
+        shapes = list(itertools.pairwise(widths))
+        self.weights = nn.ParameterList(th.randn(n_members, *shape) / math.sqrt(shape[0]) for shape in shapes)
+        self.biases = nn.ParameterList(th.randn(n_members, 1, width) * 0.1 for _, width in shapes)
+        # Indexing a ParameterList is slow enough to show in a rollout.
+        self._layers = list(zip(self.weights, self.biases, strict=True))
+
+    def forward(self, inputs: th.Tensor) -> th.Tensor:
+        hidden = inputs.expand(self.n_members, -1, -1)
+        for weight, bias in self._layers[:-1]:
+            hidden = nn.functional.silu(th.baddbmm(bias, hidden, weight), inplace=not th.is_grad_enabled())
+        weight, bias = self._layers[-1]
+        return th.baddbmm(bias, hidden, weight)
+
+
+def draw_batches(probability: th.Tensor, n_batches: int, shape: tuple[int, ...]) -> Iterator[th.Tensor]:
+    """Batches of row numbers, drawn with replacement."""
+    cumulative = probability.double().cumsum(0)
+    for _ in range(n_batches):
+        points = th.rand(shape, dtype=th.float64, device=probability.device) * cumulative[-1]
+        yield th.searchsorted(cumulative, points)
+
+
+def minimize(
+    module: nn.Module, losses: Iterator[th.Tensor], n_steps: int, learning_rate: float, weight_decay: float
+) -> float:
+    """
+    Take AdamW steps on the lazily computed ``losses``, and return the mean loss of the last tenth of them.
+
+    The rate warms up and then falls to zero, so each fit ends settled and no optimiser state has to be kept.
+    """
+    optimizer = th.optim.AdamW(module.parameters(), betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+    values = []
+    with th.enable_grad():
+        for step in range(n_steps):
+            optimizer.param_groups[0]["lr"] = learning_rate * min((step + 1) / 10, 1.0, 1.5 * (1 - step / n_steps))
+            loss = next(losses)
+            values.append(loss.item())
+            if math.isfinite(values[-1]):
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    tail = values[-max(1, n_steps // 10) :]
+    return sum(tail) / len(tail)

@@ -1,0 +1,6 @@
+"""Planners, by the name that ``planner=`` takes."""
+
+from sb3_pcmlp.planners.base import Planner
+from sb3_pcmlp.planners.trpo import TrpoPlanner
+
+PLANNERS: dict[str, type[Planner]] = {"trpo": TrpoPlanner}

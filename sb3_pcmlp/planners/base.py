@@ -1,0 +1,43 @@
+"""What an algorithm expects of a planner."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from torch import nn
+
+from sb3_pcmlp.imagination import Problem
+from sb3_pcmlp.policies import Front
+
+
+class PlannerContext(NamedTuple):
+    front: Front
+    policy_class: type[BasePolicy]
+    policy_kwargs: dict[str, Any]
+    gamma: float
+    device: th.device
+
+
+class Planner(nn.Module):
+    """Turns problems into behaviour. Built as ``cls(context, **planner_kwargs)``."""
+
+    #: Acts for the task, on the env's own formats. It needs a ``front`` and an ``optimizer``.
+    policy: Any
+
+    def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
+        """
+        Plan for one iteration, and return metrics.
+
+        :param task: None if there is no task yet, when ``policy`` should explore
+        :param exploration: The task with the bonus; None if there is no bonus
+        """
+        raise NotImplementedError
+
+    def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
+        """Plan ``policy`` alone and thoroughly; from scratch if the task ``is_new``."""
+        raise NotImplementedError
+
+    def explore(self, state: th.Tensor, episode_start: np.ndarray) -> th.Tensor:
+        """The actions, in policy form, with which to collect real steps."""
+        raise NotImplementedError

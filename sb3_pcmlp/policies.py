@@ -1,0 +1,114 @@
+"""Policies that act on standardised states, with a front that speaks the env's own formats."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import nn
+
+from sb3_pcmlp.codec import Codec
+from sb3_pcmlp.scaler import Scaler
+
+
+class Front(nn.Module):
+    """Turns what ``predict`` is given into states. It keeps a copy of ``VecNormalize``'s statistics, to undo them."""
+
+    wrapper_mean: th.Tensor
+    wrapper_std: th.Tensor
+
+    def __init__(self, codec: Codec, scaler: Scaler) -> None:
+        super().__init__()
+        self.codec = codec
+        self.scaler = scaler
+        self.register_buffer("wrapper_mean", th.zeros(codec.obs.size, dtype=th.float64))
+        self.register_buffer("wrapper_std", th.ones(codec.obs.size, dtype=th.float64))
+
+    def forward(self, rows: np.ndarray | th.Tensor) -> th.Tensor:
+        return self.scaler(th.as_tensor(rows, device=self.wrapper_std.device) * self.wrapper_std + self.wrapper_mean)
+
+    def copy_statistics(self, wrapper: VecNormalize | None) -> None:
+        self.wrapper_mean.zero_()
+        self.wrapper_std.fill_(1.0)
+        if wrapper is not None and wrapper.norm_obs:
+            for key, stats in (wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {"": wrapper.obs_rms}).items():
+                columns = self.codec.obs.fields[key].columns
+                self.wrapper_mean[columns] = th.as_tensor(stats.mean.ravel())
+                self.wrapper_std[columns] = th.as_tensor(np.sqrt(stats.var + wrapper.epsilon).ravel())
+
+    def observe(self, observation: Any) -> tuple[th.Tensor, bool]:
+        """The states of one observation or a batch, and whether it was a batch."""
+        batch, batched = self.codec.obs.as_batch(observation)
+        return self(self.codec.obs.encode(batch)), batched
+
+    def env_action(self, actions: np.ndarray, batched: bool) -> np.ndarray:
+        """Policy form to env form, for one action or a batch."""
+        env_actions = self.codec.action.to_env(actions if batched else actions[None])
+        return env_actions if batched else env_actions.squeeze(axis=0)
+
+
+class EnvFacing(BasePolicy):
+    """
+    Mixed into a policy class: its networks see standardised states, while ``predict`` speaks the env's formats.
+
+    ``observation_space`` and ``action_space`` are those of the networks.
+    """
+
+    front: Front
+    network_class: type[BasePolicy]
+
+    def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        state, batched = self.front.observe(observation)
+        return self.front.codec.obs.for_policy(state), batched
+
+    def predict(
+        self,
+        observation: Any,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        actions, state = super().predict(observation, state, episode_start, deterministic)
+        return self.front.env_action(actions, batched=actions.shape != self.action_space.shape), state
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        codec = self.front.codec
+        ours = {"network_class": self.network_class, "env_spaces": (codec.obs.space, codec.action.space)}
+        return super()._get_constructor_parameters() | ours
+
+    @classmethod
+    def load(cls, path: str, device: th.device | str = "auto") -> Any:
+        """Load what ``policy.save`` wrote, whichever policy class the agent was given."""
+        saved = th.load(path, map_location=get_device(device), weights_only=False)
+        env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
+        policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
+        codec = Codec(*env_spaces)
+        policy.front = Front(codec, Scaler(codec.obs.size))
+        policy.load_state_dict(saved["state_dict"])
+        return policy.to(get_device(device))
+
+
+class MlpPolicy(EnvFacing, ActorCriticPolicy):
+    """The task policy for ``"MlpPolicy"``."""
+
+    network_class = ActorCriticPolicy
+
+
+class MultiInputPolicy(EnvFacing, MultiInputActorCriticPolicy):
+    """The task policy for ``"MultiInputPolicy"``."""
+
+    network_class = MultiInputActorCriticPolicy
+
+
+@functools.cache
+def env_facing(policy_class: type[BasePolicy]) -> Any:
+    """The subclass of ``policy_class`` that speaks the env's formats."""
+    for ours in (MlpPolicy, MultiInputPolicy):
+        if policy_class in (ours, ours.network_class):
+            return ours
+    bases = (policy_class,) if issubclass(policy_class, EnvFacing) else (EnvFacing, policy_class)
+    return type(policy_class.__name__, bases, {"network_class": policy_class})

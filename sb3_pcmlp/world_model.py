@@ -1,0 +1,146 @@
+"""The learned world: dynamics, reward and termination."""
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp import task_functions
+from sb3_pcmlp.codec import Codec
+from sb3_pcmlp.heads import Heads
+from sb3_pcmlp.interfaces import Dynamics, FitData, Step
+from sb3_pcmlp.scaler import Scaler
+from sb3_pcmlp.task_functions import TaskFunction
+from sb3_pcmlp.transitions import Transitions
+
+# An imagined state has diverged once it leaves the range seen by this many times that range.
+_STATE_ROOM = 1.0
+
+
+class WorldModel(nn.Module):
+    """A :class:`~sb3_pcmlp.interfaces.Simulator` of the task. ``reward_fn`` and ``termination_fn`` replace its heads."""
+
+    change_scale: th.Tensor
+    #: Lowest and highest state: those that the env can reach, and those that the model is trusted with.
+    space_bounds: th.Tensor
+    trusted_bounds: th.Tensor
+    is_physical: th.Tensor
+    is_fitted: th.Tensor
+
+    def __init__(self, codec: Codec, scaler: Scaler, dynamics: Dynamics) -> None:
+        super().__init__()
+        self.codec = codec
+        self.scaler = scaler
+        self.dynamics = dynamics
+        self.heads = Heads(3 * codec.obs.size + codec.action.size)
+        self.reward_fn: TaskFunction | None = None
+        self.termination_fn: TaskFunction | None = None
+        self.register_buffer("change_scale", th.zeros(codec.obs.size))
+        self.register_buffer("space_bounds", th.zeros(2, codec.obs.size))
+        self.register_buffer("trusted_bounds", th.zeros(2, codec.obs.size))
+        self.register_buffer("is_fitted", th.zeros(()))
+        # The goal is hidden from the dynamics, which would only overfit to it.
+        self.register_buffer("is_physical", th.as_tensor(~codec.obs.is_goal).float(), persistent=False)
+
+    def fit(
+        self, steps: Transitions, probability: np.ndarray, gradient_steps: int, batch_size: int, learning_rate: float
+    ) -> dict[str, float]:
+        """Train on real steps, which the dynamics draw with the given probabilities."""
+        state, next_state = self.scaler(steps.obs), self.scaler(steps.next_obs)
+        action = th.as_tensor(steps.action, device=state.device)
+        difference = self.scaler.difference(steps.next_obs - steps.obs) * self.is_physical
+        self._measure(th.cat([state, next_state]), difference)
+        self.is_fitted.fill_(1.0)
+        if gradient_steps == 0:
+            return {}
+        change = self._as_change(difference)
+        continues, weights = (th.as_tensor(array, device=state.device) for array in (steps.continues, probability))
+        data = FitData(state * self.is_physical, action, change, self.change_scale, continues, weights)
+        metrics = self.dynamics.fit(data, gradient_steps, batch_size, learning_rate)
+        inputs = th.cat([state, action, next_state, change], dim=1)
+        return metrics | self.heads.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
+
+    @th.no_grad()
+    def step(self, state: th.Tensor, action: th.Tensor) -> Step:
+        """One plausible step."""
+        change, doubt = self.dynamics.sample(state * self.is_physical, action)
+        next_state, diverged = self._advance(state, change)
+        drift = th.linalg.vector_norm(doubt * self.change_scale, dim=1).masked_fill(diverged, th.inf)
+        return Step(next_state, *self.outcome(state, action, next_state), drift)
+
+    @th.no_grad()
+    def predict(self, obs: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean next observation, the reward and the termination, for flat observations and action vectors."""
+        state = self.scaler(obs)
+        actions = th.as_tensor(action, device=state.device)
+        next_state, _ = self._advance(state, self.dynamics(state * self.is_physical, actions))
+        # Adding the difference in float64 keeps what the scaler cannot represent, such as a new goal.
+        next_obs = obs + ((next_state - state).double() * self.scaler.scale).cpu().numpy()
+        reward, terminated = self.outcome(state, actions, next_state, (obs, next_obs))
+        return next_obs, reward.cpu().numpy(), terminated.cpu().numpy()
+
+    def outcome(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, ends: tuple[np.ndarray, ...] | None = None
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """
+        The reward and the termination of a step.
+
+        :param ends: The flat observations before and after it, where they are known exactly
+        """
+        reward = terminated = None
+        if self.reward_fn is not None or self.termination_fn is not None:
+            obs, next_obs = ends or (self.scaler.restore(state), self.scaler.restore(next_state))
+            if self.reward_fn is not None:
+                given = task_functions.evaluate("reward_fn", self.reward_fn, self.codec, obs, action, next_obs)
+                reward = th.as_tensor(given).to(state)
+            if self.termination_fn is not None:
+                given = task_functions.evaluate(
+                    "termination_fn", self.termination_fn, self.codec, obs, action, next_obs
+                )
+                terminated = th.as_tensor(given > 0, device=state.device)
+        if reward is None or terminated is None:
+            inputs = th.cat([state, action, next_state, self._as_change(next_state - state)], dim=1)
+            learned_reward, terminated = self.heads(inputs, terminated)
+            reward = learned_reward if reward is None else reward
+        return reward, terminated
+
+    def task_rewards(self, steps: Transitions) -> np.ndarray:
+        """What the current task pays for real steps."""
+        if self.reward_fn is None:
+            return steps.reward
+        action = th.as_tensor(steps.action)
+        return task_functions.evaluate("reward_fn", self.reward_fn, self.codec, steps.obs, action, steps.next_obs)
+
+    def errors(self, steps: Transitions) -> dict[str, float]:
+        """How well real steps are predicted. A dynamics error of 1 is no better than predicting no change."""
+        next_obs, reward, terminated = self.predict(steps.obs, steps.action)
+        error, change = (
+            self._as_change(self.scaler.difference(steps.next_obs - other)).norm(dim=1).mean().item()
+            for other in (next_obs, steps.obs)
+        )
+        return {
+            "dynamics_error": error / change if change > 0 else error,
+            "reward_error": float(np.abs(reward - steps.reward).mean()),
+            "termination_error": float((terminated != steps.terminated).mean()),
+        }
+
+    def _as_change(self, difference: th.Tensor) -> th.Tensor:
+        return difference * th.where(self.change_scale > 0, 1 / self.change_scale, 0.0)
+
+    def _advance(self, state: th.Tensor, change: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """Apply a change within the bounds. Return the next state, and whether it had diverged."""
+        possible = th.addcmul(state, change, self.change_scale).clamp(*self.space_bounds)
+        next_state = possible.nan_to_num().clamp(*self.trusted_bounds)
+        diverged = (next_state != possible).any(dim=1)
+        next_state = th.where(self.change_scale > 0, next_state, state)
+        if self.codec.obs.has_discrete:
+            next_state = self.scaler(self.codec.obs.snap(self.scaler.restore(next_state)))
+        return next_state, diverged
+
+    def _measure(self, states: th.Tensor, difference: th.Tensor) -> None:
+        self.change_scale.copy_(difference.square().mean(dim=0).sqrt())
+        lowest, highest = states.aminmax(dim=0)
+        low, high = self.scaler(np.stack([self.codec.obs.low, self.codec.obs.high]).clip(-1e300, 1e300))
+        # Some envs leave the space that they declare.
+        self.space_bounds.copy_(th.stack([low.minimum(lowest), high.maximum(highest)]))
+        room = _STATE_ROOM * (highest - lowest)
+        self.trusted_bounds.copy_(th.stack([lowest - room, highest + room]))
