@@ -51,5 +51,5 @@ class Upstream(gym.Env[np.ndarray, np.ndarray]):
         """What ``ExactPCMLP`` may know: features, reward and a bound on the weights, but not the weights."""
         # No grid point leads off the river, so each weight lies in [0, 1].
         norm_bound = np.sqrt(self.weights.size)
-        # SGD's estimate shrinks towards 0, and on small batches its swimmer never reaches the goal.
+        # SGD's estimate shrinks towards 0, and on small batches it places the goal out of reach.
         return KNR(feature_fn=features, reward_fn=reward, horizon=HORIZON, norm_bound=norm_bound, fit="ridge")
