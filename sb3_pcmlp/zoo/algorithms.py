@@ -7,7 +7,7 @@ from typing import Any
 import optuna
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-import sb3_pcmlp
+from sb3_pcmlp import PCMLP
 
 
 @dataclass(frozen=True)
@@ -45,4 +45,4 @@ def _suggest_pcmlp(trial: optuna.Trial) -> None:
     trial.suggest_categorical("steps_per_iteration", [250, 500, 1000])
 
 
-ALGORITHMS = {"pcmlp": Algorithm(sb3_pcmlp.PCMLP, _suggest_pcmlp)} if hasattr(sb3_pcmlp, "PCMLP") else {}
+ALGORITHMS = {"pcmlp": Algorithm(PCMLP, _suggest_pcmlp)}

@@ -18,10 +18,10 @@ from sb3_pcmlp.zoo.settings import packaged_file, read_entry, with_proper_types
 class Manager(ExperimentManager):
     """Reads the settings of this package's algorithms. RL Zoo's own algorithms go through unchanged."""
 
-    def __init__(self, args: argparse.Namespace, algo: str, *others: Any, config: str | None = None, **kwargs: Any):
-        if config is None and algo in ALGORITHMS:
-            config = packaged_file(algo)
-        super().__init__(args, algo, *others, config=config, **kwargs)
+    def __init__(self, args: argparse.Namespace, algo: str, *others: Any, **kwargs: Any):
+        if algo in ALGORITHMS and not kwargs.get("config"):
+            kwargs["config"] = packaged_file(algo)
+        super().__init__(args, algo, *others, **kwargs)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the settings to use, and the copy of them that is saved with the run."""

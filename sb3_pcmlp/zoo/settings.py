@@ -11,6 +11,7 @@ from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.yaml_file import read_yaml
 
 _PARTS = ("dynamics", "feature_map", "planner")
+_POLICIES = {"mlppolicy": "MlpPolicy", "multiinputpolicy": "MultiInputPolicy"}
 # These go to the user's own code, where 2.0 and "2" may not mean 2.
 _PASSED_THROUGH = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs")
 _WORDS = {"none": None, "true": True, "false": False}
@@ -42,7 +43,7 @@ def read_entry(path: str, env_id: str) -> dict[str, Any]:
             raise ValueError(f"In {path}, write '{key}' as '{env_id}': letter case counts in an env's id.")
     if env_id not in entries and "default" not in entries:
         raise ValueError(f"{path} has entries for {', '.join(map(str, entries))}. Add one for {env_id}, or 'default'.")
-    return entries.get(env_id, entries.get("default"))
+    return entries[env_id if env_id in entries else "default"]
 
 
 def with_proper_types(hyperparams: dict[str, Any]) -> dict[str, Any]:
@@ -53,16 +54,28 @@ def with_proper_types(hyperparams: dict[str, Any]) -> dict[str, Any]:
             typed[key] = value
         elif key in _PARTS and isinstance(value, str) and value.isidentifier():
             typed[key] = value.lower()
+        elif key == "policy":
+            typed[key] = _POLICIES.get(str(value).lower(), value)
         elif key.endswith("_kwargs") and isinstance(value, str):
             typed[key] = _typed(_evaluate_kwargs(key, value))
         else:
             typed[key] = _typed(value)
+    _check_what_the_zoo_parses(typed)
+    return typed
+
+
+def _check_what_the_zoo_parses(typed: dict[str, Any]) -> None:
+    """RL Zoo's own errors for these do not name the setting."""
+    for key in ("n_timesteps", "n_envs", "frame_stack"):
+        if not isinstance(typed.get(key, 1), int):
+            raise ValueError(f"{key} should be a whole number such as 20000 or 2e4, not {typed[key]!r}.")
+    if not isinstance(typed.get("policy", ""), str):
+        raise ValueError(f"policy should be MlpPolicy, MultiInputPolicy or module.Class, not {typed['policy']!r}.")
     rate = typed.get("learning_rate")
     if isinstance(rate, str) and not (rate.startswith("lin_") and isinstance(_typed(rate[4:]), int | float)):
         raise ValueError(
             f"learning_rate should be a number such as 1e-3, or a schedule such as lin_1e-3, not {rate!r}."
         )
-    return typed
 
 
 def _evaluate_kwargs(key: str, text: str) -> dict[str, Any] | None:
