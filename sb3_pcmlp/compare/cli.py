@@ -66,7 +66,7 @@ def _default_folder(suite: Path | None) -> Path:
 
 
 class _KeyValues(StoreDict):
-    def __call__(self, parser: argparse.ArgumentParser, *args: object) -> None:  # type: ignore[override]
+    def __call__(self, parser: argparse.ArgumentParser, *args: object) -> None:
         try:
             super().__call__(parser, *args)
         except (NameError, SyntaxError) as error:

@@ -141,7 +141,7 @@ def _entries(section: Any, where: str, *other_keys: str) -> dict[str, Options]:
         section = dict.fromkeys(section)
     if not isinstance(section, dict) or not section:
         raise ValueError(f"In the suite, {where} should be a list of names, or a mapping from names to options.")
-    entries = {str(label): {} if options is None else options for label, options in section.items()}
+    entries: dict[str, Any] = {str(label): {} if options is None else options for label, options in section.items()}
     if len({file_name(label).lower() for label in entries}) < len(section):
         raise ValueError(f"Two of {list(entries)} would share a folder. Make them differ in a letter or a digit.")
     for label, options in entries.items():

@@ -1,0 +1,77 @@
+import pytest
+import torch as th
+
+from sb3_pcmlp.compare import results
+from sb3_pcmlp.compare.suite import expand
+from tests.compare.samples import make_result
+
+SUITE = """
+steps: 1e2
+seeds: 1
+eval_every: 50
+gym_packages: [tests.compare.toy_envs]
+envs:
+  dies: {id: Toy-v0, env_kwargs: {fault: die}}
+  raises: {id: Toy-v0, env_kwargs: {fault: raise}}
+  longer: {id: Toy-v0, env_kwargs: {max_episode_steps: 7}}
+algos:
+  tiny:
+    algo: pcmlp
+    hyperparams: {gradient_steps: 5, steps_per_iteration: 50, planner_kwargs: "dict(n_updates=1, n_envs=16)"}
+"""
+PPO_ON_CARTPOLE = ["--algos", "ppo", "--envs", "CartPole-v1", "--seeds", 1, "--eval-episodes", 1]
+
+
+def test_a_suite_survives_failed_and_killed_runs_and_resumes(benchmark_command, tmp_path, capsys):
+    (tmp_path / "suites").mkdir()
+    (tmp_path / "suites" / "toy.yml").write_text(SUITE)
+    folder = tmp_path / "results" / "toy"
+    ballast = th.ones(2**28)  # 1 GiB of the caller's, which must not count as the run's.
+
+    assert "2 of 3 runs failed" in benchmark_command("suites/toy.yml", "--jobs", 1)
+    (result,) = results.load_all(folder)
+    assert [(point.step, point.mean_return) for point in result.curve] == [(50, 7), (100, 7)]
+    assert 0 < result.curve[0].cpu_seconds < result.curve[1].cpu_seconds
+    assert 50 < result.peak_memory_mib < ballast.nbytes / 2**20
+    assert result.versions["torch"] == th.__version__
+    tables = (folder / "results.md").read_text(encoding="utf-8")
+    assert "| tiny | defaults, gradient_steps=5," in tables
+    assert "tiny on dies, seed 100: killed by signal 9" in tables
+    assert "tiny on raises, seed 100: RuntimeError: the motor burnt out" in tables
+    assert "Traceback" in (folder / "raises" / "tiny" / "seed100.failed.txt").read_text()
+    assert (folder / "longer.png").read_bytes().startswith(b"\x89PNG")
+
+    capsys.readouterr()
+    assert benchmark_command("suites/toy.yml", "--envs", "longer") == 0
+    assert "0 of 1 runs to do" in capsys.readouterr().out
+    assert results.load_all(folder) == [result]
+
+
+def test_results_with_other_settings_are_replaced_only_on_request(benchmark_command, tmp_path, capsys):
+    (run,) = expand({"algos": ["ppo"], "envs": ["CartPole-v1"], "seeds": 1, "eval_episodes": 1, "steps": 400}, {})
+    old, folder = make_result([1, 2, 3, 4], **vars(run)), tmp_path / "logs" / "benchmark"
+    results.save(folder, old)
+
+    assert benchmark_command(*PPO_ON_CARTPOLE, "--steps", 16) == 2
+    assert "steps was 400, and is now 16" in capsys.readouterr().err
+    assert results.load_all(folder) == [old]
+
+    assert benchmark_command(*PPO_ON_CARTPOLE, "--steps", 16, "--rerun") == 0
+    assert "| ppo | RL Zoo (CartPole-v1) | 16 | 1 | 475 | 0/1 |" in capsys.readouterr().out
+    assert [point.step for point in results.load_all(folder)[0].curve] == [16]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ([], "Give a suite file"),
+        (["missing.yml"], "Cannot read missing.yml"),
+        (PPO_ON_CARTPOLE, "Give --steps"),
+        ([*PPO_ON_CARTPOLE, "--steps", 10, "--jobs", 0], "--jobs should be 1 or more"),
+        ([*PPO_ON_CARTPOLE, "--steps", 10, "-params", "planner:mppi"], "with the value in Python"),
+    ],
+)
+def test_bad_input_stops_the_command_before_it_writes(benchmark_command, tmp_path, capsys, args, message):
+    assert benchmark_command(*args) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
