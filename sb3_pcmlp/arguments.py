@@ -1,5 +1,6 @@
 """Checks on ``PCMLP``'s own arguments, and advice on those of other algorithms."""
 
+import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -36,7 +37,9 @@ _ADVICE = {
 
 
 def public_arguments(algorithm: type) -> list[str]:
-    return [name for name in checks.option_names(algorithm, 2, open_ended=False) or [] if not name.startswith("_")]
+    own = [ancestor for ancestor in algorithm.__mro__ if ancestor.__module__.startswith("sb3_pcmlp.")]
+    parameters = [p for ancestor in own for p in inspect.signature(ancestor).parameters.values()]
+    return [p.name for p in parameters if p.kind == p.KEYWORD_ONLY and not p.name.startswith("_")]
 
 
 def refuse_unknown(algorithm: type, names: Iterable[str]) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 MAX_LAYER_WIDTH = 8192
@@ -47,30 +47,48 @@ def choice(name: str, value: Any, valid: Sequence[str]) -> str:
     return value.strip().lower()
 
 
-def build_part(name: str, part: Any, options: Any, table: Mapping[str, type], *args: Any) -> Any:
-    """
-    Construct a part from its name or class, with ``args`` first and then the user's ``options``.
+def part_class(name: str, part: Any, table: Mapping[str, type]) -> type:
+    """The class that the argument ``name``, such as ``"planner"``, chooses by a name in ``table`` or directly."""
+    return part if isinstance(part, type) else table[choice(name, part, list(table))]
 
-    :param name: The argument that chose the part, such as ``"planner"``
-    """
-    part_class = part if isinstance(part, type) else table[choice(name, part, list(table))]
+
+def build_part(
+    name: str, part: Any, options: Any, table: Mapping[str, type], *args: Any, defaults: Mapping[str, Any] | None = None
+) -> Any:
+    """Construct a part from its name or class, with ``args`` first and then the user's ``options``."""
+    chosen = part_class(name, part, table)
     if not isinstance(options, Mapping):
         raise ValueError(f"`{name}_kwargs` must be a dict, got {options!r}.")
-    valid = option_names(part_class, len(args))
+    valid = option_names(chosen, len(args))
     if valid is not None and (unknown := [key for key in options if key not in valid]):
-        raise ValueError(f"Unknown `{name}_kwargs` {unknown} for {part_class.__name__}. Valid keys: {valid}.")
-    return part_class(*args, **options)
+        raise ValueError(f"Unknown `{name}_kwargs` {unknown} for {chosen.__name__}. Valid keys: {valid}.")
+    return chosen(*args, **{**(defaults or {}), **options})
 
 
-def option_names(part_class: type, n_positional: int, *, open_ended: bool = True) -> list[str] | None:
-    """The keywords that a class takes, following ``**kwargs`` to its parents; None if it takes any."""
+def _parameters(cls: type) -> Iterator[list[inspect.Parameter]]:
+    """The parameters of a class's constructor, and of its parents' for as long as ``**kwargs`` lead on to them."""
+    for ancestor in cls.__mro__:
+        if ancestor is not object and "__init__" in vars(ancestor):
+            parameters = list(inspect.signature(vars(ancestor)["__init__"]).parameters.values())[1:]
+            yield parameters
+            if all(p.kind != p.VAR_KEYWORD for p in parameters):
+                return
+
+
+def option_names(cls: type, n_positional: int) -> list[str] | None:
+    """The keywords that a class takes after its first arguments; None if it takes any."""
     names: list[str] = []
-    for ancestor in part_class.__mro__:
-        if ancestor is object or "__init__" not in vars(ancestor):
-            continue
-        parameters = list(inspect.signature(vars(ancestor)["__init__"]).parameters.values())[1:]
-        positional = [p for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-        names += [p.name for p in positional[n_positional:] + [p for p in parameters if p.kind == p.KEYWORD_ONLY]]
-        if all(p.kind != p.VAR_KEYWORD for p in parameters) or (names and not open_ended):
-            return names
-    return None
+    is_open = False
+    for parameters in _parameters(cls):
+        names += [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD][n_positional:]
+        names += [p.name for p in parameters if p.kind == p.KEYWORD_ONLY]
+        is_open = any(p.kind == p.VAR_KEYWORD for p in parameters)
+    return None if is_open else list(dict.fromkeys(names))
+
+
+def defaults(cls: type) -> dict[str, Any]:
+    """The default values of the keyword-only options of one of our own parts. A user's class keeps its own."""
+    if not cls.__module__.startswith("sb3_pcmlp."):
+        return {}
+    parameters = [p for level in reversed(list(_parameters(cls))) for p in level]
+    return {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY and p.default is not p.empty}

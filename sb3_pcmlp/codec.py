@@ -70,6 +70,14 @@ class _Field:
             return rows
         return _one_hot(_indices("observation", rows, *self.categories), self.categories[0])
 
+    def encode_tensor(self, batch: th.Tensor) -> th.Tensor:
+        rows = batch.reshape(-1, int(np.prod(self.shape))).double()
+        if self.categories is None:
+            return rows
+        sizes, starts = (values.tolist() for values in self.categories)
+        blocks = [rows[:, i, None] == th.arange(starts[i], starts[i] + size).double() for i, size in enumerate(sizes)]
+        return th.cat(blocks, dim=1).double()
+
     def decode(self, rows: np.ndarray) -> np.ndarray:
         if self.categories is not None:
             sizes, starts = self.categories
@@ -121,6 +129,11 @@ class ObservationCodec:
     def encode(self, batch: Any) -> np.ndarray:
         arrays = self.split(batch)
         return np.concatenate([field.encode(arrays[key]) for key, field in self.fields.items()], axis=1)
+
+    def encode_tensor(self, batch: Any) -> th.Tensor:
+        """:meth:`encode` in a form that can be traced, with no checks."""
+        arrays = batch if self.is_dict else {"": batch}
+        return th.cat([field.encode_tensor(arrays[key]) for key, field in self.fields.items()], dim=1)
 
     def decode(self, rows: np.ndarray) -> Any:
         return self.join({key: field.decode(rows[:, field.columns]) for key, field in self.fields.items()})
@@ -207,6 +220,15 @@ class ActionCodec:
         else:
             rows = (self.low + (rows.astype(np.float64) + 1) * self.half_range).clip(self.low, self.high)
         return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
+
+    def to_env_tensor(self, actions: th.Tensor) -> th.Tensor:
+        """:meth:`to_env` in a form that can be traced."""
+        if self.categories is not None:
+            rows = actions + th.tensor(self.categories[1].tolist())
+        else:
+            low, high = (th.tensor(bound.tolist(), dtype=th.float64) for bound in (self.low, self.high))
+            rows = (low + (actions.double() + 1) * (high - low) / 2).maximum(low).minimum(high)
+        return rows.reshape(-1, *self.shape).to(getattr(th, np.dtype(self.space.dtype).name))
 
     def random(self, n_actions: int) -> th.Tensor:
         """Uniformly random actions in policy form."""

@@ -1,4 +1,4 @@
-"""The policy cover: the feature covariance ``Σ̂ₙ`` of all past policies, and the bonus made from it."""
+"""The policy cover: the feature covariance ``Σ̂ₙ`` of all past policies."""
 
 import math
 
@@ -7,7 +7,6 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp import linalg
-from sb3_pcmlp._x import X
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.interfaces import FeatureMap
 from sb3_pcmlp.reservoir import Reservoir, thin
@@ -16,6 +15,10 @@ from sb3_pcmlp.transitions import Transitions, concatenate, surprise
 
 # Bounds the temporaries, which would otherwise cost page faults.
 _CHUNK_ROWS = 2048
+# In standard deviations a step.
+_SLOWEST_SPEED = 0.01
+# Any action can be tried at once, while a state has to be reached.
+_ACTION_WEIGHT = 0.5
 
 
 class Cover(nn.Module):
@@ -89,12 +92,11 @@ class Cover(nn.Module):
             return False
         # Visiting a new goal or context is not the policy's doing, so only what moves within an episode counts.
         moves = (steps.obs != steps.next_obs).any(axis=0) & ~self._codec.obs.is_goal
-        w = moves.astype(float)
-        if X.get("slow"):
-            sp = self.scaler.difference(steps.next_obs - steps.obs).square().mean(0).sqrt().cpu().numpy()
-            w = w * np.maximum(sp, 1e-3) ** -X["slow"]
-            w = w / max(np.sqrt((w**2).sum() / max(moves.sum(), 1)), 1e-9)
-        weights = np.concatenate([w, np.full(self._codec.action.size, X.get("aw", 0.5))])
+        # A slow column, such as a position, takes many steps to change and so deserves a finer look than a fast one.
+        speed = self.scaler.difference(steps.next_obs - steps.obs).square().mean(dim=0).sqrt().cpu().numpy()
+        slowness = moves / np.sqrt(speed.clip(min=_SLOWEST_SPEED))
+        typical = np.sqrt(np.mean(slowness[moves] ** 2)) if moves.any() else 1.0
+        weights = np.concatenate([slowness / typical, np.full(self._codec.action.size, _ACTION_WEIGHT)])
         # Idle columns must not widen the kernel, whose length grows with the number of inputs.
         self.input_weights.copy_(th.as_tensor(weights * math.sqrt(weights.size / (weights**2).sum())))
         return True
@@ -114,27 +116,3 @@ class Cover(nn.Module):
     def _set_gram(self, gram: th.Tensor) -> None:
         self.gram.copy_(gram)
         self.whitener.copy_(linalg.whitener(self.covariance, self.reg))
-
-
-class Bonus:
-    """``min(gain · sqrt(φᵀ Σ̂ₙ⁻¹ φ), cap) − offset``, for the cover as it stands."""
-
-    def __init__(self, cover: Cover, gain: float, cap: float, offset: float = 0.0) -> None:
-        self._embed = cover.embed
-        self._whitener = cover.whitener.float()
-        self.gain, self.cap, self.offset = gain, cap, offset
-
-    def __call__(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        norm = linalg.elliptical_norm(self._embed(state, action), self._whitener)
-        return (self.gain * norm).clamp(max=self.cap) - self.offset
-
-
-def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
-    """The rewards' standard deviation; their size if they are all the same; 1 if they are all 0."""
-    finite = np.isfinite(rewards)
-    if not finite.any():
-        return 1.0
-    rewards, weights = rewards[finite], weights[finite]
-    if np.ptp(rewards) == 0:
-        return abs(float(rewards[0])) or 1.0
-    return math.sqrt(np.average((rewards - np.average(rewards, weights=weights)) ** 2, weights=weights))

@@ -8,7 +8,7 @@ from sb3_pcmlp._x import X
 from sb3_pcmlp.nets import StackedMlp, draw_batches, minimize
 from sb3_pcmlp.transitions import Transitions, surprise
 
-_HIDDEN_WIDTHS = X.get("hw", (96, 96))
+_HIDDEN_WIDTHS = X.get("hw", (64, 64))
 # The share of each batch that goes to terminations and unusual rewards, so that one visit to a goal is learned.
 _RARE_SHARE = X.get("rare", 0.15)
 # Predicted rewards may leave the range seen by this share of it.

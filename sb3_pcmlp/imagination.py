@@ -46,22 +46,27 @@ class Episodes:
         """Start every episode anew, in ``problem``."""
         self.problem = problem
         self.state = self._draw_starts()
-        self._length = th.zeros(self.n_envs, device=self.state.device)
+        # Episodes that all ended together would show each update a single phase of them.
+        self._length = th.randint(self.horizon, (self.n_envs,), device=self.state.device).float()
         self._drift = th.zeros_like(self._length)
         self._totals = th.zeros(5, self.n_envs, device=self.state.device)
         self._n_steps = 0
+        self._first_reward: th.Tensor | None = None
 
     def step(self, action: th.Tensor) -> ImaginedStep:
         """Apply action vectors. A reward that is not finite becomes 0, ends its episode and is counted."""
         next_state, reward, terminated, drift = self.problem.simulator.step(self.state, action)
         invalid = ~reward.isfinite()
         reward = reward.masked_fill(invalid, 0.0)
+        self._first_reward = reward[0].clone() if self._first_reward is None else self._first_reward
         self._length += 1
         self._drift += drift
         trusted = (self._length < self.horizon) & (self._drift < self.max_drift) & ~invalid
         truncated = ~(trusted | terminated)
         done = terminated | truncated
-        self._totals += th.stack([invalid, done, ~drift.isfinite(), terminated, reward])
+        self._totals += th.stack(
+            [invalid, terminated | (reward != self._first_reward), done, ~drift.isfinite(), reward]
+        )
         self._n_steps += self.n_envs
         self.state = th.where(done[:, None], self._draw_starts(), next_state)
         self._length.masked_fill_(done, 0.0)
@@ -72,9 +77,14 @@ class Episodes:
     def n_invalid_rewards(self) -> int:
         return int(self._totals[0].sum())
 
+    @property
+    def has_signal(self) -> bool:
+        """Whether any episode has terminated or any two rewards have differed. Until then all policies are as good."""
+        return bool(self._totals[1].any())
+
     def metrics(self) -> dict[str, float]:
         """Averages since :meth:`begin`."""
-        _, n_done, n_diverged, _, reward = self._totals.sum(dim=1).tolist()
+        _, _, n_done, n_diverged, reward = self._totals.sum(dim=1).tolist()
         n_episodes = n_done + int((self._length > 0).sum())
         return {
             "rollout_length": self._n_steps / max(n_episodes, 1),

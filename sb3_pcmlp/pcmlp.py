@@ -3,7 +3,7 @@
 import copy
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -15,20 +15,21 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
 from sb3_pcmlp import arguments, checks, collection, logged_data, persistence, replay, task_functions, transitions
+from sb3_pcmlp.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.cover import Cover
 from sb3_pcmlp.dynamics import DYNAMICS
 from sb3_pcmlp.features import FEATURE_MAPS
 from sb3_pcmlp.goal_reward import GoalReward, pickle_compute_reward
-from sb3_pcmlp.imagination import Episodes, Problem
+from sb3_pcmlp.imagination import Episodes
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.loop import LearningLoop, PhaseTimer
 from sb3_pcmlp.model_env import ModelEnv
 from sb3_pcmlp.persistence import Location
 from sb3_pcmlp.planners import PLANNERS, Planner
-from sb3_pcmlp.planners.base import PlannerContext
+from sb3_pcmlp.planners.base import Memory, PlannerContext
 from sb3_pcmlp.policies import Front, MlpPolicy, MultiInputPolicy
-from sb3_pcmlp.problems import BonusSettings, exploration_problem, fitting_set, return_gap, task_problem
+from sb3_pcmlp.problems import exploration_problem, fitting_set, return_gap, task_problem
 from sb3_pcmlp.randomness import seeded
 from sb3_pcmlp.scaler import Scaler
 from sb3_pcmlp.task_functions import TaskFunction
@@ -81,7 +82,7 @@ class PCMLP(OffPolicyAlgorithm):
         *,
         steps_per_iteration: int | None = None,
         train_freq: int | tuple[int, str] | None = None,
-        bonus_coef: float = 2.0,
+        bonus_coef: float = 10.0,
         normalize_bonus: bool = True,
         bonus_cap: float | None = None,
         cover_reg: float = 0.01,
@@ -94,9 +95,9 @@ class PCMLP(OffPolicyAlgorithm):
         feature_map_kwargs: dict[str, Any] | None = None,
         planner: str | type[Planner] = "trpo",
         planner_kwargs: dict[str, Any] | None = None,
-        learning_rate: float | Schedule = 5e-3,
+        learning_rate: float | Schedule = 1e-2,
         batch_size: int = 256,
-        gradient_steps: int = 400,
+        gradient_steps: int = 300,
         gamma: float = 0.99,
         buffer_size: int = 1_000_000,
         learning_starts: int = 0,
@@ -159,6 +160,8 @@ class PCMLP(OffPolicyAlgorithm):
         self._fresh: list[tuple[np.ndarray, ...]] = []
         # For each origin of a loaded buffer, how many of its steps have been counted.
         self._buffers_counted: dict[str, int] = {}
+        self._part_defaults: dict[str, dict[str, Any]] = {}
+        self._explorer_memory: Memory = None
         self._has_planned_task = False
         self._uses_goal_reward: bool | None = None
         self._pickled_goal_reward = b""
@@ -183,17 +186,30 @@ class PCMLP(OffPolicyAlgorithm):
         self.set_random_seed(self.seed)
         self.replay_buffer = self._new_buffer(self.buffer_size)
         scaler, sizes = Scaler(codec.obs.size), (codec.obs.size, codec.action.size)
-        features = checks.build_part("feature_map", self.feature_map, self.feature_map_kwargs, FEATURE_MAPS, sum(sizes))
-        dynamics = checks.build_part("dynamics", self.dynamics, self.dynamics_kwargs, DYNAMICS, *sizes)
+        features = self._build_part("feature_map", FEATURE_MAPS, sum(sizes))
         self.cover = Cover(codec, scaler, features, self.cover_reg, self.steps_per_iteration).to(self.device)
-        self.world_model = WorldModel(codec, scaler, dynamics).to(self.device)
+        self.world_model = WorldModel(codec, scaler, self._build_part("dynamics", DYNAMICS, *sizes)).to(self.device)
+        # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
+        horizon = None if self.normalize_bonus or self.gamma == 1 else 1 / (1 - self.gamma)
+        self._bonus = Bonus(self.cover, self.bonus_coef, self.bonus_cap or horizon, self.normalize_bonus).to(
+            self.device
+        )
+        self._exploring = BonusSimulator(self.world_model, self._bonus, self.reward_free)
         front = Front(codec, scaler).to(self.device)
-        context = PlannerContext(front, self.policy_class, self.policy_kwargs, self.gamma, self.device)
-        self._planner: Planner = checks.build_part("planner", self.planner, self.planner_kwargs, PLANNERS, context)
+        context = PlannerContext(
+            front, self.policy_class, self.policy_kwargs, self.gamma, self.device, self.world_model, self._exploring
+        )
+        self._planner: Planner = self._build_part("planner", PLANNERS, context)
         self.policy = self._planner.policy
         self._collector: collection.Collector | None = None
         self._goal_reward: GoalReward | None = None
         self._last_batch: Transitions | None = None
+
+    def _build_part(self, name: str, table: Mapping[str, type], *args: Any) -> Any:
+        part_class = checks.part_class(name, getattr(self, name), table)
+        # The defaults are saved with the agent, so that it still loads once they have changed.
+        defaults = self._part_defaults.setdefault(part_class.__name__, checks.defaults(part_class))
+        return checks.build_part(name, part_class, getattr(self, f"{name}_kwargs"), table, *args, defaults=defaults)
 
     def _new_buffer(self, size: int) -> ReplayBuffer:
         buffer_class: Any = self.replay_buffer_class or (DictReplayBuffer if self._codec.obs.is_dict else ReplayBuffer)
@@ -261,7 +277,9 @@ class PCMLP(OffPolicyAlgorithm):
         else:
             obs = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
             state = self.cover.scaler(codec.obs.encode(obs))
-            actions = self._planner.explore(state, np.asarray(self._last_episode_starts)).cpu()
+            episode_start = np.asarray(self._last_episode_starts)
+            actions, self._explorer_memory = self._planner.explore(state, self._explorer_memory, episode_start)
+            actions = actions.cpu()
         if action_noise is not None:
             actions = actions.clamp(-1, 1) + th.as_tensor(action_noise()).reshape(n_envs, -1)
         executed = codec.action.from_vector(codec.action.to_vector(actions)).numpy()
@@ -301,10 +319,7 @@ class PCMLP(OffPolicyAlgorithm):
                     metrics |= return_gap(self.world_model, self._last_batch, self.n_envs)
                 metrics |= self._fit_model(gradient_steps, batch_size)
             with timer("plan"):
-                task = task_problem(self.world_model, self.cover)
-                exploration, bonus_metrics = self._exploration(task, self.cover)
-                has_task = self._has_planned_task or not self.reward_free
-                metrics |= bonus_metrics | self._planner.update(task if has_task else None, exploration)
+                metrics |= self._plan_iteration()
         self._n_updates += 1
         self._last_batch = None
         for name, value in (metrics | timer.metrics | {"train/n_updates": self._n_updates}).items():
@@ -324,11 +339,13 @@ class PCMLP(OffPolicyAlgorithm):
         self._n_steps_unfitted = 0
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _exploration(self, task: Problem, cover: Cover) -> tuple[Problem | None, dict[str, float]]:
-        if self.bonus_coef == 0:
-            return None, {}
-        settings = BonusSettings(self.bonus_coef, self.normalize_bonus, self.bonus_cap, self.reward_free, self.gamma)
-        return exploration_problem(task, cover, self._codec, settings)
+    def _plan_iteration(self) -> dict[str, float]:
+        task = task_problem(self.world_model, self.cover)
+        exploration, metrics = None, {}
+        if self.bonus_coef > 0:
+            exploration, metrics = exploration_problem(task, self._exploring, self.cover, self._codec)
+        has_task = self._has_planned_task or not self.reward_free
+        return metrics | self._planner.update(task if has_task else None, exploration)
 
     def _bind_task(self) -> None:
         reward_fn = task_functions.resolve("reward_fn", self.reward_fn)
@@ -371,9 +388,10 @@ class PCMLP(OffPolicyAlgorithm):
         with self._seeded(3):
             functions = self.world_model.reward_fn, self.world_model.termination_fn
             shared = {id(function): function for function in functions}
-            world_model, cover = copy.deepcopy((self.world_model, self.cover), shared)
+            world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
             problem = task_problem(world_model, cover)
-            problem = (bonus and self._exploration(problem, cover)[0]) or problem
+            if bonus and self.bonus_coef > 0:
+                problem, _ = exploration_problem(problem, exploring, cover, self._codec)
             episodes = Episodes(checks.integer("n_envs", n_envs))
             episodes.begin(problem)
         return ModelEnv(episodes, self._codec, cover.scaler)
@@ -431,10 +449,10 @@ class PCMLP(OffPolicyAlgorithm):
     # Saving and loading.
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_codec", "_collector", "_goal_reward", "_last_batch"]
+        return [*super()._excluded_save_params(), "_codec", "_collector", "_exploring", "_goal_reward", "_last_batch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "_planner", "world_model", "cover"], []
+        return ["policy", "policy.optimizer", "_planner", "world_model", "cover", "_bonus"], []
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does, but atomically: a failure leaves the previous file whole."""

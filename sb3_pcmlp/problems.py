@@ -1,18 +1,15 @@
 """What an iteration works on, drawn from the data so far: the steps to fit, and the problems to plan for."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp import replay
 from sb3_pcmlp._x import X
+from sb3_pcmlp.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.codec import Codec
-from sb3_pcmlp.cover import Bonus, Cover, reward_scale
+from sb3_pcmlp.cover import Cover
 from sb3_pcmlp.imagination import Problem
-from sb3_pcmlp.interfaces import Simulator, Step
 from sb3_pcmlp.transitions import Transitions, concatenate, surprise
 from sb3_pcmlp.world_model import WorldModel
 
@@ -21,28 +18,6 @@ _MAX_FITTED_STEPS = 40_000
 _MAX_FITTED_VALUES = 2**24
 _REPLAYED_STEPS = 16
 _N_START_STATES = 8192
-
-
-class BonusSimulator:
-    """Adds a bonus to a simulator's reward or, if ``reward_free``, pays the bonus alone."""
-
-    def __init__(
-        self, simulator: Simulator, bonus: Callable[[th.Tensor, th.Tensor], th.Tensor], reward_free: bool
-    ) -> None:
-        self.simulator, self.bonus, self.reward_free = simulator, bonus, reward_free
-
-    def step(self, state: th.Tensor, action: th.Tensor) -> Step:
-        step = self.simulator.step(state, action)
-        bonus = self.bonus(state, action)
-        return step._replace(reward=bonus if self.reward_free else step.reward + bonus)
-
-
-class BonusSettings(NamedTuple):
-    coef: float
-    is_unit_free: bool
-    cap: float | None
-    reward_free: bool
-    gamma: float
 
 
 def fitting_set(buffer: ReplayBuffer, cover: Cover, codec: Codec) -> tuple[Transitions, np.ndarray]:
@@ -66,27 +41,15 @@ def task_problem(world_model: WorldModel, cover: Cover) -> Problem:
 
 
 def exploration_problem(
-    task: Problem, cover: Cover, codec: Codec, settings: BonusSettings
+    task: Problem, simulator: BonusSimulator, cover: Cover, codec: Codec
 ) -> tuple[Problem, dict[str, float]]:
-    """The task with the bonus, starting mostly at the frontier; and the size of that bonus on the data."""
+    """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
+    scale = 1.0 if simulator.reward_free else task.reward_scale
+    metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.read()
-    uncertainty = cover.uncertainty(steps.obs, steps.action, th.float32)
-    scale = 1.0 if settings.reward_free else task.reward_scale
-    if settings.is_unit_free:
-        # About `coef` reward scales for what was never seen, and less as the cover fills.
-        gain = settings.coef * scale * cover.reg**0.5
-        # States that the model dreams up then pay no more than the real frontier.
-        cap = gain * uncertainty.max() if settings.cap is None else settings.cap * scale
-    else:
-        gain = settings.coef
-        cap = 1 / max(1 - settings.gamma, 1e-12) if settings.cap is None else settings.cap
-    on_data = np.minimum(gain * uncertainty, cap)
-    mean = float(np.average(on_data, weights=weights))
-    # Centred on the data, the bonus is no reason to end or to prolong an episode.
-    bonus = Bonus(cover, gain, float(cap), offset=mean * X.get("centre", 1.0) if settings.is_unit_free else 0.0)
-    simulator = BonusSimulator(task.simulator, bonus, settings.reward_free)
-    starts = _start_states(cover, codec, weights * uncertainty**2, X.get("fshare", 0.7))
-    return Problem(simulator, starts, scale), {"cover/bonus_mean": mean, "cover/bonus_max": float(on_data.max())}
+    frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
+    problem = Problem(simulator, _start_states(cover, codec, frontier, X.get("fshare", 0.7)), scale)
+    return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
 def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float) -> th.Tensor:

@@ -25,7 +25,7 @@ class Ensemble(Dynamics):
         action_size: int,
         *,
         n_members: int = 4,
-        net_arch: Sequence[int] = (128, 128),
+        net_arch: Sequence[int] = (96, 96),
         loss_steps: int = 2,
         weight_decay: float = 0.01,
     ) -> None:

@@ -8,7 +8,11 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from sb3_pcmlp.imagination import Problem
+from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.policies import Front
+
+#: What a policy carries from one step to the next, as in the ``state`` of ``predict``.
+Memory = tuple[np.ndarray, ...] | None
 
 
 class PlannerContext(NamedTuple):
@@ -17,6 +21,9 @@ class PlannerContext(NamedTuple):
     policy_kwargs: dict[str, Any]
     gamma: float
     device: th.device
+    #: The simulators of the problems to come. They stay the same objects as the agent learns.
+    task_simulator: Simulator
+    exploration_simulator: Simulator
 
 
 class Planner(nn.Module):
@@ -38,6 +45,6 @@ class Planner(nn.Module):
         """Plan ``policy`` alone and thoroughly; from scratch if the task ``is_new``."""
         raise NotImplementedError
 
-    def explore(self, state: th.Tensor, episode_start: np.ndarray) -> th.Tensor:
-        """The actions, in policy form, with which to collect real steps."""
+    def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
+        """The actions, in policy form, with which to collect real steps, and the memory for the next call."""
         raise NotImplementedError

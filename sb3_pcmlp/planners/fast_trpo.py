@@ -28,6 +28,12 @@ def generalized_advantages(
     return advantages
 
 
+def state_values(policy: Any, codec: Codec, states: th.Tensor) -> th.Tensor:
+    """The values, in the units of rewards, that a policy trained by :class:`FastTRPO` gives to flat states."""
+    mean, std = policy.value_scale
+    return policy.predict_values(codec.obs.for_policy(states)).flatten() * std + mean
+
+
 class TensorRollouts(RolloutBuffer):
     """Serves ``TRPO.train()`` from flat tensors on the device."""
 
@@ -86,11 +92,11 @@ class FastTRPO(TRPO):
         steps = ImaginedStep(*outcomes)
         self.num_timesteps += steps.reward.numel()
 
-        values = self._values(states.flatten(0, 1)).view_as(steps.reward)
+        values = state_values(self.policy, self._codec, states.flatten(0, 1)).view_as(steps.reward)
         next_values = values.roll(-1, dims=0)
         cut = steps.truncated.clone()
         cut[-1] = True
-        next_values[cut] = self._values(steps.next_state[cut])
+        next_values[cut] = state_values(self.policy, self._codec, steps.next_state[cut])
         advantages = generalized_advantages(steps, values, next_values, self.gamma, self.gae_lambda)
         returns = advantages + values
         mean, std = self._follow_returns(returns)
@@ -103,10 +109,6 @@ class FastTRPO(TRPO):
         fields = (states, actions.float(), (values - mean) / std, log_probs, advantages, (returns - mean) / std)
         rollout_buffer.fill(self._codec, RolloutBufferSamples(*(field.flatten(0, 1) for field in fields)))
         return True
-
-    def _values(self, states: th.Tensor) -> th.Tensor:
-        mean, std = self.policy.get_buffer("value_scale")
-        return self.policy.predict_values(self._codec.obs.for_policy(states)).flatten() * std + mean
 
     def _follow_returns(self, returns: th.Tensor) -> th.Tensor:
         """Move the critic's scale towards that of ``returns`` while keeping its predictions (van Hasselt's PopArt)."""

@@ -17,7 +17,7 @@ from sb3_pcmlp._x import X
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.imagination import Episodes, Problem
 from sb3_pcmlp.model_env import ModelEnv
-from sb3_pcmlp.planners.base import Planner, PlannerContext
+from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.fast_trpo import FastTRPO
 from sb3_pcmlp.policies import env_facing
 
@@ -41,15 +41,15 @@ def _policy_options(context: PlannerContext) -> dict[str, Any]:
         raise ValueError("`net_arch` has a 'qf' entry, but this critic is a value function. Rename 'qf' to 'vf'.")
     if context.policy_class.__module__.startswith(("stable_baselines3", "sb3_pcmlp")) and "activation_fn" in own:
         # SB3's tanh would take a third of the planner's time.
-        options.setdefault("activation_fn", getattr(nn, X.get("act", "ReLU")))
-        if "arch" in X:
-            options.setdefault("net_arch", X["arch"])
+        options.setdefault("activation_fn", getattr(nn, X.get("act", "Hardtanh")))
+        if "optimizer_class" not in options:
+            options.setdefault("optimizer_kwargs", {"eps": 1e-5, "fused": True})
     return options
 
 
 class TrpoPlanner(Planner):
     """
-    Each iteration improves the task policy, and then plans an explorer anew from a copy of it.
+    Each iteration improves the task policy, and then plans a new explorer.
 
     :param n_updates: TRPO updates of each policy in an iteration
     :param n_envs: Imagined episodes in parallel
@@ -64,9 +64,13 @@ class TrpoPlanner(Planner):
     :param n_critic_updates: The critic's passes over each update's steps
     :param ent_coef: The weight of the entropy, against advantages of unit variance
     :param min_std: The floor on the noise of continuous actions, whose range counts as [-1, 1]
+    :param explorer_start: What each explorer is planned from: ``"fresh"`` weights, which escape the task policy's
+        habits; a copy of the ``"task"`` policy, which keeps its skills; or ``"alternate"`` between the two
     :param single_policy: Plan one policy on reward plus bonus, which also acts in ``predict``, as in the paper
     :param fast: False plans with sb3-contrib's unmodified TRPO, which has no ``ent_coef``
     """
+
+    n_explorers: th.Tensor
 
     def __init__(
         self,
@@ -75,24 +79,27 @@ class TrpoPlanner(Planner):
         n_updates: int = 20,
         n_envs: int = 256,
         n_steps: int = 16,
-        horizon: int = 100,
+        horizon: int = 32,
         max_drift: float = 1.0,
-        target_kl: float = 0.04,
+        target_kl: float = 0.05,
         gae_lambda: float = 0.95,
         cg_max_steps: int = 10,
-        learning_rate: float = 3e-3,
-        batch_size: int = 512,
-        n_critic_updates: int = 1,
-        ent_coef: float = 0.02,
+        learning_rate: float = 5e-3,
+        batch_size: int = 256,
+        n_critic_updates: int = 2,
+        ent_coef: float = 0.05,
         min_std: float = 0.2,
+        explorer_start: str = "alternate",
         single_policy: bool = False,
         fast: bool = True,
     ) -> None:
         super().__init__()
         self.n_updates = checks.integer("n_updates", n_updates, low=0)
         self.min_std = checks.number("min_std", min_std, exclusive=True)
+        self.target_kl = checks.number("target_kl", target_kl, exclusive=True)
         self.single_policy = checks.flag("single_policy", single_policy)
-        self._context = context
+        self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task"])
+        self.register_buffer("n_explorers", th.zeros(()))
         self._policy_options = _policy_options(context)
         self._codec = codec = context.front.codec
         n_envs, n_steps = checks.integer("n_envs", n_envs, 2, 65536), checks.integer("n_steps", n_steps, 1, 4096)
@@ -103,7 +110,6 @@ class TrpoPlanner(Planner):
         settings = {
             "n_steps": n_steps,
             "gamma": context.gamma,
-            "target_kl": checks.number("target_kl", target_kl, exclusive=True),
             "gae_lambda": checks.number("gae_lambda", gae_lambda, high=1),
             "cg_max_steps": checks.integer("cg_max_steps", cg_max_steps),
             "learning_rate": checks.number("the planner's learning_rate", learning_rate),
@@ -136,16 +142,11 @@ class TrpoPlanner(Planner):
             metrics |= self._improve("explore", self.task_learner, exploration, self.n_updates)
             self._copy(self.policy, self.explorer)
         else:
-            mode = X.get("mode", "task")
-            if mode == "fresh" or (task is None and mode == "task"):
-                self._copy(self._new_policy(), self.explorer)
-            elif mode == "task":
-                self._copy(self.policy, self.explorer)
-            elif mode == "critic":
-                critic = {k: v.clone() for k, v in self.explorer.state_dict().items() if "value" in k}
-                self._copy(self.policy if task else self._new_policy(), self.explorer)
-                self.explorer.load_state_dict(critic, strict=False)
+            is_tasks_turn = self.explorer_start == "alternate" and self.n_explorers % 2 == 1
+            from_task = task is not None and (self.explorer_start == "task" or is_tasks_turn)
+            self._copy(self.policy if from_task else self._new_policy(), self.explorer)
             self._raise_noise(self.explorer, X.get("estd0", 0.5))
+            self.n_explorers += 1
             metrics |= self._improve("explore", self.explore_learner, exploration, self.n_updates)
             if task is None:
                 self._copy(self.explorer, self.policy)
@@ -158,9 +159,9 @@ class TrpoPlanner(Planner):
         return self._improve("task", self.task_learner, task, n_updates)
 
     @th.no_grad()
-    def explore(self, state: th.Tensor, episode_start: np.ndarray) -> th.Tensor:
+    def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
         self.explorer.set_training_mode(False)
-        return self.explorer.get_distribution(self._codec.obs.for_policy(state)).sample()
+        return self.explorer.get_distribution(self._codec.obs.for_policy(state)).sample(), None
 
     def _new_policy(self) -> ActorCriticPolicy:
         learner = self.task_learner
@@ -182,11 +183,18 @@ class TrpoPlanner(Planner):
         _, callback = learner._setup_learn(1)
         assert learner.env is not None
         n_skipped = 0
-        for _ in range(n_updates):
+        for update in range(n_updates):
+            # Every TRPO step is of full size, however noisy. Shrinking them lets the policy end settled.
+            learner.target_kl = self.target_kl * min(1.0, X.get("ann", 2) * (1 - update / n_updates)) ** X.get(
+                "annp", 1.5
+            )
             weights = {key: value.clone() for key, value in learner.policy.state_dict().items()}
             n_invalid = self.episodes.n_invalid_rewards
             learner.collect_rollouts(learner.env, callback, learner.rollout_buffer, learner.n_steps)
-            if self.episodes.n_invalid_rewards > n_invalid or not self._train(learner):
+            if self.episodes.n_invalid_rewards == n_invalid and not self.episodes.has_signal:
+                # TRPO would take a full step on the critic's noise.
+                learner.policy.load_state_dict(weights)
+            elif self.episodes.n_invalid_rewards > n_invalid or not self._train(learner):
                 learner.policy.load_state_dict(weights)
                 n_skipped += 1
             self._raise_noise(learner.policy, X.get("estd", 0.3) if name == "explore" else self.min_std)

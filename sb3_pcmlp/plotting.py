@@ -1,0 +1,126 @@
+"""
+Pictures of what an agent has seen and what it believes. They need the ``plot`` extra.
+
+Dimensions index the flattened observation: a Dict's entries in the order of their keys, with categories one-hot.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+try:
+    from matplotlib import pyplot as plt
+    from matplotlib.axes import Axes
+    from matplotlib.collections import LineCollection
+    from matplotlib.figure import Figure
+except ImportError as error:
+    raise ImportError("Plotting needs matplotlib. Install sb3_pcmlp with its `plot` extra.") from error
+
+from sb3_pcmlp import PCMLP, checks, replay
+from sb3_pcmlp.randomness import seeded
+from sb3_pcmlp.transitions import Transitions
+
+__all__ = ["plot_coverage", "plot_diagnostics", "plot_model_error", "plot_rollouts"]
+
+_GRID_SIZE = 60
+_NEIGHBOURS = 8
+_MAX_STEPS = 50_000
+
+
+def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = None) -> Axes:
+    """
+    The visited states, over a heat map of the uncertainty from which the bonus is made.
+
+    At each point, the other dimensions and the action come from the nearest visited states.
+    """
+    model._require_data()
+    steps = model.cover.reservoir.read()[0]
+    ax, (x, y) = _plane(model, dims, ax)
+    points = steps.obs[:, [x, y]]
+    low, size = points.min(axis=0), np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1.0)
+    ticks = np.linspace(-0.15, 1.15, _GRID_SIZE)
+    grid = np.stack(np.meshgrid(ticks, ticks), axis=-1).reshape(-1, 2)
+    unit = (points - low) / size
+    nearest = np.stack([np.argsort(((unit - point) ** 2).sum(axis=1))[:_NEIGHBOURS] for point in grid])
+    obs = steps.obs[nearest]
+    # Copies of a plotted column, such as a goal env's `achieved_goal`, have to move with it.
+    for axis, dim in enumerate((x, y)):
+        copies = (steps.obs == steps.obs[:, [dim]]).all(axis=0)
+        obs[..., copies] = (low + grid * size)[:, None, [axis]]
+    heat = model.cover.uncertainty(obs.reshape(-1, obs.shape[-1]), steps.action[nearest.ravel()])
+    heat = heat.reshape(_GRID_SIZE, _GRID_SIZE, -1).mean(axis=-1)
+    image = ax.pcolormesh(low[0] + ticks * size[0], low[1] + ticks * size[1], heat, cmap="YlOrRd")
+    ax.figure.colorbar(image, ax=ax, label="uncertainty")
+    ax.scatter(*points.T, s=1, c="black", alpha=0.3, linewidths=0)
+    ax.set_title("Visited states and the bonus")
+    return ax
+
+
+def plot_rollouts(
+    model: PCMLP, dims: Sequence[int] = (0, 1), n_rollouts: int = 20, length: int = 50, ax: Axes | None = None
+) -> Axes:
+    """Real stretches from the replay buffer, and what the model imagines from the same starts and actions."""
+    real, imagined = _replay_in_model(model, n_rollouts, length)
+    ax, (x, y) = _plane(model, dims, ax)
+    for paths, colour, label in ((real, "black", "real"), (imagined, "tab:red", "imagined")):
+        ax.add_collection(LineCollection(list(paths[..., [x, y]]), colors=colour, linewidths=1, label=label))
+    ax.scatter(real[:, 0, x], real[:, 0, y], s=12, c="black")
+    ax.autoscale()
+    ax.legend()
+    ax.set_title("Imagined rollouts over real ones")
+    return ax
+
+
+def plot_model_error(model: PCMLP, length: int = 50, n_rollouts: int = 500, ax: Axes | None = None) -> Axes:
+    """How far imagined states stray from real ones as a rollout goes on: the median, and the middle 80%."""
+    real, imagined = _replay_in_model(model, n_rollouts, length)
+    errors = model.cover.scaler.difference(imagined - real).square().mean(dim=-1).sqrt().cpu().numpy()
+    errors = errors[:, ~np.isnan(errors).all(axis=0)]
+    low, median, high = np.nanpercentile(errors, [10, 50, 90], axis=0)
+    ax = ax or plt.subplots()[1]
+    ax.plot(median)
+    ax.fill_between(range(len(median)), low, high, alpha=0.25)
+    ax.set(xlabel="rollout length", ylabel="error (standard deviations)", title="Model error")
+    return ax
+
+
+def plot_diagnostics(model: PCMLP, dims: Sequence[int] = (0, 1)) -> Figure:
+    """All three plots side by side; the first alone if the replay buffer is empty."""
+    has_buffer = replay.count(model.replay_buffer) > 0
+    n_plots = 3 if has_buffer else 1
+    figure, axes = plt.subplots(1, n_plots, figsize=(5.5 * n_plots, 4.5), layout="constrained", squeeze=False)
+    plot_coverage(model, dims, axes[0, 0])
+    if has_buffer:
+        plot_rollouts(model, dims, ax=axes[0, 1])
+        plot_model_error(model, ax=axes[0, 2])
+    return figure
+
+
+def _plane(model: PCMLP, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, list[int]]:
+    if len(dims) != 2:
+        raise ValueError(f"`dims` must name two dimensions of the observation, got {dims!r}.")
+    dims = [checks.integer("dims", dim, 0, model.world_model.codec.obs.size - 1) for dim in dims]
+    ax = ax or plt.subplots()[1]
+    ax.set(xlabel=f"observation[{dims[0]}]", ylabel=f"observation[{dims[1]}]")
+    return ax, dims
+
+
+def _replay_in_model(model: PCMLP, n_rollouts: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Real and imagined paths of shape ``(rollouts, length + 1, size)``, NaN after the real episode's end."""
+    model._require_model()
+    if not replay.count(model.replay_buffer):
+        raise ValueError(
+            "This plot needs real trajectories, and the replay buffer is empty. Call `load_replay_buffer`."
+        )
+    with seeded(model.device, 0):
+        steps: Transitions = replay.sample(model.replay_buffer, model.world_model.codec, _MAX_STEPS)
+    rows = np.linspace(0, steps.size - 1, checks.integer("n_rollouts", n_rollouts), endpoint=False).astype(int)
+    real, imagined = [steps.obs[rows]], [steps.obs[rows]]
+    obs, running = steps.obs[rows], np.ones(len(rows), dtype=bool)
+    for _ in range(checks.integer("length", length)):
+        obs = model.world_model.predict(obs, steps.action[rows])[0]
+        real.append(np.where(running[:, None], steps.next_obs[rows], np.nan))
+        imagined.append(np.where(running[:, None], obs, np.nan))
+        running &= steps.continues[rows]
+        rows = rows + running
+    return np.stack(real, axis=1), np.stack(imagined, axis=1)
