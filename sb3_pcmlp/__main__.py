@@ -20,6 +20,7 @@ _COMMANDS = {
     "enjoy": _Command("zoo.commands", "enjoy", "zoo", "run a trained agent"),
     "record-video": _Command("zoo.commands", "record_video", "zoo", "record a video of a trained agent"),
     "plot": _Command("zoo.commands", "plot", "zoo", "plot the returns of the training episodes"),
+    "inspect": _Command("inspection", "inspect", "plot", "show the settings and diagnostic plots of a saved run"),
     "benchmark": _Command("compare.cli", "benchmark", "benchmark", "compare algorithms over envs and seeds"),
 }
 

@@ -1,11 +1,13 @@
 """Checks on ``PCMLP``'s own arguments, and advice on those of other algorithms."""
 
+import copy
 import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from stable_baselines3.common.noise import ActionNoise
+import numpy as np
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_pcmlp import checks, task_functions
@@ -76,11 +78,20 @@ def settle(agent: Any, codec: Codec) -> None:
         task_functions.resolve(name, getattr(agent, name))
     if not isinstance(agent.policy_kwargs, dict):
         raise ValueError(f"`policy_kwargs` must be a dict, got {agent.policy_kwargs!r}.")
-    if agent.action_noise is not None and not (
-        isinstance(agent.action_noise, ActionNoise) and codec.action.is_continuous
-    ):
-        raise ValueError("`action_noise` must be one of SB3's ActionNoise objects, and needs a Box action space.")
+    if agent.action_noise is not None:
+        _settle_action_noise(agent, codec)
     _settle_iteration(agent)
+
+
+def _settle_action_noise(agent: Any, codec: Codec) -> None:
+    if not (isinstance(agent.action_noise, ActionNoise) and codec.action.is_continuous):
+        raise ValueError("`action_noise` must be one of SB3's ActionNoise objects, and needs a Box action space.")
+    if isinstance(agent.action_noise, VectorizedActionNoise) and agent.action_noise.n_envs != agent.n_envs:
+        # It was saved with another number of envs. SB3 makes one copy for each env again.
+        agent.action_noise = agent.action_noise.base_noise
+    shape = np.shape(copy.deepcopy(getattr(agent.action_noise, "base_noise", agent.action_noise))())
+    if np.prod(shape) not in (1, codec.action.size):
+        raise ValueError(f"`action_noise` has shape {shape}. Give it the actions' shape, {codec.action.shape}.")
 
 
 def _settle_iteration(agent: Any) -> None:

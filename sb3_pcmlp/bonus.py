@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_pcmlp import linalg
 from sb3_pcmlp.cover import Cover
-from sb3_pcmlp.interfaces import Simulator, Step
+from sb3_pcmlp.interfaces import Simulator
 
 
 def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
@@ -64,13 +64,16 @@ class Bonus(nn.Module):
         return {"bonus_mean": mean, "bonus_max": float(on_data.max())}
 
 
-class BonusSimulator:
+class BonusSimulator(Simulator):
     """Adds a bonus to a simulator's reward or, if ``reward_free``, pays the bonus alone."""
 
     def __init__(self, simulator: Simulator, bonus: Bonus, reward_free: bool) -> None:
         self.simulator, self.bonus, self.reward_free = simulator, bonus, reward_free
 
-    def step(self, state: th.Tensor, action: th.Tensor) -> Step:
-        step = self.simulator.step(state, action)
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return self.simulator.advance(state, action)
+
+    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        reward, terminated = self.simulator.outcome(state, action, next_state)
         bonus = self.bonus(state, action)
-        return step._replace(reward=bonus if self.reward_free else step.reward + bonus)
+        return bonus if self.reward_free else reward + bonus, terminated

@@ -84,6 +84,11 @@ class _Field:
             rows = np.stack([part.argmax(1) for part in np.split(rows, np.cumsum(sizes)[:-1], axis=1)], 1) + starts
         elif self.is_whole:
             rows = rows.round()
+        elif isinstance(self.space, spaces.Box):
+            # Rounding must not put a state outside the space, but an env that leaves its own space is followed.
+            low, high = self.space.low.ravel().astype(np.float64), self.space.high.ravel().astype(np.float64)
+            inside = rows.clip(low, high)
+            rows = np.where(np.abs(rows - inside) <= 1e-5 * np.minimum(high - low, 1e3), inside, rows)
         return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
 
 
@@ -157,6 +162,8 @@ class ObservationCodec:
 
     def for_policy(self, state: th.Tensor) -> Any:
         """View flat states in the structure of ``policy_space``."""
+        if self.policy_space.shape == (self.size,):
+            return state
         return self.join(
             {key: state[:, field.columns].reshape(-1, *field.encoded_shape) for key, field in self.fields.items()}
         )

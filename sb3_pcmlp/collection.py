@@ -164,8 +164,9 @@ class Collector:
     def _check_finite(self, fields: dict[str, np.ndarray]) -> None:
         if found := transitions.first_non_finite(fields):
             self.agent._last_obs = None
+            field, index = found
             raise ValueError(
-                f"The {found[0]} of env {found[1]} is NaN or infinite at step {self.agent.num_timesteps + found[1] + 1}. "
+                f"The {field} of env {index} is NaN or infinite at step {self.agent.num_timesteps + index + 1}. "
                 "The step was not stored, and the agent can still be saved. Fix the env, or end its episodes earlier."
             )
 

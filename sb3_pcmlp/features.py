@@ -22,7 +22,7 @@ class RandomFourierFeatures(FeatureMap):
 
     frequencies: th.Tensor
 
-    def __init__(self, input_size: int, *, n_features: int = 256, bandwidth: float = 0.5) -> None:
+    def __init__(self, input_size: int, *, n_features: int = 192, bandwidth: float = 1.0) -> None:
         super().__init__()
         self.n_features = checks.integer("n_features", n_features, 2, MAX_FEATURES)
         if self.n_features % 2:
@@ -43,7 +43,7 @@ class RandomNetworkFeatures(FeatureMap):
     :param net_arch: The widths of the layers before it
     """
 
-    def __init__(self, input_size: int, *, n_features: int = 256, net_arch: Sequence[int] = (128,)) -> None:
+    def __init__(self, input_size: int, *, n_features: int = 192, net_arch: Sequence[int] = (128,)) -> None:
         super().__init__()
         self.n_features = checks.integer("n_features", n_features, 1, MAX_FEATURES)
         self.net = nn.Sequential()

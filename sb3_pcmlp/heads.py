@@ -4,20 +4,22 @@ import numpy as np
 import torch as th
 from torch import nn
 
-from sb3_pcmlp._x import X
 from sb3_pcmlp.nets import StackedMlp, draw_batches, minimize
 from sb3_pcmlp.transitions import Transitions, surprise
 
-_HIDDEN_WIDTHS = X.get("hw", (64, 64))
+_HIDDEN_WIDTHS = (64, 64)
 # The share of each batch that goes to terminations and unusual rewards, so that one visit to a goal is learned.
-_RARE_SHARE = X.get("rare", 0.15)
+_RARE_SHARE = 0.15
 # Predicted rewards may leave the range seen by this share of it.
-_REWARD_ROOM = X.get("room", 0.1)
+_REWARD_ROOM = 0.1
+# Most goals are places. Relying on anything but the next state costs this much, or a few visits would tie a goal to
+# the actions that happened to reach it.
+_RELIANCE_COST = 1e-3
 
 
 class Heads(nn.Module):
     """
-    One network for the termination and the reward of a step.
+    One network for the termination and the reward of a step, from its next state, state, action and change.
 
     Terminal and other steps have a reward output each, on its own scale: a goal's prize then does not blur into the
     small rewards around it.
@@ -27,9 +29,10 @@ class Heads(nn.Module):
     reward_stats: th.Tensor
     has_terminated: th.Tensor
 
-    def __init__(self, input_size: int) -> None:
+    def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__()
-        self.net = StackedMlp(1, [input_size, *_HIDDEN_WIDTHS, 3])
+        self._state_size = state_size
+        self.net = StackedMlp(1, [3 * state_size + action_size, *_HIDDEN_WIDTHS, 3])
         self.register_buffer("reward_stats", th.zeros(4, 2))
         self.register_buffer("has_terminated", th.zeros(()))
 
@@ -57,7 +60,9 @@ class Heads(nn.Module):
             other, terminal, logit = self.net(inputs[rows])[0].unbind(1)
             ends = terminated[rows]
             reward_loss = nn.functional.mse_loss(th.where(ends, terminal, other), target[rows])
-            return reward_loss + nn.functional.binary_cross_entropy_with_logits(logit, ends.float())
+            termination_loss = nn.functional.binary_cross_entropy_with_logits(logit, ends.float())
+            reliance = self.net.weights[0][0, :, self._state_size :].norm(dim=0).sum()
+            return reward_loss + termination_loss + _RELIANCE_COST * reliance
 
         batches = draw_batches(th.as_tensor(probability, device=inputs.device), gradient_steps, (batch_size,))
         return {"heads_loss": minimize(self, map(loss_on, batches), gradient_steps, learning_rate, 0.01)}

@@ -5,7 +5,7 @@ A *state* is a standardised flat observation, and an *action* is in the codec's 
 learns or draws at random belongs in its state dict, as floating-point tensors of fixed shape.
 """
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch as th
 from torch import nn
@@ -54,11 +54,24 @@ class Step(NamedTuple):
     next_state: th.Tensor
     reward: th.Tensor
     terminated: th.Tensor
-    #: How far ``next_state`` may be off, in the units of states; infinite where it has diverged.
+    #: How far ``next_state`` may be off, in the units of states; infinite where it has diverged, NaN if the model is.
     drift: th.Tensor
 
 
-class Simulator(Protocol):
-    """A world to plan in. It holds no episode state."""
+class Simulator:
+    """A world to plan in. It holds no episode state. Shooting planners advance first, and score in one batch."""
 
-    def step(self, state: th.Tensor, action: th.Tensor) -> Step: ...
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """A plausible next state, and its drift."""
+        raise NotImplementedError
+
+    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The reward and the termination of a step."""
+        raise NotImplementedError
+
+    @th.no_grad()
+    def step(self, state: th.Tensor, action: th.Tensor) -> Step:
+        next_state, drift = self.advance(state, action)
+        reward, terminated = self.outcome(state, action, next_state)
+        # Planners discard what they are paid NaN for, which keeps a broken model out of their weights.
+        return Step(next_state, reward.masked_fill(drift.isnan(), th.nan), terminated, drift)

@@ -82,7 +82,7 @@ class PCMLP(OffPolicyAlgorithm):
         *,
         steps_per_iteration: int | None = None,
         train_freq: int | tuple[int, str] | None = None,
-        bonus_coef: float = 10.0,
+        bonus_coef: float = 15.0,
         normalize_bonus: bool = True,
         bonus_cap: float | None = None,
         cover_reg: float = 0.01,
@@ -197,7 +197,14 @@ class PCMLP(OffPolicyAlgorithm):
         self._exploring = BonusSimulator(self.world_model, self._bonus, self.reward_free)
         front = Front(codec, scaler).to(self.device)
         context = PlannerContext(
-            front, self.policy_class, self.policy_kwargs, self.gamma, self.device, self.world_model, self._exploring
+            front,
+            self.policy_class,
+            self.policy_kwargs,
+            self.gamma,
+            self.steps_per_iteration,
+            self.device,
+            self.world_model,
+            self._exploring,
         )
         self._planner: Planner = self._build_part("planner", PLANNERS, context)
         self.policy = self._planner.policy
@@ -227,7 +234,7 @@ class PCMLP(OffPolicyAlgorithm):
 
     # The four steps of the method.
 
-    def learn(  # type: ignore[override]
+    def learn(
         self,
         total_timesteps: int = 10_000,
         callback: MaybeCallback = None,
@@ -278,7 +285,8 @@ class PCMLP(OffPolicyAlgorithm):
             obs = self._last_obs if self._vec_normalize_env is None else self._last_original_obs
             state = self.cover.scaler(codec.obs.encode(obs))
             episode_start = np.asarray(self._last_episode_starts)
-            actions, self._explorer_memory = self._planner.explore(state, self._explorer_memory, episode_start)
+            memory = None if episode_start.all() else self._explorer_memory
+            actions, self._explorer_memory = self._planner.explore(state, memory, episode_start)
             actions = actions.cpu()
         if action_noise is not None:
             actions = actions.clamp(-1, 1) + th.as_tensor(action_noise()).reshape(n_envs, -1)
@@ -310,7 +318,7 @@ class PCMLP(OffPolicyAlgorithm):
         """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
         self._require_data()
         timer = PhaseTimer()
-        metrics = {}
+        metrics: dict[str, float] = {}
         with self._seeded(2), persistence.undone_on_failure(self):
             self._bind_task()
             with timer("model"):
@@ -341,7 +349,8 @@ class PCMLP(OffPolicyAlgorithm):
 
     def _plan_iteration(self) -> dict[str, float]:
         task = task_problem(self.world_model, self.cover)
-        exploration, metrics = None, {}
+        exploration = None
+        metrics: dict[str, float] = {}
         if self.bonus_coef > 0:
             exploration, metrics = exploration_problem(task, self._exploring, self.cover, self._codec)
         has_task = self._has_planned_task or not self.reward_free

@@ -13,8 +13,10 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.collections import LineCollection
     from matplotlib.figure import Figure
-except ImportError as error:
-    raise ImportError("Plotting needs matplotlib. Install sb3_pcmlp with its `plot` extra.") from error
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "Plotting needs the 'plot' extra: pip install 'PATH/TO/sb3_pcmlp[plot]'", name=error.name
+    ) from error
 
 from sb3_pcmlp import PCMLP, checks, replay
 from sb3_pcmlp.randomness import seeded
@@ -51,7 +53,7 @@ def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = 
     heat = heat.reshape(_GRID_SIZE, _GRID_SIZE, -1).mean(axis=-1)
     image = ax.pcolormesh(low[0] + ticks * size[0], low[1] + ticks * size[1], heat, cmap="YlOrRd")
     ax.figure.colorbar(image, ax=ax, label="uncertainty")
-    ax.scatter(*points.T, s=1, c="black", alpha=0.3, linewidths=0)
+    ax.scatter(points[:, 0], points[:, 1], s=1, c="black", alpha=0.3, linewidths=0)
     ax.set_title("Visited states and the bonus")
     return ax
 

@@ -60,8 +60,17 @@ class EnvFacing(BasePolicy):
 
     front: Front
     network_class: type[BasePolicy]
+    #: Set while a planner trains the policy, and shows it states in place of the env's observations.
+    is_planning = False
+
+    def attach(self, front: Front) -> None:
+        self.front = front
+        # The mean and the standard deviation of the critic's output. The latter is 0 until the first update.
+        self.register_buffer("value_scale", th.zeros(2, device=self.device))
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        if self.is_planning:
+            return super().obs_to_tensor(observation)
         state, batched = self.front.observe(observation)
         return self.front.codec.obs.for_policy(state), batched
 
@@ -87,7 +96,7 @@ class EnvFacing(BasePolicy):
         env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
         policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
         codec = Codec(*env_spaces)
-        policy.front = Front(codec, Scaler(codec.obs.size))
+        policy.attach(Front(codec, Scaler(codec.obs.size)))
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))
 

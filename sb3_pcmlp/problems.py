@@ -5,7 +5,6 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp import replay
-from sb3_pcmlp._x import X
 from sb3_pcmlp.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.cover import Cover
@@ -18,6 +17,10 @@ _MAX_FITTED_STEPS = 40_000
 _MAX_FITTED_VALUES = 2**24
 _REPLAYED_STEPS = 16
 _N_START_STATES = 8192
+_EPISODE_START_SHARE = 0.2
+# Of the other start states, for the task policy and for the explorer.
+_RARE_REWARD_SHARE = 0.1
+_FRONTIER_SHARE = 0.7
 
 
 def fitting_set(buffer: ReplayBuffer, cover: Cover, codec: Codec) -> tuple[Transitions, np.ndarray]:
@@ -28,15 +31,14 @@ def fitting_set(buffer: ReplayBuffer, cover: Cover, codec: Codec) -> tuple[Trans
         # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.
         steps = concatenate([steps, held])
     leverage = cover.uncertainty(steps.obs, steps.action, th.float32) ** 2 + 1e-30
-    share = X.get("lev", 0.5)
-    return steps, (1 - share) / steps.size + share * leverage / leverage.sum()
+    return steps, (1 / steps.size + leverage / leverage.sum()) / 2
 
 
 def task_problem(world_model: WorldModel, cover: Cover) -> Problem:
     steps, weights = cover.reservoir.read()
     rewards = world_model.task_rewards(steps)
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
-    starts = _start_states(cover, world_model.codec, focus, X.get("sshare", 0.1))
+    starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE)
     return Problem(world_model, starts, reward_scale(rewards, weights))
 
 
@@ -48,7 +50,7 @@ def exploration_problem(
     metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.read()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
-    problem = Problem(simulator, _start_states(cover, codec, frontier, X.get("fshare", 0.7)), scale)
+    problem = Problem(simulator, _start_states(cover, codec, frontier, _FRONTIER_SHARE), scale)
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
@@ -56,14 +58,10 @@ def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float) -
     """Real states to imagine from: episode starts, a fair sample, and a ``share`` drawn by ``focus``."""
     steps, weights = cover.reservoir.read()
     probability = (1 - share) * weights / weights.sum() + share * focus / max(focus.sum(), 1e-300)
-    if X.get("recent"):
-        rec = np.zeros(steps.size)
-        rec[-2000:] = weights[-2000:]
-        probability = (1 - X["recent"]) * probability + X["recent"] * rec / rec.sum()
     obs = steps.obs[th.multinomial(th.as_tensor(probability), _N_START_STATES, replacement=True).numpy()]
     episode_starts = cover.reservoir.read_episode_starts()
     if len(episode_starts):
-        n_resets = int(_N_START_STATES * X.get("rshare", 0.2))
+        n_resets = int(_N_START_STATES * _EPISODE_START_SHARE)
         obs[:n_resets] = episode_starts[th.randint(len(episode_starts), (n_resets,)).numpy()]
     if codec.obs.has_goal:
         # A goal does not affect the dynamics, so any goal that the env has set may go with any state.

@@ -9,7 +9,7 @@ import torch as th
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_pcmlp import transitions
+from sb3_pcmlp import checks, transitions
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.transitions import Transitions
 
@@ -54,6 +54,9 @@ def check_settings(codec: Codec, size: int, buffer_class: Any, options: dict[str
             "`optimize_memory_usage=True` and `handle_timeout_termination=False` are not supported: the model would "
             "learn resets and time limits as dynamics. Remove them from `replay_buffer_kwargs`."
         )
+    valid = checks.option_names(buffer_class or ReplayBuffer, 5)
+    if valid is not None and (unknown := [key for key in options if key not in valid]):
+        raise ValueError(f"Unknown `replay_buffer_kwargs` {unknown}. Remove them, or set `replay_buffer_class`.")
     obs_bytes = sum(np.prod(f.shape) * np.dtype(f.space.dtype).itemsize for f in codec.obs.fields.values())
     needed, total = size * float(2 * obs_bytes + 4 * np.prod(codec.action.shape) + 12), psutil.virtual_memory().total
     if needed > total:

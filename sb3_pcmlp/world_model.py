@@ -7,7 +7,7 @@ from torch import nn
 from sb3_pcmlp import task_functions
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.heads import Heads
-from sb3_pcmlp.interfaces import Dynamics, FitData, Step
+from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
 from sb3_pcmlp.scaler import Scaler
 from sb3_pcmlp.task_functions import TaskFunction
 from sb3_pcmlp.transitions import Transitions
@@ -16,8 +16,8 @@ from sb3_pcmlp.transitions import Transitions
 _STATE_ROOM = 1.0
 
 
-class WorldModel(nn.Module):
-    """A :class:`~sb3_pcmlp.interfaces.Simulator` of the task. ``reward_fn`` and ``termination_fn`` replace its heads."""
+class WorldModel(nn.Module, Simulator):
+    """The task, as learned. ``reward_fn`` and ``termination_fn``, where set, replace its heads."""
 
     change_scale: th.Tensor
     #: Lowest and highest state: those that the env can reach, and those that the model is trusted with.
@@ -31,7 +31,7 @@ class WorldModel(nn.Module):
         self.codec = codec
         self.scaler = scaler
         self.dynamics = dynamics
-        self.heads = Heads(3 * codec.obs.size + codec.action.size)
+        self.heads = Heads(codec.obs.size, codec.action.size)
         self.reward_fn: TaskFunction | None = None
         self.termination_fn: TaskFunction | None = None
         self.register_buffer("change_scale", th.zeros(codec.obs.size))
@@ -56,23 +56,22 @@ class WorldModel(nn.Module):
         continues, weights = (th.as_tensor(array, device=state.device) for array in (steps.continues, probability))
         data = FitData(state * self.is_physical, action, change, self.change_scale, continues, weights)
         metrics = self.dynamics.fit(data, gradient_steps, batch_size, learning_rate)
-        inputs = th.cat([state, action, next_state, change], dim=1)
+        inputs = th.cat([next_state, state, action, change], dim=1)
         return metrics | self.heads.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
 
-    @th.no_grad()
-    def step(self, state: th.Tensor, action: th.Tensor) -> Step:
-        """One plausible step."""
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         change, doubt = self.dynamics.sample(state * self.is_physical, action)
-        next_state, diverged = self._advance(state, change)
-        drift = th.linalg.vector_norm(doubt * self.change_scale, dim=1).masked_fill(diverged, th.inf)
-        return Step(next_state, *self.outcome(state, action, next_state), drift)
+        next_state, escape = self._apply_change(state, change)
+        return next_state, th.linalg.vector_norm(doubt * self.change_scale, dim=1) + escape.masked_fill(
+            escape > 0, th.inf
+        )
 
     @th.no_grad()
     def predict(self, obs: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean next observation, the reward and the termination, for flat observations and action vectors."""
         state = self.scaler(obs)
         actions = th.as_tensor(action, device=state.device)
-        next_state, _ = self._advance(state, self.dynamics(state * self.is_physical, actions))
+        next_state, _ = self._apply_change(state, self.dynamics(state * self.is_physical, actions))
         # Adding the difference in float64 keeps what the scaler cannot represent, such as a new goal.
         next_obs = obs + ((next_state - state).double() * self.scaler.scale).cpu().numpy()
         reward, terminated = self.outcome(state, actions, next_state, (obs, next_obs))
@@ -98,7 +97,7 @@ class WorldModel(nn.Module):
                 )
                 terminated = th.as_tensor(given > 0, device=state.device)
         if reward is None or terminated is None:
-            inputs = th.cat([state, action, next_state, self._as_change(next_state - state)], dim=1)
+            inputs = th.cat([next_state, state, action, self._as_change(next_state - state)], dim=1)
             learned_reward, terminated = self.heads(inputs, terminated)
             reward = learned_reward if reward is None else reward
         return reward, terminated
@@ -126,15 +125,15 @@ class WorldModel(nn.Module):
     def _as_change(self, difference: th.Tensor) -> th.Tensor:
         return difference * th.where(self.change_scale > 0, 1 / self.change_scale, 0.0)
 
-    def _advance(self, state: th.Tensor, change: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """Apply a change within the bounds. Return the next state, and whether it had diverged."""
-        possible = th.addcmul(state, change, self.change_scale).clamp(*self.space_bounds)
-        next_state = possible.nan_to_num().clamp(*self.trusted_bounds)
-        diverged = (next_state != possible).any(dim=1)
+    def _apply_change(self, state: th.Tensor, change: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The next state within the bounds, and by how much it would have left the trusted ones."""
+        possible = th.addcmul(state, change, self.change_scale).clamp(self.space_bounds[0], self.space_bounds[1])
+        next_state = possible.nan_to_num().clamp(self.trusted_bounds[0], self.trusted_bounds[1])
+        escape = th.linalg.vector_norm(next_state - possible, dim=1)
         next_state = th.where(self.change_scale > 0, next_state, state)
         if self.codec.obs.has_discrete:
             next_state = self.scaler(self.codec.obs.snap(self.scaler.restore(next_state)))
-        return next_state, diverged
+        return next_state, escape
 
     def _measure(self, states: th.Tensor, difference: th.Tensor) -> None:
         self.change_scale.copy_(difference.square().mean(dim=0).sqrt())

@@ -1,10 +1,19 @@
 import os
 
+import pytest
 import torch as th
 from hypothesis import settings
+
+from tests.envs import VARIANTS
 
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 th.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=list(VARIANTS))
+def variant(request):
+    """The options of one choice of parts. A contract test that asks for it runs over all of them."""
+    return VARIANTS[request.param]

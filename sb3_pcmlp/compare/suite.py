@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from sb3_pcmlp.compare.results import file_name
 from sb3_pcmlp.compare.run import Run
+from sb3_pcmlp.presets import PRESET_NAMES, load_preset
 from sb3_pcmlp.zoo import register
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.commands import ALGOS
@@ -35,6 +36,7 @@ OPTIONS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "threshold": ("a number", lambda value: value is None or (type(value) in (int, float) and math.isfinite(value))),
     "stop_when_solved": _SWITCH,
     "tuned": _SWITCH,
+    "preset": (f"one of {', '.join(PRESET_NAMES)}", lambda value: value in PRESET_NAMES),
     "hyperparams": _MAPPING,
     "env_kwargs": _MAPPING,
     "gym_packages": ("a list of modules", lambda value: isinstance(value, list)),
@@ -119,6 +121,9 @@ def _settings(algo: str, env_id: str, options: Options) -> tuple[Options, str]:
     hyperparams, source = {}, "defaults"
     if entry:
         hyperparams, source = entry[1], f"{algo + '.yml' if algo in ALGORITHMS else 'RL Zoo'} ({entry[0]})"
+    if "preset" in options:
+        preset = load_preset(options["preset"], env_id)
+        hyperparams, source = preset.hyperparams | {"env_kwargs": preset.env_kwargs}, options["preset"]
     changes = [f"{key}={value}" for key, value in options["hyperparams"].items()]
     return hyperparams | options["hyperparams"], ", ".join([source, *changes])
 

@@ -40,10 +40,16 @@ class Ensemble(Dynamics):
         return self.net(th.cat([state, action], dim=-1)).mean(dim=0)
 
     def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        changes = self.net(th.cat([state, action], dim=-1))
-        member = th.randint(self.n_members, (1, len(state), 1), device=state.device)
-        change = changes.gather(0, member.expand(1, *state.shape))[0]
-        return change, change - changes.mean(dim=0)
+        inputs = th.cat([state, action], dim=-1)
+        if self.n_members == 1:
+            return self.net(inputs)[0], th.zeros_like(state)
+        # The rows are dealt out among the members, and a second opinion on each is enough to measure the doubt.
+        order = th.randperm(len(state) + -len(state) % self.n_members, device=state.device)
+        dealt = inputs.index_select(0, order % len(state)).view(self.n_members, -1, inputs.shape[1])
+        own, second = self.net(th.cat([dealt, dealt.roll(1, dims=0)], dim=1)).chunk(2, dim=1)
+        both = th.cat([own, (own - second.roll(-1, dims=0)) / 2], dim=-1).flatten(0, 1)
+        change, doubt = th.empty_like(both).index_copy_(0, order, both)[: len(state)].chunk(2, dim=1)
+        return change, doubt
 
     def loss(self, data: FitData, rows: th.Tensor) -> th.Tensor:
         """

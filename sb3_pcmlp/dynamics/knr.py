@@ -18,7 +18,6 @@ class Knr(Dynamics):
     :param solver: ``"ridge"`` for the closed form, or ``"sgd"`` for Lemma 16's averaged projected SGD, which takes
         one step on each of ``gradient_steps * batch_size`` samples
     :param feature_map: ``"rff"``, ``"random_net"`` or a class. It is the model's own, not the cover's.
-    :param feature_map_kwargs: For ``"rff"``, the default is a wider kernel than the cover's
     :param reg: Ridge regression's regulariser
     :param norm_bound: F: the radius of the ball that SGD projects ``W`` on
     :param step_size: SGD's; None takes the lemma's
@@ -44,8 +43,9 @@ class Knr(Dynamics):
         self.reg = checks.number("reg", reg, exclusive=True)
         self.norm_bound = checks.number("norm_bound", norm_bound, exclusive=True)
         self.step_size = None if step_size is None else checks.number("step_size", step_size, exclusive=True)
-        options = ({"bandwidth": 1.0} if str(feature_map).lower() == "rff" else {}) | (feature_map_kwargs or {})
-        self.features = checks.build_part("feature_map", feature_map, options, FEATURE_MAPS, state_size + action_size)
+        self.features = checks.build_part(
+            "feature_map", feature_map, feature_map_kwargs or {}, FEATURE_MAPS, state_size + action_size
+        )
         self.register_buffer("weights", th.zeros(state_size, self.features.n_features))
         self.register_buffer("noise_std", th.zeros(state_size))
 

@@ -20,6 +20,7 @@ class PlannerContext(NamedTuple):
     policy_class: type[BasePolicy]
     policy_kwargs: dict[str, Any]
     gamma: float
+    steps_per_iteration: int
     device: th.device
     #: The simulators of the problems to come. They stay the same objects as the agent learns.
     task_simulator: Simulator

@@ -44,14 +44,13 @@ class TensorRollouts(RolloutBuffer):
         self._codec, self.samples = codec, samples
         self.values, self.returns = samples.old_values.cpu().numpy(), samples.returns.cpu().numpy()
 
-    def select(self, rows: th.Tensor | slice) -> RolloutBufferSamples:
-        states, *others = (field[rows] for field in self.samples)
-        return RolloutBufferSamples(self._codec.obs.for_policy(states), *others)
-
     def get(self, batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:  # type: ignore[override]
-        if batch_size is None:
-            return iter([self.select(slice(None))])
-        return map(self.select, th.randperm(len(self.values), device=self.device).split(batch_size))
+        fields: Any = self.samples
+        if batch_size is not None:
+            order = th.randperm(len(self.values), device=self.device)
+            fields = [field.index_select(0, order) for field in fields]
+        for states, *others in zip(*(field.split(batch_size or len(field)) for field in fields), strict=True):
+            yield RolloutBufferSamples(self._codec.obs.for_policy(states), *others)
 
 
 class FastTRPO(TRPO):
@@ -63,7 +62,7 @@ class FastTRPO(TRPO):
 
     rollout_buffer: TensorRollouts
     #: The number of states that the Fisher product is estimated on.
-    fisher_samples = 512
+    fisher_samples = 320
     #: The weight of the entropy, against advantages of unit variance.
     entropy_weight = 0.0
     #: The weight of the squared distance by which the mean action leaves its bounds, likewise.
@@ -74,8 +73,6 @@ class FastTRPO(TRPO):
         super()._setup_model()
         self._codec = Codec(self.observation_space, self.action_space)
         self._fisher: MlpFisher | None = None
-        # Mean and standard deviation; the latter is 0 until the first rollout.
-        self.policy.register_buffer("value_scale", th.zeros(2, device=self.device))
 
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
@@ -121,17 +118,17 @@ class FastTRPO(TRPO):
         if not th.tensor([mean, std]).isfinite().all():
             return th.tensor([mean, std])
         head = self.policy.value_net
-        if old_std > 0 and isinstance(head, nn.Linear) and head.bias is not None:
+        # The first call zeroes a new critic's output, whose random slopes would mislead the policy.
+        if isinstance(head, nn.Linear) and head.bias is not None:
             head.weight.mul_(old_std / std)
-            head.bias.mul_(old_std / std).add_((old_mean - mean) / std)
+            head.bias.mul_(old_std / std).add_((old_mean - mean) / std if old_std > 0 else 0.0)
         return scale.copy_(th.tensor([mean, std]))
 
     def _compute_actor_grad(
         self, kl_div: th.Tensor, policy_objective: th.Tensor
     ) -> tuple[list[nn.Parameter], th.Tensor, th.Tensor, list[tuple[int, ...]]]:
         if is_plain_mlp(self.policy):
-            rows = th.randperm(len(self.rollout_buffer.values), device=self.device)[: self.fisher_samples]
-            self._fisher = MlpFisher(self.policy, self.rollout_buffer.select(rows).observations)
+            self._fisher = MlpFisher(self.policy, next(self.rollout_buffer.get(self.fisher_samples)).observations)
             parameters, kl_gradient = self._fisher.parameters, th.empty(0)
         else:
             # The actor is whatever the KL depends on: upstream goes by name, and fails on frozen parameters.

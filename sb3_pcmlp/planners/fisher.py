@@ -41,7 +41,9 @@ class MlpFisher:
             hidden = activation(before)
             self._slopes.append(th.autograd.grad(hidden.sum(), before)[0])
         self._inputs.append(hidden.detach())
-        self.parameters = [parameter for linear in self._linears for parameter in (linear.weight, linear.bias)]
+        self.parameters: list[Any] = [
+            parameter for linear in self._linears for parameter in (linear.weight, linear.bias)
+        ]
         self._is_gaussian = isinstance(policy.action_dist, DiagGaussianDistribution)
         with th.no_grad():
             if self._is_gaussian:
@@ -65,4 +67,5 @@ class MlpFisher:
             products += [gradient.sum(dim=0), (gradient.T @ self._inputs[index]).ravel()]
             if index:
                 gradient = (gradient @ self._linears[index].weight).mul_(self._slopes[index - 1])
-        return th.cat(products[::-1])
+        # SB3 averages a Gaussian's KL over the action's dimensions.
+        return th.cat(products[::-1]) / (len(self._curvature) if self._is_gaussian else 1)

@@ -32,7 +32,7 @@ class MppiPlanner(ShootingPlanner):
 
     :param temperature: λ
     :param control_cost: The weight of the term ``λ aᵀ Σ⁻¹ ε``, which pulls the plan towards 0; 1 in the paper
-    :param normalize_scores: Measure returns in their own standard deviation, so that λ has no units. The paper does not.
+    :param normalize_scores: Measure returns in their own standard deviation, so that λ has no units; off in the paper
     """
 
     def __init__(

@@ -18,6 +18,9 @@ from sb3_pcmlp.planners.fast_trpo import state_values
 from sb3_pcmlp.planners.trpo import TrpoPlanner
 from sb3_pcmlp.randomness import seeded
 
+# Larger temporaries would cost page faults.
+_SCORED_ROWS = 8192
+
 
 class Samples(NamedTuple):
     """Scored perturbations of a batch of plans."""
@@ -103,16 +106,20 @@ class Shooter(nn.Module):
         """The discounted return of each of ``(envs, samples)`` plans, with the critic's value for what follows."""
         by_time = plans.flatten(0, 1).repeat_interleave(self.n_particles, dim=0).transpose(0, 1)
         actions = self.codec.action.to_vector(self.codec.action.from_vector(by_time.flatten(0, 1))).view_as(by_time)
-        state = state.repeat_interleave(plans.shape[1] * self.n_particles, dim=0)
-        rewards, ends = [], []
+        path, drifts = [state.repeat_interleave(plans.shape[1] * self.n_particles, dim=0)], []
         for action in actions:
-            state, reward, terminated, _ = simulator.step(state, action)
-            rewards.append(reward)
-            ends.append(terminated)
-        rewards.append(th.zeros_like(rewards[0]) if critic is None else state_values(critic, self.codec, state))
-        is_over = th.stack([th.zeros_like(ends[0]), *ends]).cumsum(dim=0) > 0
-        discounts = self.gamma ** th.arange(len(rewards), dtype=th.float64, device=state.device)
-        returns = (discounts[:, None] * th.stack(rewards).masked_fill(is_over, 0.0)).sum(dim=0)
+            next_state, drift = simulator.advance(path[-1], action)
+            path.append(next_state)
+            drifts.append(drift)
+        states = th.stack(path)
+        chunks = (part.flatten(0, 1).split(_SCORED_ROWS) for part in (states[:-1], actions, states[1:]))
+        outcomes = zip(*map(simulator.outcome, *chunks), strict=True)
+        rewards, ends = (th.cat(parts).view(len(actions), -1) for parts in outcomes)
+        rewards = rewards.masked_fill(th.stack(drifts).isnan(), th.nan)
+        value = th.zeros_like(rewards[0]) if critic is None else state_values(critic, self.codec, path[-1])
+        is_over = th.cat([th.zeros_like(ends[:1]), ends]).cumsum(dim=0) > 0
+        discounts = self.gamma ** th.arange(len(path), dtype=th.float64, device=state.device)
+        returns = discounts @ th.cat([rewards, value[None]]).masked_fill(is_over, 0.0).double()
         return returns.view(*plans.shape[:2], -1).mean(dim=2).nan_to_num(-th.inf, -th.inf, -th.inf)
 
     def _warm_start(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray | None) -> th.Tensor:

@@ -11,6 +11,7 @@ from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_pcmlp.presets import PRESET_NAMES, preset_file
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.settings import packaged_file, read_entry, with_proper_types
 
@@ -21,6 +22,8 @@ class Manager(ExperimentManager):
     def __init__(self, args: argparse.Namespace, algo: str, *others: Any, **kwargs: Any):
         if algo in ALGORITHMS and not kwargs.get("config"):
             kwargs["config"] = packaged_file(algo)
+        elif algo == "pcmlp" and kwargs["config"].lower() in PRESET_NAMES:
+            kwargs["config"] = preset_file(kwargs["config"])
         super().__init__(args, algo, *others, **kwargs)
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:

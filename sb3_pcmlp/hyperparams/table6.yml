@@ -1,0 +1,24 @@
+# The paper's Table 6: Hand Egg and dense rewards, planned with TRPO. What the table leaves open keeps our default.
+# A goal env's true reward is its own compute_reward. No locomotion reward is a function of the observations alone,
+# so those are learned.
+
+default: &table
+  policy: MlpPolicy
+  n_timesteps: 200000  # 50 iterations
+  steps_per_iteration: 4000
+  buffer_size: 100000
+  learning_rate: 0.001
+  gradient_steps: 100
+  dynamics_kwargs: {net_arch: [500, 500], n_members: 1, loss_steps: 2}
+  feature_map: random_net
+  cover_reg: 0.01
+  normalize_bonus: false
+  # The table's value, not recalibrated. It multiplied features of a scale that the paper does not give; ours have norm 1.
+  bonus_coef: 0.1
+  policy_kwargs: {net_arch: [32, 32]}
+  # TRPO's policy step has no learning rate, so the table's goes to the critic.
+  planner_kwargs: {n_updates: 40, learning_rate: 0.0003, single_policy: true}
+
+pcmlp/HandEgg-v0:
+  <<: *table
+  policy: MultiInputPolicy

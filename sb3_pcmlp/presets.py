@@ -1,0 +1,36 @@
+"""The settings of the paper's Tables 4, 5 and 6."""
+
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import yaml
+
+from sb3_pcmlp import checks
+
+__all__ = ["Preset", "load_preset"]
+
+PRESET_NAMES = ("table4", "table5", "table6")
+
+
+class Preset(NamedTuple):
+    """For ``PCMLP(env=gym.make(env_id, **preset.env_kwargs), **preset.hyperparams).learn(preset.n_timesteps)``."""
+
+    hyperparams: dict[str, Any]
+    env_kwargs: dict[str, Any]
+    n_timesteps: int
+
+
+def preset_file(name: str) -> str:
+    return str(files("sb3_pcmlp") / "hyperparams" / f"{checks.choice('preset', name, PRESET_NAMES)}.yml")
+
+
+def load_preset(name: str, env_id: str) -> Preset:
+    """
+    :param name: ``"table4"``, ``"table5"`` or ``"table6"``
+    :param env_id: An env that the preset has no true reward for gets the table's settings, and learns its reward
+    """
+    with open(preset_file(name), encoding="utf-8") as file:
+        entries = yaml.safe_load(file)
+    entry = entries.get(env_id, entries["default"])
+    env_kwargs, n_timesteps = entry.pop("env_kwargs", {}), entry.pop("n_timesteps")
+    return Preset(entry, env_kwargs, n_timesteps)
