@@ -16,6 +16,7 @@ from sb3_pcmlp.codec import Codec
 DEFAULT_STEPS_PER_ITERATION = 500
 # Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
 _FEW_STEPS = 20
+_OTHERS = ("stable_baselines3", "abc", "builtins")
 
 _ADVICE = {
     ("tau", "target_update_interval", "policy_delay", "target_policy_noise", "target_noise_clip"): (
@@ -39,9 +40,10 @@ _ADVICE = {
 
 
 def public_arguments(algorithm: type) -> list[str]:
-    own = [ancestor for ancestor in algorithm.__mro__ if ancestor.__module__.startswith("sb3_pcmlp.")]
+    own = [ancestor for ancestor in algorithm.__mro__ if ancestor.__module__.split(".")[0] not in _OTHERS]
     parameters = [p for ancestor in own for p in inspect.signature(ancestor).parameters.values()]
-    return [p.name for p in parameters if p.kind == p.KEYWORD_ONLY and not p.name.startswith("_")]
+    named = [p.name for p in parameters if p.default is not p.empty and not p.name.startswith("_")]
+    return list(dict.fromkeys(named))
 
 
 def refuse_unknown(algorithm: type, names: Iterable[str]) -> None:

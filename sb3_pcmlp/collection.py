@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
@@ -23,8 +23,9 @@ class _CopyObservation(gym.ObservationWrapper):
         return copy.deepcopy(observation)
 
 
-def wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
     """SB3's wrapping, after our own refusals: SB3 would fail on some spaces first, less clearly."""
+    env = maybe_make_env(env, verbose)
     if not isinstance(env, gym.Env | VecEnv):
         raise ValueError(f"`env` must be a Gymnasium env, its id, or an SB3 VecEnv (see make_vec_env), got {env!r}.")
     Codec(env.observation_space, env.action_space)
@@ -67,6 +68,9 @@ class Collector:
         self.codec = codec
         self._wrapper = unwrap_vec_normalize(self.env)
         self._counters = _reset_counters(self.env)
+        if self._n_resets() == 0:
+            # No agent has begun an episode in this env, so the last observation is another env's.
+            agent._last_obs = None
         self._last_obs_seen = agent._last_obs
         self._n_resets_seen = self._n_resets()
         self._may_reuse_arrays = True

@@ -4,7 +4,7 @@ import copy
 import uuid
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch as th
@@ -184,7 +184,7 @@ class PCMLP(OffPolicyAlgorithm):
         replay.check_settings(codec, self.buffer_size, self.replay_buffer_class, self.replay_buffer_kwargs)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self.replay_buffer = self._new_buffer(self.buffer_size)
+        self.replay_buffer = self.replay_buffer or self._new_buffer(self.buffer_size)
         scaler, sizes = Scaler(codec.obs.size), (codec.obs.size, codec.action.size)
         features = self._build_part("feature_map", FEATURE_MAPS, sum(sizes))
         self.cover = Cover(codec, scaler, features, self.cover_reg, self.steps_per_iteration).to(self.device)
@@ -264,6 +264,12 @@ class PCMLP(OffPolicyAlgorithm):
         LearningLoop(self, callback, log_interval).run(total_timesteps)
         return self
 
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "SB3's collection would bypass the cover. Call `learn(n, reset_num_timesteps=False)`, or collect in a "
+            "loop of your own and call `add_transitions`."
+        )
+
     def _take_step(self) -> dict[str, Any]:
         """Step 1: run the newest policy."""
         assert self._collector is not None
@@ -309,10 +315,11 @@ class PCMLP(OffPolicyAlgorithm):
         with self._seeded(1):
             self.cover.add(steps)
         self._n_steps_unfitted += steps.size
-        if self._uses_goal_reward is None and self.reward_fn is None and self.env is not None:
+        if self._uses_goal_reward is not False and self.reward_fn is None and self.env is not None:
             goal_reward = GoalReward.of_env(self.env, self._codec)
             self._uses_goal_reward = goal_reward is not None and goal_reward.explains(steps, self._codec)
-            self._pickled_goal_reward = pickle_compute_reward(self.env) if self._uses_goal_reward else b""
+            if self._uses_goal_reward and not self._pickled_goal_reward:
+                self._pickled_goal_reward = pickle_compute_reward(self.env)
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
@@ -351,6 +358,8 @@ class PCMLP(OffPolicyAlgorithm):
         task = task_problem(self.world_model, self.cover)
         exploration = None
         metrics: dict[str, float] = {}
+        # A callback may have changed it.
+        self._bonus.coef = self.bonus_coef
         if self.bonus_coef > 0:
             exploration, metrics = exploration_problem(task, self._exploring, self.cover, self._codec)
         has_task = self._has_planned_task or not self.reward_free

@@ -74,6 +74,15 @@ def test_gradient_steps_0_freezes_the_model_and_still_plans():
     assert {"policy", "cover"} <= changed and "world_model" not in changed
 
 
+def test_bonus_coef_can_be_changed_during_training():
+    def bonus_mean(later_coef):
+        agent = tiny(Slider()).learn(20)
+        agent.bonus_coef = later_coef
+        return agent.learn(20, log_interval=None).logger.name_to_value["cover/bonus_mean"]
+
+    assert bonus_mean(6) == pytest.approx(3 * bonus_mean(2))
+
+
 def test_every_iteration_is_logged_once(variant, tmp_path):
     agent = tiny(Slider(), **variant)
     agent.set_logger(configure(str(tmp_path), ["csv"]))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import pickle
 import signal
 import subprocess
@@ -14,14 +15,14 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3 import SAC
-from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_pcmlp import PCMLP
 from tests.contract.test_numbers import PLANNING, slider_return
 from tests.contract.test_true_data import StopAt
-from tests.envs import VARIANTS, Counter, Slider, modelling, same_weights, stored, tiny, weights
+from tests.envs import TINY, VARIANTS, Counter, Slider, modelling, same_weights, stored, tiny, weights
 
 ROOT = Path(__file__).parents[2]
 OBS, ACTION = np.linspace(-1, 1, 5)[:, None], np.linspace(1, -1, 5)[:, None]
@@ -194,6 +195,17 @@ def test_load_takes_custom_objects_and_arguments(tmp_path):
         agent.learn(1)
 
 
+def test_a_subclass_loads_with_its_own_arguments_an_env_id_and_an_included_buffer(tmp_path):
+    class Mine(PCMLP):
+        def __init__(self, *args, flavour="plain", **kwargs):
+            super().__init__(*args, **kwargs)
+            self.flavour = flavour
+
+    Mine("MlpPolicy", "CartPole-v1", **TINY).learn(20).save(tmp_path / "agent", include=["replay_buffer"])
+    agent = Mine.load(tmp_path / "agent", "CartPole-v1", flavour="mint")
+    assert agent.flavour == "mint" and stored(agent.learn(5)).size == 25
+
+
 @pytest.mark.parametrize("stop", [25, 40])
 def test_with_its_buffer_training_goes_on_as_if_it_had_not_stopped(variant, stop, tmp_path):
     unbroken = tiny(Counter(), **variant).learn(60)
@@ -241,12 +253,8 @@ def test_a_buffer_that_does_not_fit_is_refused_and_the_old_one_stays(tmp_path):
 
 
 def train_until_killed(folder):
-    import os
-
     def kill(variables, _):
         return variables["self"].num_timesteps < 55 or os.kill(os.getpid(), signal.SIGKILL)
-
-    from stable_baselines3.common.callbacks import ConvertCallback
 
     checkpoints = CheckpointCallback(25, folder, save_replay_buffer=True, save_vecnormalize=True)
     tiny(VecNormalize(make_vec_env(Counter))).learn(1000, [checkpoints, ConvertCallback(kill)])

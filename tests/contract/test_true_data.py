@@ -83,6 +83,13 @@ def test_evaluation_on_the_training_env_between_two_calls_resynchronises():
         assert_counts_up(agent.learn(20, reset_num_timesteps=False))
 
 
+def test_the_last_observation_of_another_env_is_not_trusted():
+    agent, env = tiny(Counter()).learn(23), DummyVecEnv([Counter])
+    env.reset()
+    agent.set_env(env, force_reset=False)
+    assert_counts_up(agent.learn(20, reset_num_timesteps=False))
+
+
 def test_vec_normalize_does_not_clip_a_terminal_observation():
     spiked = gym.wrappers.TransformObservation(Counter(), lambda obs: np.where(obs == 5, 1000, obs), None)
     env = VecNormalize(DummyVecEnv([lambda: spiked]))

@@ -79,6 +79,14 @@ def test_training_continues_with_the_buffer_and_a_conf_file(trained, command):
     assert (model.replay_buffer.size(), model.lr_schedule(1), model.gradient_steps) == (150, 2e-3, 5)
 
 
+def test_inspect_and_a_preset_by_name(trained, command, tmp_path):
+    assert "num_timesteps: 100" in command("inspect", RUN)
+    assert (tmp_path / RUN / "diagnostics.png").exists()
+    command("train", "--algo", "pcmlp", "--env", "MountainCarContinuous-v0", "--conf-file", "table5", "-n", 5)
+    agent = PCMLP.load(tmp_path / "logs/pcmlp/MountainCarContinuous-v0_1/MountainCarContinuous-v0.zip")
+    assert (agent.planner, agent.buffer_size) == ("mppi", 10_000) and agent.reward_fn.endswith("continuous_reward")
+
+
 def test_optimize(command, tmp_path):
     search = ["-optimize", "--n-trials", 2, "--no-optim-plots", "--storage", "study.log", "--study-name", "tiny"]
     command("train", "--algo", "pcmlp", "--env", "CartPole-v1", "-n", 60, "--eval-episodes", 1, *search, *TINY)

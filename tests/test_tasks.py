@@ -1,0 +1,97 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.env_checker import check_env
+
+from sb3_pcmlp import PCMLP
+from sb3_pcmlp.presets import load_preset
+from sb3_pcmlp.tasks import true_functions
+from tests.envs import tiny
+
+CAR = "MountainCarContinuous-v0"
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["SparseSwingUp", "DecoyField", "PressureVessel"])
+def test_random_actions_do_not_solve_a_sparse_task(name):
+    env = gym.make(f"pcmlp/{name}-v0")
+    check_env(env)
+    env.action_space.seed(0)
+    for seed in range(10):
+        env.reset(seed=seed)
+        total, done = 0.0, False
+        while not done:
+            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+            total, done = total + reward, terminated or truncated
+        assert total < env.spec.reward_threshold / 2
+
+
+@pytest.mark.parametrize(
+    ("env_id", "name", "controller"),
+    [
+        (CAR, "mountain_car_continuous", lambda obs: np.sign(obs[1:] + 1e-9) * 0.9),
+        ("Acrobot-v1", "acrobot", lambda obs: 2 * int(obs[5] > 0)),
+        ("Pendulum-v1", "pendulum", lambda obs: np.sign(obs[2:])),
+    ],
+)
+def test_the_true_functions_are_the_envs(env_id, name, controller):
+    env, steps, done = gym.make(env_id), [], False
+    obs, _ = env.reset(seed=0)
+    while not done:
+        action = controller(obs)
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        steps.append((obs, action, next_obs, reward, terminated))
+        obs, done = next_obs, terminated or truncated
+    *batch, rewards, terminations = map(np.array, zip(*steps, strict=True))
+    np.testing.assert_allclose(getattr(true_functions, f"{name}_reward")(*batch), rewards, atol=1e-4)
+    if name != "pendulum":
+        assert terminations[-1]
+        np.testing.assert_array_equal(getattr(true_functions, f"{name}_termination")(*batch), terminations)
+
+
+@pytest.mark.parametrize(
+    ("name", "iterations", "k", "buffer_size", "learning_rate", "hidden"),
+    [
+        ("table4", 15, 2000, 30_000, 1e-3, 500),
+        ("table5", 30, 1000, 10_000, 5e-3, 64),
+        ("table6", 50, 4000, 100_000, 1e-3, 500),
+    ],
+)
+def test_a_preset_has_its_tables_values(name, iterations, k, buffer_size, learning_rate, hidden):
+    preset = load_preset(name, CAR)
+    agent = PCMLP(env=gym.make(CAR, **preset.env_kwargs), **preset.hyperparams)
+    assert (preset.n_timesteps, agent.steps_per_iteration, agent.buffer_size) == (iterations * k, k, buffer_size)
+    assert (agent.learning_rate, agent.cover_reg, agent.normalize_bonus) == (learning_rate, 0.01, False)
+    assert agent.world_model.dynamics.net.weights[0].shape[:2] == (1, hidden)
+    assert agent._planner.single_policy and (agent.reward_fn is None) == (name == "table6")
+    if name == "table5":
+        shooter = agent.policy.shooter
+        assert (agent.cover.features.n_features, shooter.n_samples, shooter.horizon) == (20, 200, 30)
+        assert (shooter.rule.temperature, shooter.noise_std**2) == pytest.approx((0.2, 0.3))
+    else:
+        assert (agent.gradient_steps, agent._planner.n_updates, agent.world_model.dynamics.loss_steps) == (100, 40, 2)
+        assert (agent.policy.net_arch, agent.policy.optimizer.defaults["lr"]) == ([32, 32], 3e-4)
+
+
+def test_an_unknown_preset_is_refused():
+    with pytest.raises(ValueError, match="'table4', 'table5', 'table6'"):
+        load_preset("table3", CAR)
+
+
+@pytest.mark.parametrize("name", ["CornerMaze", "HandEgg"])
+def test_a_robotics_env_trains_on_its_own_reward_also_once_loaded(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    env = gym.make(f"pcmlp/{name}-v0")
+    first, second = env.reset(seed=0)[0], env.reset(seed=1)[0]
+    if name == "CornerMaze":
+        assert env.unwrapped.maze.cell_xy_to_rowcol(first["achieved_goal"]).tolist() == [1, 1]
+    else:
+        np.testing.assert_allclose(first["desired_goal"][3:], first["achieved_goal"][3:], atol=1e-6)
+    assert not np.allclose(first["desired_goal"][:2], second["desired_goal"][:2])
+
+    tiny(env).learn(20).save("agent")
+    obs = {key: np.stack([first[key]] * 2) for key in first}
+    agent, action = PCMLP.load("agent"), np.zeros((2, *env.action_space.shape))
+    obs["desired_goal"][0] = agent.imagine(obs, action)[0]["achieved_goal"][0]
+    obs["desired_goal"][1, 0] += 5
+    assert np.diff(agent.imagine(obs, action)[1]) == -1
