@@ -8,10 +8,10 @@ default: &table
   learning_rate: 0.005
   dynamics_kwargs: {net_arch: [64], n_members: 1}
   feature_map: rff
-  feature_map_kwargs: {n_features: 20}
+  feature_map_kwargs: {n_features: 20, bandwidth: 2.0}  # The table gives no bandwidth. So few features need a wide one.
   cover_reg: 0.01
   normalize_bonus: false
-  bonus_coef: 1.0
+  bonus_coef: 1.0  # The table's value. What it is worth depends on the bandwidth.
   gamma: 1.0  # Algorithm 3 does not discount.
   planner: mppi
   planner_kwargs:
