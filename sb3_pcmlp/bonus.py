@@ -43,8 +43,8 @@ class Bonus(nn.Module):
         self._cover = (cover,)
         self.coef, self.cap, self.is_unit_free = coef, cap, is_unit_free
         self.register_buffer("scaled_whitener", th.zeros_like(cover.whitener, dtype=th.float32))
-        self.register_buffer("limit", th.zeros(()))
-        self.register_buffer("offset", th.zeros(()))
+        self.register_buffer("limit", cover.input_weights.new_zeros(()))
+        self.register_buffer("offset", cover.input_weights.new_zeros(()))
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         features = self._cover[0].embed(state, action)

@@ -4,6 +4,8 @@ import copy
 import uuid
 import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
+from enum import IntEnum
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -39,6 +41,12 @@ from sb3_pcmlp.world_model import WorldModel
 FORMAT_VERSION = 1
 # A fit on much new data at once, such as a log, gets the gradient steps of at most this many iterations.
 _MAX_ITERATIONS_IN_A_FIT = 10
+
+
+class _Purpose(IntEnum):
+    """Keeps apart the random streams that start at the same point of training."""
+
+    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN = range(5)
 
 
 class PCMLP(OffPolicyAlgorithm):
@@ -191,9 +199,7 @@ class PCMLP(OffPolicyAlgorithm):
         self.world_model = WorldModel(codec, scaler, self._build_part("dynamics", DYNAMICS, *sizes)).to(self.device)
         # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
         horizon = None if self.normalize_bonus or self.gamma == 1 else 1 / (1 - self.gamma)
-        self._bonus = Bonus(self.cover, self.bonus_coef, self.bonus_cap or horizon, self.normalize_bonus).to(
-            self.device
-        )
+        self._bonus = Bonus(self.cover, self.bonus_coef, self.bonus_cap or horizon, self.normalize_bonus)
         self._exploring = BonusSimulator(self.world_model, self._bonus, self.reward_free)
         front = Front(codec, scaler).to(self.device)
         context = PlannerContext(
@@ -228,7 +234,7 @@ class PCMLP(OffPolicyAlgorithm):
         if seed is not None or self._stream_seed is None:
             self._stream_seed = int(np.random.randint(2**31)) if seed is None else seed
 
-    def _seeded(self, purpose: int) -> Any:
+    def _seeded(self, purpose: _Purpose) -> AbstractContextManager[None]:
         """Randomness that depends on the seed and on how far training has come, and on nothing else."""
         return seeded(self.device, self._stream_seed or 0, self._n_steps_seen, self._n_updates, purpose)
 
@@ -273,7 +279,7 @@ class PCMLP(OffPolicyAlgorithm):
     def _take_step(self) -> dict[str, Any]:
         """Step 1: run the newest policy."""
         assert self._collector is not None
-        with self._seeded(0):
+        with self._seeded(_Purpose.COLLECT):
             obs = self._collector.observation()
             _, buffer_actions = self._sample_action(self.learning_starts, self.action_noise, self.n_envs)
             steps, variables = self._collector.step(obs, buffer_actions)
@@ -312,7 +318,7 @@ class PCMLP(OffPolicyAlgorithm):
         return metrics | {"information_gain": self.cover.information_gain()}
 
     def _count(self, steps: Transitions) -> None:
-        with self._seeded(1):
+        with self._seeded(_Purpose.COVER):
             self.cover.add(steps)
         self._n_steps_unfitted += steps.size
         if self._uses_goal_reward is not False and self.reward_fn is None and self.env is not None:
@@ -326,7 +332,7 @@ class PCMLP(OffPolicyAlgorithm):
         self._require_data()
         timer = PhaseTimer()
         metrics: dict[str, float] = {}
-        with self._seeded(2), persistence.undone_on_failure(self):
+        with self._seeded(_Purpose.TRAIN), persistence.undone_on_failure(self):
             self._bind_task()
             with timer("model"):
                 if self._last_batch is not None and self.world_model.is_fitted:
@@ -341,13 +347,13 @@ class PCMLP(OffPolicyAlgorithm):
             self.logger.record(name, value)
 
     def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
-        is_frozen = gradient_steps == 0 and bool(self.world_model.is_fitted)
         if gradient_steps < 0:
             gradient_steps = min(self._n_steps_unfitted, self.steps_per_iteration)
         gradient_steps *= min(max(self._n_steps_unfitted // self.steps_per_iteration, 1), _MAX_ITERATIONS_IN_A_FIT)
         learning_rate = self.lr_schedule(self._current_progress_remaining)
         metrics = {"learning_rate": learning_rate}
-        if not is_frozen:
+        # A model that cannot adapt must keep the scaling that it was fitted under.
+        if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
             self.cover.rescale()
             steps, probability = fitting_set(self.replay_buffer, self.cover, self._codec)
             metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
@@ -403,7 +409,7 @@ class PCMLP(OffPolicyAlgorithm):
     def make_model_env(self, n_envs: int, *, bonus: bool = True) -> ModelEnv:
         """The learned world as it now stands, in the env's own units. Further learning does not change it."""
         self._require_model()
-        with self._seeded(3):
+        with self._seeded(_Purpose.MODEL_ENV):
             functions = self.world_model.reward_fn, self.world_model.termination_fn
             shared = {id(function): function for function in functions}
             world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
@@ -435,12 +441,16 @@ class PCMLP(OffPolicyAlgorithm):
         given = {"reward_fn": reward_fn, "termination_fn": termination_fn}
         given = {name: function for name, function in given.items() if function not in (None, getattr(self, name))}
         is_new = bool(given) or (self.reward_free and not self._has_planned_task)
-        with self._seeded(4), persistence.undone_on_failure(self):
-            vars(self).update(given)
+        try:
+            with self._seeded(_Purpose.PLAN), persistence.undone_on_failure(self):
+                vars(self).update(given)
+                self._bind_task()
+                if self._n_steps_unfitted:
+                    self._fit_model(self.gradient_steps, self.batch_size)
+                self._planner.plan_task(task_problem(self.world_model, self.cover), n_updates, is_new=is_new)
+        finally:
+            # After a failure, the world model has to go back to the old task too.
             self._bind_task()
-            if self._n_steps_unfitted:
-                self._fit_model(self.gradient_steps, self.batch_size)
-            self._planner.plan_task(task_problem(self.world_model, self.cover), n_updates, is_new=is_new)
         self._has_planned_task = True
         self._n_updates += 1
         return self
@@ -514,4 +524,5 @@ class PCMLP(OffPolicyAlgorithm):
             self._count(new_steps)
             self._n_steps_seen += new_steps.size
             self._buffers_counted[origin] = n_steps
-        self.replay_buffer = replay.moved(buffer, self._new_buffer(max(self.buffer_size, replay.count(buffer))))
+        size = max(self.buffer_size, replay.count(buffer) + self.n_envs - 1)
+        self.replay_buffer = replay.moved(buffer, self._new_buffer(size))

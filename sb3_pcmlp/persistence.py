@@ -9,6 +9,7 @@ import pathlib
 import uuid
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from stable_baselines3.common.save_util import open_path
 from sb3_pcmlp import task_functions
 
 Location = str | pathlib.Path | io.BufferedIOBase
+_SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, OSError, RuntimeError
 
 
 def save_atomically(path: Location, suffix: str, write: Callable[[Any], None]) -> None:
@@ -79,7 +81,7 @@ def read_checked(path: Location, algorithm: str, newest_version: int) -> dict[st
                 if damaged := archive.testzip():
                     raise zipfile.BadZipFile(f"bad checksum in {damaged}")
                 data = dict(json.loads(archive.read("data")))
-        except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError, OSError, NotImplementedError) as error:
+        except _SIGNS_OF_DAMAGE as error:
             raise ValueError(f"{path} is damaged or not a saved agent ({error}). Load another copy of it.") from error
     version = data.get("format_version")
     if not isinstance(version, int) or data.get("format_name") != algorithm:

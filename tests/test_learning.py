@@ -9,7 +9,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
 from tests.contract.test_numbers import PLANNING
-from tests.envs import VARIANTS, Slider, modelling, same_weights, weights
+from tests.envs import VARIANTS, Slider, modelling, same_weights, tiny, weights
 
 
 def is_solved_within(env_id, steps, **options):
@@ -56,9 +56,10 @@ def test_one_reward_free_exploration_serves_several_tasks(options, tmp_path):
     assert final_position(agent.learn(20)) == pytest.approx(0.9, abs=0.15)
 
 
-def test_a_plan_that_fails_changes_nothing():
-    agent = modelling(Slider(), gradient_steps=3).learn(20)
-    before = weights(agent)
+def test_a_plan_that_fails_changes_nothing(variant):
+    agent = tiny(Slider(), **variant).learn(20)
+    before, position = weights(agent), final_position(agent)
     with pytest.raises(ValueError, match="one number for each row"):
         agent.plan(lambda obs, action, next_obs: next_obs)
     assert agent.reward_fn is None and same_weights(weights(agent), before)
+    assert final_position(agent) == position

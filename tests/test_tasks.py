@@ -81,7 +81,7 @@ def test_an_unknown_preset_is_refused():
 @pytest.mark.parametrize("name", ["CornerMaze", "HandEgg"])
 def test_a_robotics_env_trains_on_its_own_reward_also_once_loaded(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    env = gym.make(f"pcmlp/{name}-v0")
+    env = gym.make(f"pcmlp/{name}-v0", reward_type="dense")
     first, second = env.reset(seed=0)[0], env.reset(seed=1)[0]
     if name == "CornerMaze":
         assert env.unwrapped.maze.cell_xy_to_rowcol(first["achieved_goal"]).tolist() == [1, 1]
@@ -92,6 +92,8 @@ def test_a_robotics_env_trains_on_its_own_reward_also_once_loaded(name, tmp_path
     tiny(env).learn(20).save("agent")
     obs = {key: np.stack([first[key]] * 2) for key in first}
     agent, action = PCMLP.load("agent"), np.zeros((2, *env.action_space.shape))
-    obs["desired_goal"][0] = agent.imagine(obs, action)[0]["achieved_goal"][0]
-    obs["desired_goal"][1, 0] += 5
-    assert np.diff(agent.imagine(obs, action)[1]) == -1
+    obs["desired_goal"][1, 0] += 1
+    next_obs, reward, _ = agent.imagine(obs, action)
+    expected = env.unwrapped.compute_reward(next_obs["achieved_goal"], obs["desired_goal"], {})
+    assert expected[0] != expected[1]
+    np.testing.assert_allclose(reward, expected, rtol=1e-5)

@@ -3,3 +3,19 @@
 default:
   n_timesteps: 10000
   policy: MlpPolicy
+
+InvertedPendulum-v5:
+  n_timesteps: 5000
+  policy: MlpPolicy
+
+# Locomotion: a larger model, short rollouts, and one policy with a mild bonus. Tried on HalfCheetah only.
+HalfCheetah-v5: &locomotion
+  n_timesteps: 50000
+  policy: MlpPolicy
+  steps_per_iteration: 1000
+  gradient_steps: 1000
+  learning_rate: 0.003
+  gamma: 0.97
+  bonus_coef: 1
+  dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1}
+  planner_kwargs: {n_updates: 40, horizon: 12, max_drift: 100, single_policy: true}

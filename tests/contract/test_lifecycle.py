@@ -65,9 +65,10 @@ def test_train_freq_is_k_for_each_env():
     assert tiny(Counter(), train_freq=(2, "episode")).learn(30)._n_updates == 3
 
 
-def test_gradient_steps_0_freezes_the_model_and_still_plans():
+@pytest.mark.parametrize("setting", [{"gradient_steps": 0}, {"lr_schedule": lambda left: 0.0}])
+def test_no_gradient_steps_or_a_rate_of_0_freeze_the_model_and_still_plan(setting):
     agent = tiny(Slider()).learn(20)
-    agent.gradient_steps = 0
+    vars(agent).update(setting)
     before = weights(agent)
     after = weights(agent.learn(40))
     changed = {name.split(".")[0] for name in before if not th.equal(before[name], after[name])}

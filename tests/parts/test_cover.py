@@ -105,7 +105,8 @@ def test_a_million_near_identical_features_with_a_tiny_regulariser():
     features = phi(cover, queries)
     solved = np.sqrt((features * np.linalg.solve(cover.covariance.numpy(), features.T).T).sum(axis=1))
     np.testing.assert_allclose(previous, solved, rtol=1e-2)
-    assert previous[-1] == pytest.approx(math.sqrt(K / 1e6), rel=0.5)
+    # Identical features would give sqrt(K / n); the tiny spread adds two more directions.
+    assert 1 <= previous[-1] / math.sqrt(K / 1e6) < 4
 
 
 def test_information_gain_and_an_indefinite_matrix():
