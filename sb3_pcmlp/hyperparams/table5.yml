@@ -8,10 +8,13 @@ default: &table
   learning_rate: 0.005
   dynamics_kwargs: {net_arch: [64], n_members: 1}
   feature_map: rff
-  feature_map_kwargs: {n_features: 20, bandwidth: 2.0}  # The table gives no bandwidth. So few features need a wide one.
+  # The table gives no bandwidth. With a wide one, the bonus keeps growing with the distance from the data. With a
+  # narrow one it flattens as the cover fills, and a 30-step plan then has nothing to lead it to the goal.
+  feature_map_kwargs: {n_features: 20, bandwidth: 4.0}
   cover_reg: 0.01
   normalize_bonus: false
-  bonus_coef: 1.0  # The table's value. What it is worth depends on the bandwidth.
+  # The table's 1 does not carry over: what it is worth depends on that bandwidth.
+  bonus_coef: 2.0
   gamma: 1.0  # Algorithm 3 does not discount.
   planner: mppi
   planner_kwargs:
