@@ -58,7 +58,7 @@ def planner() -> dict[str, float]:
     names = ("batch_size", "n_critic_updates", "cg_max_steps", "target_kl", "learning_rate", "policy_kwargs")
     stock = {"policy": "MlpPolicy", "env": fast.env, "n_steps": fast.n_steps, "device": "cpu"}
     equal = TRPO(**stock, **{name: getattr(fast, name) for name in names})
-    times = median_ms({"ours": one_update(fast), "defaults": one_update(TRPO(**stock)), "equal": one_update(equal)}, 15)
+    times = median_ms({"ours": one_update(fast), "defaults": one_update(TRPO(**stock)), "equal": one_update(equal)}, 25)
     return times | {f"speedup_{name}": times[f"{name}_ms"] / times["ours_ms"] for name in ("defaults", "equal")}
 
 
@@ -99,7 +99,7 @@ def growth() -> dict[str, float]:
 
 
 def mppi() -> dict[str, float]:
-    """One step of MPPI at Table 5's sizes. Both planners call the same simulator once for each step of the horizon."""
+    """One step of MPPI at Table 5's sizes. Both planners use the same simulator."""
     from pytorch_mppi import MPPI
 
     agent = PCMLP(env=gym.make(ENV_ID), **load_preset("table5", ENV_ID).hyperparams, seed=0, device="cpu").learn(200)

@@ -41,7 +41,7 @@ class Heads(nn.Module):
         outputs = self.net(inputs)[0]
         if terminated is None:
             terminated = outputs[:, 2] * self.has_terminated > 0
-        centre, scale, lowest, highest = self.reward_stats
+        centre, scale, lowest, highest = self.reward_stats.unbind()
         rewards = th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest)
         return th.where(terminated, rewards[:, 1], rewards[:, 0]), terminated
 

@@ -8,8 +8,8 @@ InvertedPendulum-v5:
   n_timesteps: 5000
   policy: MlpPolicy
 
-# Locomotion: a larger model, short rollouts, and one policy with a mild bonus. Tried on HalfCheetah only.
-HalfCheetah-v5: &locomotion
+# Locomotion: a larger model, short rollouts, and one policy with a mild bonus. A starting point, not a tuned setting.
+HalfCheetah-v5:
   n_timesteps: 50000
   policy: MlpPolicy
   steps_per_iteration: 1000

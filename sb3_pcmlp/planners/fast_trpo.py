@@ -1,6 +1,7 @@
 """sb3-contrib's TRPO with faster rollouts and Fisher products. Its ``train()`` is upstream's."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch as th
@@ -10,11 +11,22 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from torch import nn
 
 from sb3_pcmlp.codec import Codec
-from sb3_pcmlp.imagination import ImaginedStep
+from sb3_pcmlp.imagination import Episodes, ImaginedStep
 from sb3_pcmlp.planners.fisher import MlpFisher, is_plain_mlp
 
 # How fast the scale of the critic's output follows that of the returns.
 _VALUE_SCALE_RATE = 0.3
+
+
+@contextmanager
+def _unchecked_distributions() -> Iterator[None]:
+    """Checking their arguments is half the cost of torch's distributions, and the planner checks its results itself."""
+    was_checking = th.distributions.Distribution._validate_args
+    th.distributions.Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        th.distributions.Distribution.set_default_validate_args(was_checking)
 
 
 def generalized_advantages(
@@ -77,14 +89,7 @@ class FastTRPO(TRPO):
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self.policy.set_training_mode(False)
-        episodes, view = env.episodes, self._codec.obs.for_policy
-        records = []
-        for _ in range(n_rollout_steps):
-            state = episodes.state
-            distribution = self.policy.get_distribution(view(state))
-            action = distribution.sample()
-            step = episodes.step(self._codec.action.to_vector(action))
-            records.append((state, action, distribution.log_prob(action), distribution.mode(), *step))
+        records = self._roll_out(env.episodes, n_rollout_steps)
         states, actions, log_probs, modes, *outcomes = (th.stack(field) for field in zip(*records, strict=True))
         steps = ImaginedStep(*outcomes)
         self.num_timesteps += steps.reward.numel()
@@ -106,6 +111,18 @@ class FastTRPO(TRPO):
         fields = (states, actions.float(), (values - mean) / std, log_probs, advantages, (returns - mean) / std)
         rollout_buffer.fill(self._codec, RolloutBufferSamples(*(field.flatten(0, 1) for field in fields)))
         return True
+
+    @th.inference_mode()
+    def _roll_out(self, episodes: Episodes, n_steps: int) -> list[tuple[th.Tensor, ...]]:
+        records = []
+        with _unchecked_distributions():
+            for _ in range(n_steps):
+                state = episodes.state
+                distribution = self.policy.get_distribution(self._codec.obs.for_policy(state))
+                action = distribution.sample()
+                step = episodes.step(self._codec.action.to_vector(action))
+                records.append((state, action, distribution.log_prob(action), distribution.mode(), *step))
+        return records
 
     def _follow_returns(self, returns: th.Tensor) -> th.Tensor:
         """Move the critic's scale towards that of ``returns`` while keeping its predictions (van Hasselt's PopArt)."""
