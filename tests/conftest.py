@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from tests.envs import VARIANTS
 
+# Child processes too: rounding differs with the number of threads.
+os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 th.set_num_threads(1)

@@ -27,7 +27,7 @@ def all_finite(agent):
 
 @pytest.fixture(scope="module")
 def plain_return():
-    agent = modelling(Slider(), planner_kwargs=PLANNING)
+    agent = modelling(Slider(), planner_kwargs=PLANNING, gamma=0.9)
     assert slider_return(agent) < -8
     return slider_return(agent.learn(600))
 
@@ -44,7 +44,7 @@ def plain_return():
     ids=["large", "small", "offset", "constant", "late"],
 )
 def test_units_and_idle_columns_do_not_change_what_is_learned(plain_return, env_options):
-    agent = modelling(Slider(**env_options), planner_kwargs=PLANNING).learn(600)
+    agent = modelling(Slider(**env_options), planner_kwargs=PLANNING, gamma=0.9).learn(600)
     assert all_finite(agent)
     assert plain_return > -4
     assert slider_return(agent, **env_options) == pytest.approx(plain_return, abs=0.7)
