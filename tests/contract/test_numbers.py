@@ -25,29 +25,32 @@ def all_finite(agent):
     return all(value.isfinite().all() for value in weights(agent).values())
 
 
+def learned_returns(n_seeds, **env_options):
+    agents = [modelling(Slider(**env_options), planner_kwargs=PLANNING, gamma=0.9, seed=s) for s in range(n_seeds)]
+    returns = [slider_return(agent.learn(600), **env_options) for agent in agents]
+    assert all(map(all_finite, agents))
+    return returns
+
+
 @pytest.fixture(scope="module")
-def plain_return():
-    agent = modelling(Slider(), planner_kwargs=PLANNING, gamma=0.9)
-    assert slider_return(agent) < -8
-    return slider_return(agent.learn(600))
+def plain_returns():
+    assert slider_return(modelling(Slider())) < -8
+    returns = learned_returns(5)
+    assert np.median(returns) > -4
+    return returns
 
 
 @pytest.mark.parametrize(
-    "env_options",
-    [
-        {"scale": 1e6, "reward_scale": 1e-4},
-        {"scale": 1e-6, "reward_scale": 1e4},
-        {"offset": 1e9},
-        {"extra": lambda step: 7.0},
-        {"extra": lambda step: 7.0 + 1e6 * (step > 400)},
-    ],
-    ids=["large", "small", "offset", "constant", "late"],
+    "env_options", [{"scale": 1e6, "reward_scale": 1e-4}, {"scale": 1e-6, "reward_scale": 1e4}, {"offset": 1e9}]
 )
-def test_units_and_idle_columns_do_not_change_what_is_learned(plain_return, env_options):
-    agent = modelling(Slider(**env_options), planner_kwargs=PLANNING, gamma=0.9).learn(600)
-    assert all_finite(agent)
-    assert plain_return > -4
-    assert slider_return(agent, **env_options) == pytest.approx(plain_return, abs=0.7)
+def test_units_do_not_change_what_is_learned(plain_returns, env_options):
+    assert learned_returns(1, **env_options) == pytest.approx(plain_returns[:1], abs=0.7)
+
+
+@pytest.mark.parametrize("column", [lambda step: 7.0, lambda step: 7.0 + 1e6 * (step > 400)], ids=["constant", "late"])
+def test_an_idle_column_does_not_change_what_is_learned(plain_returns, column):
+    # Wider networks draw other random numbers, so only medians over seeds are comparable.
+    assert np.median(learned_returns(5, extra=column)) == pytest.approx(np.median(plain_returns), abs=0.7)
 
 
 def test_the_bonus_scales_with_the_rewards_only_in_its_unit_free_form():
