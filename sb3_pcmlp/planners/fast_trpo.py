@@ -114,7 +114,7 @@ class FastTRPO(TRPO):
 
     @th.inference_mode()
     def _roll_out(self, episodes: Episodes, n_steps: int) -> list[tuple[th.Tensor, ...]]:
-        records = []
+        records: list[tuple[th.Tensor, ...]] = []
         with _unchecked_distributions():
             for _ in range(n_steps):
                 state = episodes.state
