@@ -1,9 +1,9 @@
-"""Checks on ``PCMLP``'s own arguments, and advice on those of other algorithms."""
+"""Checks on our algorithms' own arguments, and advice on those of others."""
 
 import copy
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,24 @@ def refuse_unknown(algorithm: type, names: Iterable[str]) -> None:
         raise ValueError("\n".join(problems))
 
 
-def settle(agent: Any, codec: Codec) -> None:
-    """Check the agent's settings, and put each in its proper type."""
+def refuse_all_but(algorithm: type, names: Iterable[str], parent: type) -> None:
+    """Raise for arguments that neither ``algorithm`` nor the SB3 class that it passes them on to takes."""
+    inherited = [name for name in inspect.signature(parent).parameters if not name.startswith("_")]
+    valid = list(dict.fromkeys(public_arguments(algorithm) + inherited))
+    if unknown := [name for name in names if name not in valid]:
+        raise ValueError(f"{algorithm.__name__} takes no argument {unknown}. The valid ones are {valid}.")
+
+
+def build_part(agent: Any, name: str, table: Mapping[str, type], *args: Any) -> Any:
+    """Construct the part that the agent's arguments ``name`` and ``name_kwargs`` describe."""
+    part_class = checks.part_class(name, getattr(agent, name), table)
+    # The defaults are saved with the agent, so that it still loads once they have changed.
+    defaults = agent._part_defaults.setdefault(part_class.__name__, checks.defaults(part_class))
+    return checks.build_part(name, part_class, getattr(agent, f"{name}_kwargs"), table, *args, defaults=defaults)
+
+
+def settle_off_policy(agent: Any, codec: Codec) -> None:
+    """Check the settings that all our algorithms have, and put each in its proper type."""
     agent.gamma = checks.number("gamma", agent.gamma, high=1)
     agent.buffer_size = checks.integer("buffer_size", agent.buffer_size)
     agent.learning_starts = checks.integer("learning_starts", agent.learning_starts, low=0)
@@ -68,20 +84,26 @@ def settle(agent: Any, codec: Codec) -> None:
         agent.learning_rate = checks.number("learning_rate", agent.learning_rate)
     if agent.seed is not None:
         agent.seed = checks.integer("seed", agent.seed, 0, 2**32 - 1)
-    agent.bonus_coef = checks.number("bonus_coef", agent.bonus_coef)
-    agent.cover_reg = checks.number("cover_reg", agent.cover_reg, exclusive=True)
-    if agent.bonus_cap is not None:
-        agent.bonus_cap = checks.number("bonus_cap", agent.bonus_cap, exclusive=True)
-    agent.normalize_bonus = checks.flag("normalize_bonus", agent.normalize_bonus)
-    agent.reward_free = checks.flag("reward_free", agent.reward_free)
-    if agent.reward_free and agent.bonus_coef == 0:
-        raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
     for name in ("reward_fn", "termination_fn"):
         task_functions.resolve(name, getattr(agent, name))
     if not isinstance(agent.policy_kwargs, dict):
         raise ValueError(f"`policy_kwargs` must be a dict, got {agent.policy_kwargs!r}.")
     if agent.action_noise is not None:
         _settle_action_noise(agent, codec)
+
+
+def settle(agent: Any, codec: Codec) -> None:
+    """Check PCMLP's settings, and put each in its proper type."""
+    settle_off_policy(agent, codec)
+    agent.bonus_coef = checks.number("bonus_coef", agent.bonus_coef)
+    agent.cover_reg = checks.number("cover_reg", agent.cover_reg, exclusive=True)
+    agent.recent_share = checks.number("recent_share", agent.recent_share, high=1)
+    if agent.bonus_cap is not None:
+        agent.bonus_cap = checks.number("bonus_cap", agent.bonus_cap, exclusive=True)
+    agent.normalize_bonus = checks.flag("normalize_bonus", agent.normalize_bonus)
+    agent.reward_free = checks.flag("reward_free", agent.reward_free)
+    if agent.reward_free and agent.bonus_coef == 0:
+        raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
     _settle_iteration(agent)
 
 

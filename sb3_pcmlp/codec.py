@@ -113,6 +113,7 @@ class ObservationCodec:
             if isinstance(field.space, spaces.Box):
                 self.low[field.columns], self.high[field.columns] = field.space.low.ravel(), field.space.high.ravel()
         self.has_discrete = any(field.is_whole for field in self.fields.values())
+        self.counts_from_zero = not any(f.categories and f.categories[1].any() for f in self.fields.values())
         self.has_goal = all(key in self.fields for key in GOAL_KEYS)
         self.is_goal = np.zeros(self.size, dtype=bool)
         if self.has_goal:

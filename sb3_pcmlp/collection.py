@@ -6,7 +6,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
+from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
@@ -38,6 +40,36 @@ def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) 
             "observations are standardised anyway."
         )
     return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+
+def executed(codec: Codec, actions: th.Tensor, noise: ActionNoise | None) -> np.ndarray:
+    """Actions in policy form as the env will get them: with their noise, and within their bounds."""
+    if noise is not None:
+        actions = actions.clamp(-1, 1) + th.as_tensor(noise()).reshape(len(actions), -1)
+    return codec.action.from_vector(codec.action.to_vector(actions)).numpy()
+
+
+def terminations(dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
+    """The ends of episodes, less those at a time limit."""
+    return dones & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], dtype=bool)
+
+
+def with_last_observations(
+    codec: Codec, raw_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], wrapper: VecNormalize | None = None
+) -> Any:
+    """A copy of a step's observations, with each ended episode's last in place of the next one's first."""
+    next_obs = copy.deepcopy(raw_obs)
+    for index in np.flatnonzero(dones):
+        last = infos[index].get("terminal_observation")
+        if last is None:
+            raise ValueError(
+                f"Env {index} ended an episode without info['terminal_observation'], so its reset would count as a "
+                "step. Make the VecEnv report it, as SB3's own do."
+            )
+        last = codec.obs.split(last if wrapper is None else wrapper.unnormalize_obs(last))
+        for key, array in codec.obs.split(next_obs).items():
+            array[index] = last[key]
+    return next_obs
 
 
 class _CountedReset:
@@ -115,12 +147,17 @@ class Collector:
         )
         raw_obs = new_obs if self._wrapper is None else self._wrapper.get_original_obs()
         raw_rewards = rewards if self._wrapper is None else self._wrapper.get_original_reward()
-        next_obs = self._with_last_observations(raw_obs, dones, infos)
+        next_obs = with_last_observations(self.codec, raw_obs, dones, infos, self._wrapper)
         if self._wrapper is not None:
             new_obs = self._clip(new_obs, infos)
-        terminated = dones & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], dtype=bool)
         steps = transitions.encode(
-            self.codec, obs, buffer_actions, raw_rewards, next_obs, terminated, agent._last_episode_starts
+            self.codec,
+            obs,
+            buffer_actions,
+            raw_rewards,
+            next_obs,
+            terminations(dones, infos),
+            agent._last_episode_starts,
         )
         self._check_finite({"observation": steps.next_obs, "reward": steps.reward})
         self._warn_of_reused_arrays(steps, raw_obs, dones)
@@ -150,20 +187,6 @@ class Collector:
                 raw = self._wrapper.unnormalize_obs(info["terminal_observation"])
                 info["terminal_observation"] = self._wrapper.normalize_obs(raw)
         return self._wrapper.normalize_obs(self._wrapper.get_original_obs())
-
-    def _with_last_observations(self, raw_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]]) -> Any:
-        next_obs = copy.deepcopy(raw_obs)
-        for index in np.flatnonzero(dones):
-            last = infos[index].get("terminal_observation")
-            if last is None:
-                raise ValueError(
-                    f"Env {index} ended an episode without info['terminal_observation'], so the model would learn "
-                    "its reset as dynamics. Make the VecEnv report it, as SB3's own do."
-                )
-            last = self.codec.obs.split(last if self._wrapper is None else self._wrapper.unnormalize_obs(last))
-            for key, array in self.codec.obs.split(next_obs).items():
-                array[index] = last[key]
-        return next_obs
 
     def _check_finite(self, fields: dict[str, np.ndarray]) -> None:
         if found := transitions.first_non_finite(fields):

@@ -75,6 +75,12 @@ def read_buffer(path: Location, codec: Codec) -> ReplayBuffer:
     return buffer
 
 
+def adopted(buffer: ReplayBuffer, agent: Any, codec: Codec) -> ReplayBuffer:
+    """All its steps in a buffer of the agent's own kind, which grows if it has to."""
+    size = max(agent.buffer_size, replay.count(buffer) + agent.n_envs - 1)
+    return replay.moved(buffer, replay.new_buffer(agent, codec, size))
+
+
 def origin(buffer: ReplayBuffer) -> tuple[str, int]:
     """Who filled a buffer, and how many steps they had seen by then. A stranger's is known by its content."""
     if hasattr(buffer, "pcmlp_origin"):

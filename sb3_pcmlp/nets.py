@@ -21,11 +21,13 @@ class StackedMlp(nn.Module):
         # Indexing a ParameterList is slow enough to show in a rollout.
         self._layers = list(zip(self.weights, self.biases, strict=True))
 
-    def forward(self, inputs: th.Tensor) -> th.Tensor:
-        hidden = inputs.expand(self.n_members, -1, -1)
-        for weight, bias in self._layers[:-1]:
+    def forward(self, inputs: th.Tensor, members: th.Tensor | None = None) -> th.Tensor:
+        """The outputs of all members, or of those with the given numbers."""
+        layers = self._layers if members is None else [(w[members], b[members]) for w, b in self._layers]
+        hidden = inputs.expand(len(layers[0][0]), -1, -1)
+        for weight, bias in layers[:-1]:
             hidden = nn.functional.silu(th.baddbmm(bias, hidden, weight.mT), inplace=not th.is_grad_enabled())
-        weight, bias = self._layers[-1]
+        weight, bias = layers[-1]
         return th.baddbmm(bias, hidden, weight.mT)
 
 

@@ -3,14 +3,14 @@
 import copy
 import uuid
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
@@ -38,7 +38,7 @@ from sb3_pcmlp.task_functions import TaskFunction
 from sb3_pcmlp.transitions import Transitions
 from sb3_pcmlp.world_model import WorldModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # A fit on much new data at once, such as a log, gets the gradient steps of at most this many iterations.
 _MAX_ITERATIONS_IN_A_FIT = 10
 
@@ -61,10 +61,11 @@ class PCMLP(OffPolicyAlgorithm):
     :param normalize_bonus: Whether ``bonus_coef`` is free of units, or the paper's ``c`` in the paper's formula
     :param bonus_cap: H: the largest bonus, in the units of ``bonus_coef``
     :param cover_reg: λ: the regulariser of the cover's covariance
+    :param recent_share: The share of the model's batches and of the imagined starts that goes to the newest steps
     :param reward_free: Explore on the bonus alone; :meth:`plan` then sets a task
     :param reward_fn: ``f(obs, action, next_obs) -> (B,)`` on NumPy batches, or ``"module:name"``; learned if None
     :param termination_fn: Likewise
-    :param dynamics: ``"ensemble"``, ``"knr"`` or a class, built with ``dynamics_kwargs``
+    :param dynamics: ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
     :param planner: ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
     :param learning_rate: The world model's, or a schedule
@@ -80,6 +81,8 @@ class PCMLP(OffPolicyAlgorithm):
         "MlpPolicy": MlpPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
+    format_name = "PCMLP"
+    _function_names: ClassVar[tuple[str, ...]] = ("reward_fn", "termination_fn")
     policy: Any
     replay_buffer: ReplayBuffer
 
@@ -94,6 +97,7 @@ class PCMLP(OffPolicyAlgorithm):
         normalize_bonus: bool = True,
         bonus_cap: float | None = None,
         cover_reg: float = 0.01,
+        recent_share: float = 0.0,
         reward_free: bool = False,
         reward_fn: TaskFunction | str | None = None,
         termination_fn: TaskFunction | str | None = None,
@@ -152,12 +156,12 @@ class PCMLP(OffPolicyAlgorithm):
             arguments.DEFAULT_STEPS_PER_ITERATION if steps_per_iteration is None else steps_per_iteration
         )
         self.bonus_coef, self.normalize_bonus, self.bonus_cap = bonus_coef, normalize_bonus, bonus_cap
-        self.cover_reg, self.reward_free = cover_reg, reward_free
+        self.cover_reg, self.recent_share, self.reward_free = cover_reg, recent_share, reward_free
         self.reward_fn, self.termination_fn = reward_fn, termination_fn
         self.dynamics, self.dynamics_kwargs = dynamics, dynamics_kwargs or {}
         self.feature_map, self.feature_map_kwargs = feature_map, feature_map_kwargs or {}
         self.planner, self.planner_kwargs = planner, planner_kwargs or {}
-        self.format_name, self.format_version = "PCMLP", FORMAT_VERSION
+        self.format_name, self.format_version = type(self).format_name, FORMAT_VERSION
         self._lineage = uuid.uuid4().hex
         self._stream_seed: int | None = None
         # Unlike `num_timesteps`, this count is never reset, and includes logged data.
@@ -192,11 +196,11 @@ class PCMLP(OffPolicyAlgorithm):
         replay.check_settings(codec, self.buffer_size, self.replay_buffer_class, self.replay_buffer_kwargs)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self.replay_buffer = self.replay_buffer or self._new_buffer(self.buffer_size)
-        scaler, sizes = Scaler(codec.obs.size), (codec.obs.size, codec.action.size)
-        features = self._build_part("feature_map", FEATURE_MAPS, sum(sizes))
+        self.replay_buffer = self.replay_buffer or replay.new_buffer(self, codec, self.buffer_size)
+        scaler = Scaler(codec.obs.size)
+        features = arguments.build_part(self, "feature_map", FEATURE_MAPS, codec.obs.size + codec.action.size)
         self.cover = Cover(codec, scaler, features, self.cover_reg, self.steps_per_iteration).to(self.device)
-        self.world_model = WorldModel(codec, scaler, self._build_part("dynamics", DYNAMICS, *sizes)).to(self.device)
+        self.world_model = self._new_world_model(scaler).to(self.device)
         # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
         horizon = None if self.normalize_bonus or self.gamma == 1 else 1 / (1 - self.gamma)
         self._bonus = Bonus(self.cover, self.bonus_coef, self.bonus_cap or horizon, self.normalize_bonus)
@@ -212,22 +216,15 @@ class PCMLP(OffPolicyAlgorithm):
             self.world_model,
             self._exploring,
         )
-        self._planner: Planner = self._build_part("planner", PLANNERS, context)
+        self._planner: Planner = arguments.build_part(self, "planner", PLANNERS, context)
         self.policy = self._planner.policy
         self._collector: collection.Collector | None = None
         self._goal_reward: GoalReward | None = None
         self._last_batch: Transitions | None = None
 
-    def _build_part(self, name: str, table: Mapping[str, type], *args: Any) -> Any:
-        part_class = checks.part_class(name, getattr(self, name), table)
-        # The defaults are saved with the agent, so that it still loads once they have changed.
-        defaults = self._part_defaults.setdefault(part_class.__name__, checks.defaults(part_class))
-        return checks.build_part(name, part_class, getattr(self, f"{name}_kwargs"), table, *args, defaults=defaults)
-
-    def _new_buffer(self, size: int) -> ReplayBuffer:
-        buffer_class: Any = self.replay_buffer_class or (DictReplayBuffer if self._codec.obs.is_dict else ReplayBuffer)
-        spaces = self.observation_space, self.action_space
-        return buffer_class(size, *spaces, device=self.device, n_envs=self.n_envs, **self.replay_buffer_kwargs)
+    def _new_world_model(self, scaler: Scaler) -> WorldModel:
+        dynamics = arguments.build_part(self, "dynamics", DYNAMICS, self._codec.obs.size, self._codec.action.size)
+        return WorldModel(self._codec, scaler, dynamics)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
@@ -245,7 +242,7 @@ class PCMLP(OffPolicyAlgorithm):
         total_timesteps: int = 10_000,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
-        tb_log_name: str = "PCMLP",
+        tb_log_name: str | None = None,
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
@@ -265,7 +262,7 @@ class PCMLP(OffPolicyAlgorithm):
             )
         self._collector = collection.Collector.of(self, self._codec, self._collector)
         total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            total_timesteps, callback, reset_num_timesteps, tb_log_name or self.format_name, progress_bar
         )
         LearningLoop(self, callback, log_interval).run(total_timesteps)
         return self
@@ -300,9 +297,7 @@ class PCMLP(OffPolicyAlgorithm):
             memory = None if episode_start.all() else self._explorer_memory
             actions, self._explorer_memory = self._planner.explore(state, memory, episode_start)
             actions = actions.cpu()
-        if action_noise is not None:
-            actions = actions.clamp(-1, 1) + th.as_tensor(action_noise()).reshape(n_envs, -1)
-        executed = codec.action.from_vector(codec.action.to_vector(actions)).numpy()
+        executed = collection.executed(codec, actions, action_noise)
         return codec.action.to_env(executed), executed
 
     def refresh_cover(self) -> dict[str, float]:
@@ -355,19 +350,21 @@ class PCMLP(OffPolicyAlgorithm):
         # A model that cannot adapt must keep the scaling that it was fitted under.
         if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
             self.cover.rescale()
-            steps, probability = fitting_set(self.replay_buffer, self.cover, self._codec)
+            steps, probability = fitting_set(self.replay_buffer, self.cover, self._codec, self.recent_share)
             metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
         self._n_steps_unfitted = 0
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def _plan_iteration(self) -> dict[str, float]:
-        task = task_problem(self.world_model, self.cover)
+        task = task_problem(self.world_model, self.cover, self.recent_share)
         exploration = None
         metrics: dict[str, float] = {}
         # A callback may have changed it.
         self._bonus.coef = self.bonus_coef
         if self.bonus_coef > 0:
-            exploration, metrics = exploration_problem(task, self._exploring, self.cover, self._codec)
+            exploration, metrics = exploration_problem(
+                task, self._exploring, self.cover, self.world_model, self.recent_share
+            )
         has_task = self._has_planned_task or not self.reward_free
         return metrics | self._planner.update(task if has_task else None, exploration)
 
@@ -415,7 +412,7 @@ class PCMLP(OffPolicyAlgorithm):
             world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
             problem = task_problem(world_model, cover)
             if bonus and self.bonus_coef > 0:
-                problem, _ = exploration_problem(problem, exploring, cover, self._codec)
+                problem, _ = exploration_problem(problem, exploring, cover, world_model)
             episodes = Episodes(checks.integer("n_envs", n_envs))
             episodes.begin(problem)
         return ModelEnv(episodes, self._codec, cover.scaler)
@@ -447,7 +444,9 @@ class PCMLP(OffPolicyAlgorithm):
                 self._bind_task()
                 if self._n_steps_unfitted:
                     self._fit_model(self.gradient_steps, self.batch_size)
-                self._planner.plan_task(task_problem(self.world_model, self.cover), n_updates, is_new=is_new)
+                # The newest steps were taken for the old task.
+                task = task_problem(self.world_model, self.cover, 0.0 if is_new else self.recent_share)
+                self._planner.plan_task(task, n_updates, is_new=is_new)
         finally:
             # After a failure, the world model has to go back to the old task too.
             self._bind_task()
@@ -500,13 +499,14 @@ class PCMLP(OffPolicyAlgorithm):
         **kwargs: Any,
     ) -> Self:
         """Load as SB3 does. That runs pickled code, so load only files that you trust."""
-        data = persistence.read_checked(path, "PCMLP", FORMAT_VERSION)
+        data = persistence.read_checked(path, cls.format_name, FORMAT_VERSION)
         arguments.refuse_unknown(cls, [name for name in kwargs if name not in arguments.public_arguments(cls)])
         if "steps_per_iteration" in kwargs:
             kwargs.setdefault("train_freq", None)
-        replaced = (custom_objects or {}) | {n: kwargs[n] for n in ("reward_fn", "termination_fn") if n in kwargs}
-        replaced |= persistence.lost_functions(data, set(replaced))
+        replaced = persistence.replacements(data, cls._function_names, custom_objects, kwargs)
         agent = super().load(path, env, device, replaced, print_system_info, force_reset, **kwargs)
+        # Version 1 lacks only `recent_share`, whose default does what that version did.
+        agent.format_version = FORMAT_VERSION
         agent._bind_task()
         return agent
 
@@ -524,5 +524,4 @@ class PCMLP(OffPolicyAlgorithm):
             self._count(new_steps)
             self._n_steps_seen += new_steps.size
             self._buffers_counted[origin] = n_steps
-        size = max(self.buffer_size, replay.count(buffer) + self.n_envs - 1)
-        self.replay_buffer = replay.moved(buffer, self._new_buffer(size))
+        self.replay_buffer = logged_data.adopted(buffer, self, self._codec)

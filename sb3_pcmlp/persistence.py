@@ -10,7 +10,7 @@ import uuid
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -94,10 +94,12 @@ def read_checked(path: Location, algorithm: str, newest_version: int) -> dict[st
     return data
 
 
-def lost_functions(data: dict[str, Any], replaced: set[str]) -> dict[str, task_functions.LostFunction]:
-    """Stand-ins, with a warning each, for the saved task functions that can no longer be imported."""
-    lost = {}
-    for name in sorted({"reward_fn", "termination_fn"} - replaced):
+def replacements(
+    data: dict[str, Any], functions: Iterable[str], custom_objects: dict[str, Any] | None, kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """What ``load`` must not unpickle: what the user gives anew, and, with a warning, the functions that are lost."""
+    replaced = (custom_objects or {}) | {name: kwargs[name] for name in functions if name in kwargs}
+    for name in sorted(set(functions) - set(replaced)):
         saved = data.get(name)
         try:
             function = cloudpickle.loads(base64.b64decode(saved[":serialized:"])) if isinstance(saved, dict) else saved
@@ -108,5 +110,5 @@ def lost_functions(data: dict[str, Any], replaced: set[str]) -> dict[str, task_f
                 f"Pass it again: load(path, {name}=...)."
             )
             warnings.warn(message, stacklevel=3)
-            lost[name] = task_functions.LostFunction(message)
-    return lost
+            replaced[name] = task_functions.LostFunction(message)
+    return replaced

@@ -1,10 +1,12 @@
 """What an iteration works on, drawn from the data so far: the steps to fit, and the problems to plan for."""
 
+from functools import partial
+
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_pcmlp import replay
+from sb3_pcmlp import replay, routing
 from sb3_pcmlp.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.cover import Cover
@@ -21,47 +23,69 @@ _EPISODE_START_SHARE = 0.2
 # Of the other start states, for the task policy and for the explorer.
 _RARE_REWARD_SHARE = 0.1
 _FRONTIER_SHARE = 0.7
+# A step's claim to be recent falls by a factor of e in this many iterations.
+_RECENT_ITERATIONS = 3.0
 
 
-def fitting_set(buffer: ReplayBuffer, cover: Cover, codec: Codec) -> tuple[Transitions, np.ndarray]:
-    """Real steps from the whole cover, and how often to draw each: half of the draws favour thinly covered ones."""
+def fitting_set(
+    buffer: ReplayBuffer, cover: Cover, codec: Codec, recent_share: float = 0.0
+) -> tuple[Transitions, np.ndarray]:
+    """Real steps from the whole cover, and how often to draw each. Thinly covered and recent ones are favoured."""
     steps = replay.sample(buffer, codec, min(_MAX_FITTED_STEPS, _MAX_FITTED_VALUES // codec.obs.size))
+    ages = np.tile(np.arange(steps.size, 0, -buffer.n_envs), buffer.n_envs)
     held, weights = cover.reservoir.read()
     if weights.sum() > steps.size + 0.5:
         # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.
-        steps = concatenate([steps, held])
+        steps, ages = concatenate([steps, held]), np.append(ages, _ages(weights))
     leverage = cover.uncertainty(steps.obs, steps.action, th.float32) ** 2 + 1e-30
-    return steps, (1 / steps.size + leverage / leverage.sum()) / 2
+    probability = (1 / steps.size + leverage / leverage.sum()) / 2
+    return steps, _favouring_recent(probability, np.ones(steps.size), ages / cover.steps_per_policy, recent_share)
 
 
-def task_problem(world_model: WorldModel, cover: Cover) -> Problem:
+def _ages(weights: np.ndarray) -> np.ndarray:
+    """How many real steps came after each of the reservoir's."""
+    return weights.sum() - np.cumsum(weights)
+
+
+def _favouring_recent(probability: np.ndarray, weights: np.ndarray, ages: np.ndarray, share: float) -> np.ndarray:
+    """Move a ``share`` of the probability to the newest steps. ``ages`` count iterations."""
+    recent = weights * np.exp(-ages / _RECENT_ITERATIONS)
+    return (1 - share) * probability + share * recent / recent.sum()
+
+
+def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0) -> Problem:
     steps, weights = cover.reservoir.read()
     rewards = world_model.task_rewards(steps)
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
-    starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE)
-    return Problem(world_model, starts, reward_scale(rewards, weights))
+    starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
+    task = Problem(world_model, starts, reward_scale(rewards, weights))
+    return task._replace(routed=partial(routing.routed_task, task, world_model, steps, rewards))
 
 
 def exploration_problem(
-    task: Problem, simulator: BonusSimulator, cover: Cover, codec: Codec
+    task: Problem, simulator: BonusSimulator, cover: Cover, world_model: WorldModel, recent_share: float = 0.0
 ) -> tuple[Problem, dict[str, float]]:
     """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
     scale = 1.0 if simulator.reward_free else task.reward_scale
     metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.read()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
-    problem = Problem(simulator, _start_states(cover, codec, frontier, _FRONTIER_SHARE), scale)
-    return problem, {f"cover/{name}": value for name, value in metrics.items()}
+    problem = Problem(
+        simulator, _start_states(cover, world_model.codec, frontier, _FRONTIER_SHARE, recent_share), scale
+    )
+    routed = partial(routing.routed_exploration, problem, simulator, world_model, steps, weights)
+    return problem._replace(routed=routed), {f"cover/{name}": value for name, value in metrics.items()}
 
 
-def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float) -> th.Tensor:
+def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:
     """Real states to imagine from: episode starts, a fair sample, and a ``share`` drawn by ``focus``."""
     steps, weights = cover.reservoir.read()
     probability = (1 - share) * weights / weights.sum() + share * focus / max(focus.sum(), 1e-300)
+    probability = _favouring_recent(probability, weights, _ages(weights) / cover.steps_per_policy, recent_share)
     obs = steps.obs[th.multinomial(th.as_tensor(probability), _N_START_STATES, replacement=True).numpy()]
     episode_starts = cover.reservoir.read_episode_starts()
     if len(episode_starts):
-        n_resets = int(_N_START_STATES * _EPISODE_START_SHARE)
+        n_resets = int(_N_START_STATES * _EPISODE_START_SHARE * (1 - recent_share))
         obs[:n_resets] = episode_starts[th.randint(len(episode_starts), (n_resets,)).numpy()]
     if codec.obs.has_goal:
         # A goal does not affect the dynamics, so any goal that the env has set may go with any state.

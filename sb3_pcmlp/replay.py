@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 import torch as th
-from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_pcmlp import checks, transitions
@@ -64,6 +64,28 @@ def check_settings(codec: Codec, size: int, buffer_class: Any, options: dict[str
             f"`buffer_size={size}` needs {needed / 1e9:.1f} GB and this machine has {total / 1e9:.1f} GB. "
             "Lower it to the number of steps that you will train for."
         )
+
+
+def new_buffer(agent: Any, codec: Codec, size: int) -> ReplayBuffer:
+    """An empty buffer of the class that an off-policy agent was given."""
+    buffer_class = agent.replay_buffer_class or _plain_class(codec)
+    spaces = agent.observation_space, agent.action_space
+    return buffer_class(size, *spaces, device=agent.device, n_envs=agent.n_envs, **agent.replay_buffer_kwargs)
+
+
+def holding(steps: RawSteps, codec: Codec, device: th.device) -> ReplayBuffer:
+    """A buffer that is full with just these steps. It is filled at once, where ``add`` takes one step at a time."""
+    buffer = _plain_class(codec)(len(steps.reward), codec.obs.space, codec.action.space, device=device)
+    for target, source in zip(_arrays(buffer), steps, strict=True):
+        pairs = [(target[key], source[key]) for key in target] if isinstance(target, dict) else [(target, source)]
+        for array, values in pairs:
+            array[:] = values.reshape(array.shape)
+    buffer.full = True
+    return buffer
+
+
+def _plain_class(codec: Codec) -> Any:
+    return DictReplayBuffer if codec.obs.is_dict else ReplayBuffer
 
 
 def count(buffer: ReplayBuffer) -> int:

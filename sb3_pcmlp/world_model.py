@@ -66,14 +66,20 @@ class WorldModel(nn.Module, Simulator):
             escape > 0, th.inf
         )
 
+    def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        return self._apply_change(state, self.dynamics(state * self.is_physical, action))[0]
+
+    def moved(self, obs: np.ndarray, state: th.Tensor, next_state: th.Tensor) -> np.ndarray:
+        """``obs`` after a step. Adding the difference keeps what the scaler cannot represent, such as a new goal."""
+        return obs + ((next_state - state).double() * self.scaler.scale).cpu().numpy()
+
     @th.no_grad()
     def predict(self, obs: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean next observation, the reward and the termination, for flat observations and action vectors."""
         state = self.scaler(obs)
         actions = th.as_tensor(action, device=state.device)
-        next_state, _ = self._apply_change(state, self.dynamics(state * self.is_physical, actions))
-        # Adding the difference in float64 keeps what the scaler cannot represent, such as a new goal.
-        next_obs = obs + ((next_state - state).double() * self.scaler.scale).cpu().numpy()
+        next_state = self.mean_next_state(state, actions)
+        next_obs = self.moved(obs, state, next_state)
         reward, terminated = self.outcome(state, actions, next_state, (obs, next_obs))
         return next_obs, reward.cpu().numpy(), terminated.cpu().numpy()
 

@@ -5,7 +5,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_pcmlp import PCMLP, replay
+from sb3_pcmlp import MBPO, PCMLP, PETS, replay
 
 TINY_TRPO = {"n_updates": 1, "n_envs": 8, "n_steps": 4, "cg_max_steps": 2}
 TINY_SHOOTING = {"horizon": 3, "n_samples": 4}
@@ -31,16 +31,31 @@ VARIANTS = {
         "dynamics": "knr",
         "dynamics_kwargs": {"feature_map_kwargs": {"n_features": 16}},
     },
+    "pets": {"algorithm": PETS, "planner_kwargs": TINY_SHOOTING | {"n_iterations": 1}},
+}
+TINY_MBPO = {
+    "algorithm": MBPO,
+    "gradient_steps": 1,
+    "learning_starts": 10,
+    "batch_size": 16,
+    "buffer_size": 1000,
+    "rollouts_per_step": 2,
+    "model_train_freq": 10,
+    "model_gradient_steps": 3,
+    "policy_kwargs": {"net_arch": [8]},
+    "dynamics_kwargs": {"net_arch": [8], "n_members": 3, "n_elites": 2},
+    "seed": 0,
+    "device": "cpu",
 }
 
 
-def tiny(env, policy=None, **options):
+def tiny(env, policy=None, algorithm=PCMLP, **options):
     """An agent that trains in milliseconds."""
     is_dict = isinstance(getattr(env, "observation_space", None), spaces.Dict)
-    settings = TINY | options
+    settings = options if algorithm is MBPO else TINY | options
     if "train_freq" in options:
-        del settings["steps_per_iteration"]
-    return PCMLP(policy or ("MultiInputPolicy" if is_dict else "MlpPolicy"), env, **settings)
+        settings.pop("steps_per_iteration", None)
+    return algorithm(policy or ("MultiInputPolicy" if is_dict else "MlpPolicy"), env, **settings)
 
 
 def modelling(env, **options):

@@ -44,6 +44,8 @@ def test_the_true_functions_are_the_envs(env_id, name, controller):
         obs, done = next_obs, terminated or truncated
     *batch, rewards, terminations = map(np.array, zip(*steps, strict=True))
     np.testing.assert_allclose(getattr(true_functions, f"{name}_reward")(*batch), rewards, atol=1e-4)
+    if name != "acrobot":
+        np.testing.assert_allclose(getattr(true_functions, f"{name}_dynamics")(*batch[:2]), batch[2], atol=1e-5)
     if name != "pendulum":
         assert terminations[-1]
         np.testing.assert_array_equal(getattr(true_functions, f"{name}_termination")(*batch), terminations)

@@ -8,7 +8,30 @@ InvertedPendulum-v5:
   n_timesteps: 5000
   policy: MlpPolicy
 
-# Locomotion: a larger model, short rollouts, and one policy with a mild bonus. A starting point, not a tuned setting.
+Reacher-v5:
+  n_timesteps: 15000
+  policy: MlpPolicy
+  gamma: 0.95
+  bonus_coef: 1
+
+# Locomotion: a larger model that favours the newest steps, and one policy with a mild bonus.
+Hopper-v5: &hopper
+  n_timesteps: 50000
+  policy: MlpPolicy
+  steps_per_iteration: 1000
+  gradient_steps: 1000
+  learning_rate: 0.003
+  bonus_coef: 0.5
+  recent_share: 0.5
+  dynamics_kwargs: {net_arch: [160, 160], loss_steps: 1}
+  planner_kwargs: {n_updates: 40, horizon: 64, max_drift: 100, single_policy: true}
+
+Walker2d-v5: *hopper
+
+Ant-v5:
+  <<: *hopper
+  env_kwargs: {include_cfrc_ext_in_observation: false}
+
 HalfCheetah-v5:
   n_timesteps: 50000
   policy: MlpPolicy

@@ -211,7 +211,8 @@ class ShootingPlanner(Planner):
         self.single_policy = checks.flag("single_policy", single_policy)
         self.guide: TrpoPlanner | None = None
         if checks.flag("terminal_value", terminal_value):
-            options = (critic_kwargs or {}) | {"single_policy": single_policy, "fast": True}
+            # The critic has to value the rewards that plans are scored by, with no pay for progress.
+            options = (critic_kwargs or {}) | {"single_policy": single_policy, "fast": True, "follow_routes": False}
             self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context)
         elif context.policy_kwargs or critic_kwargs:
             raise ValueError("With `terminal_value=False` there is no network to shape. Remove `policy_kwargs`.")

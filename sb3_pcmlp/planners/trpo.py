@@ -18,7 +18,9 @@ from sb3_pcmlp.model_env import ModelEnv
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.fast_trpo import FastTRPO
 from sb3_pcmlp.planners.policy_options import policy_options
+from sb3_pcmlp.planners.sharpening import sharpen
 from sb3_pcmlp.policies import env_facing
+from sb3_pcmlp.routing import RoutedSimulator
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
 _ITERATIONS_IN_A_PLAN = 10
@@ -53,6 +55,7 @@ class TrpoPlanner(Planner):
         which it exploits get corrected
     :param single_policy: Plan one policy on reward plus bonus, which also acts in ``predict``, as in the paper
     :param fast: False plans with sb3-contrib's unmodified TRPO, which has no ``ent_coef``
+    :param follow_routes: In an env that is slow to cross, plan on a map of where real steps have led
     """
 
     n_explorers: th.Tensor
@@ -80,6 +83,7 @@ class TrpoPlanner(Planner):
         task_share: float = 0.25,
         single_policy: bool = False,
         fast: bool = True,
+        follow_routes: bool = True,
     ) -> None:
         super().__init__()
         self.n_updates = checks.integer("n_updates", n_updates, low=0)
@@ -88,6 +92,7 @@ class TrpoPlanner(Planner):
         n_dimensions = context.front.codec.action.size if context.front.codec.action.is_continuous else 1
         self.target_kl = checks.number("target_kl", target_kl, exclusive=True) / n_dimensions
         self.single_policy = checks.flag("single_policy", single_policy)
+        self.follow_routes = checks.flag("follow_routes", follow_routes)
         self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task"])
         self.task_share = checks.number("task_share", task_share, high=1)
         self._task_steps = self.task_share * context.steps_per_iteration
@@ -195,7 +200,15 @@ class TrpoPlanner(Planner):
             policy.log_std.data.clamp_(math.log(std), max(math.log(std), policy.log_std_init, 0.0))
 
     def _improve(self, name: str, learner: TRPO, problem: Problem, n_updates: int) -> dict[str, float]:
-        self.episodes.begin(problem)
+        routed = problem.routed() if self.follow_routes and n_updates else None
+        # The critic's scale is 0 until a policy's first update.
+        if (
+            routed
+            and isinstance(routed.simulator, RoutedSimulator)
+            and learner.policy.get_buffer("value_scale")[1] == 0
+        ):
+            sharpen(learner.policy, routed.simulator.routes)
+        self.episodes.begin(routed or problem)
         _, callback = learner._setup_learn(1)
         n_skipped = 0
         for update in range(n_updates):
@@ -218,7 +231,7 @@ class TrpoPlanner(Planner):
                 stacklevel=2,
             )
         logged = learner.logger.name_to_value
-        metrics = self.episodes.metrics() | {"skipped_updates": n_skipped}
+        metrics = self.episodes.metrics() | {"skipped_updates": n_skipped, "follows_routes": int(routed is not None)}
         metrics |= {key: logged[f"train/{key}"] for key in ("explained_variance", "std") if f"train/{key}" in logged}
         return {f"{name}/{key}": value for key, value in metrics.items()}
 

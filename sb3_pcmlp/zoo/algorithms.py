@@ -7,7 +7,7 @@ from typing import Any
 import optuna
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from sb3_pcmlp import PCMLP
+from sb3_pcmlp import MBPO, PCMLP, PETS
 
 
 @dataclass(frozen=True)
@@ -45,4 +45,24 @@ def _suggest_pcmlp(trial: optuna.Trial) -> None:
     trial.suggest_categorical("steps_per_iteration", [250, 500, 1000])
 
 
-ALGORITHMS = {"pcmlp": Algorithm(PCMLP, _suggest_pcmlp)}
+def _suggest_mbpo(trial: optuna.Trial) -> None:
+    trial.suggest_float("one_minus_gamma", 0.003, 0.05, log=True)
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
+    trial.suggest_float("model_learning_rate", 5e-4, 1e-2, log=True)
+    trial.suggest_categorical("gradient_steps", [5, 10, 20, 40])
+    trial.suggest_categorical("rollout_length", [1, 3, 5, 15])
+    trial.suggest_categorical("real_ratio", [0.0, 0.05, 0.2])
+
+
+def _suggest_pets(trial: optuna.Trial) -> None:
+    trial.suggest_float("one_minus_gamma", 0.001, 0.05, log=True)
+    trial.suggest_float("learning_rate", 1e-3, 2e-2, log=True)
+    trial.suggest_categorical("gradient_steps", [300, 1000])
+    trial.suggest_categorical("steps_per_iteration", [100, 200, 500])
+
+
+ALGORITHMS = {
+    "pcmlp": Algorithm(PCMLP, _suggest_pcmlp),
+    "mbpo": Algorithm(MBPO, _suggest_mbpo),
+    "pets": Algorithm(PETS, _suggest_pets),
+}

@@ -90,7 +90,8 @@ def test_every_iteration_is_logged_once(variant, tmp_path):
     agent.learn(50)
     log = pd.read_csv(tmp_path / "progress.csv")
     assert log["time/total_timesteps"].tolist() == [20, 40, 50]
-    expected = ["model/dynamics_error", "model/real_return", "model/imagined_return", "cover/bonus_mean"]
+    expected = ["model/dynamics_error", "model/real_return", "model/imagined_return"]
+    expected += ["cover/bonus_mean"] if agent.bonus_coef else []
     expected += ["cover/information_gain", "time/model_seconds", "time/plan_seconds", "time/collect_seconds"]
     assert np.isfinite(log[expected].iloc[1:]).all(axis=None)
     real_return = stored(agent).reward[:40].sum() / 2
@@ -120,8 +121,8 @@ def test_the_seed_alone_decides_the_weights_with_or_without_evaluation(variant):
     assert not same_weights(weights(tiny(Slider(), **variant, seed=1).learn(60)), plain)
 
 
-def test_deterministic_predict_repeats_exactly(variant):
-    agent = tiny(Slider(), **variant).learn(20)
+def test_deterministic_predict_repeats_exactly(any_variant):
+    agent = tiny(Slider(), **any_variant).learn(20)
     obs = np.linspace(-1, 1, 8)[:, None]
     first = agent.predict(obs, deterministic=True)[0]
     assert not np.array_equal(agent.predict(obs)[0], agent.predict(obs)[0])
@@ -129,9 +130,9 @@ def test_deterministic_predict_repeats_exactly(variant):
     np.testing.assert_array_equal(agent.predict(obs, deterministic=True)[0], first)
 
 
-def test_the_stopping_callbacks(variant, tmp_path):
+def test_the_stopping_callbacks(any_variant, tmp_path):
     def steps_with(callback):
-        return tiny(Counter(), **variant).learn(200, callback).num_timesteps
+        return tiny(Counter(), **any_variant).learn(200, callback).num_timesteps
 
     def evaluation(**options):
         return callbacks.EvalCallback(make_vec_env(Counter), eval_freq=10, n_eval_episodes=1, verbose=0, **options)
@@ -140,12 +141,12 @@ def test_the_stopping_callbacks(variant, tmp_path):
     assert steps_with(evaluation(callback_after_eval=callbacks.StopTrainingOnNoModelImprovement(1))) == 30
     threshold = callbacks.StopTrainingOnRewardThreshold(1)
     assert steps_with(evaluation(callback_on_new_best=threshold, best_model_save_path=str(tmp_path))) == 10
-    assert PCMLP.load(tmp_path / "best_model").num_timesteps == 10
+    assert any_variant.get("algorithm", PCMLP).load(tmp_path / "best_model").num_timesteps == 10
 
 
-def test_a_stack_of_vec_env_wrappers(variant):
+def test_a_stack_of_vec_env_wrappers(any_variant):
     env = VecNormalize(VecFrameStack(VecMonitor(SubprocVecEnv([Counter] * 2, start_method="fork")), 2))
-    agent = tiny(env, **variant).learn(40)
+    agent = tiny(env, **any_variant).learn(40)
     steps = stored(agent)
     np.testing.assert_allclose(steps.next_obs, np.column_stack([steps.obs[:, 1], steps.obs[:, 1] + 1]), atol=1e-5)
     assert evaluate_policy(agent, env, 2)[0] == 1
@@ -157,29 +158,29 @@ def test_under_vec_normalize_predict_takes_normalised_observations(variant, tmp_
     agent = tiny(env, **variant).learn(40)
     raw = np.array([[49.5], [50.2]])
     agent.save(tmp_path / "agent")
-    plain = PCMLP.load(tmp_path / "agent", device="cpu")
+    plain = type(agent).load(tmp_path / "agent", device="cpu")
     plain.policy.front.copy_statistics(None)
     expected = plain.predict(raw, deterministic=True)[0]
     assert not np.allclose(agent.predict(raw, deterministic=True)[0], expected, atol=1e-4)
-    for model in (agent, PCMLP.load(tmp_path / "agent", device="cpu")):
+    for model in (agent, type(agent).load(tmp_path / "agent", device="cpu")):
         np.testing.assert_allclose(model.predict(env.normalize_obs(raw), deterministic=True)[0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("n_envs", [1, 2])
-def test_action_noise_is_added_and_stored(variant, n_envs):
+def test_action_noise_is_added_and_stored(any_variant, n_envs):
     for noise in (
         NormalActionNoise(np.full(1, 9.0), np.zeros(1)),
         OrnsteinUhlenbeckActionNoise(np.full(1, 1e4), np.zeros(1)),
     ):
-        agent = tiny(make_vec_env(Slider, n_envs), action_noise=noise, **variant).learn(50)
+        agent = tiny(make_vec_env(Slider, n_envs), action_noise=noise, **any_variant).learn(50)
         assert (stored(agent).action == 1).all()
 
 
-def test_set_env_and_a_custom_buffer_class(variant):
+def test_set_env_and_a_custom_buffer_class(any_variant):
     class Mine(ReplayBuffer):
         pass
 
-    agent = tiny(Counter(3), replay_buffer_class=Mine, **variant).learn(20)
+    agent = tiny(Counter(3), replay_buffer_class=Mine, **any_variant).learn(20)
     agent.set_env(Counter(7))
     steps = stored(agent.learn(20, reset_num_timesteps=False))
     assert isinstance(agent.replay_buffer, Mine)
@@ -220,6 +221,6 @@ def test_on_a_gpu(variant, device, tmp_path):
     assert agent.cover.gram.is_cuda and agent.world_model.change_scale.is_cuda
     obs, action = agent.make_model_env(4).reset(), np.zeros(4, dtype=int)
     agent.save(tmp_path / "agent")
-    on_cpu = PCMLP.load(tmp_path / "agent", device="cpu")
+    on_cpu = type(agent).load(tmp_path / "agent", device="cpu")
     np.testing.assert_allclose(on_cpu.imagine(obs, action)[0], agent.imagine(obs, action)[0], atol=1e-3)
     assert agent.predict(obs)[0].shape == (4,)

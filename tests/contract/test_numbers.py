@@ -8,7 +8,6 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_pcmlp import PCMLP
 from tests.envs import TINY_TRPO, Counter, Slider, modelling, same_weights, stored, tiny, weights
 
 # On the slider, the best return is about -2.7, and standing still earns -12.5.
@@ -136,11 +135,11 @@ class Breaks(gym.Wrapper):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("field", ["observation", "reward"])
-def test_nan_from_the_env_is_named_and_changes_nothing(field, value, tmp_path):
-    agent = tiny(DummyVecEnv([Slider, lambda: Breaks(field, value)]))
+def test_nan_from_the_env_is_named_and_changes_nothing(field, value, tmp_path, either):
+    agent = tiny(DummyVecEnv([Slider, lambda: Breaks(field, value)]), **either)
     with pytest.raises(ValueError, match=f"{field} of env 1 is NaN or infinite at step 26"):
         agent.learn(100)
     assert stored(agent).size == 24 and all_finite(agent)
     agent.save(tmp_path / "agent")
-    assert same_weights(weights(PCMLP.load(tmp_path / "agent", device="cpu")), weights(agent))
+    assert same_weights(weights(type(agent).load(tmp_path / "agent", device="cpu")), weights(agent))
     assert all_finite(agent.learn(20, reset_num_timesteps=False))

@@ -38,7 +38,7 @@ OUR_KEYS = set(
     """_batch_progress _buffers_counted _explorer_memory _fresh _has_planned_task _lineage _n_steps_seen
     _n_steps_unfitted _part_defaults _pickled_goal_reward _stream_seed _uses_goal_reward bonus_cap bonus_coef cover_reg
     dynamics dynamics_kwargs feature_map feature_map_kwargs format_name format_version normalize_bonus planner
-    planner_kwargs reward_fn reward_free steps_per_iteration termination_fn""".split()  # noqa: SIM905
+    planner_kwargs recent_share reward_fn reward_free steps_per_iteration termination_fn""".split()  # noqa: SIM905
 )
 
 
@@ -69,7 +69,8 @@ def test_a_fresh_process_with_no_env_gives_the_same_answers(tmp_path):
 import pickle
 from tests.contract.test_persistence import *
 folder = Path({str(tmp_path)!r})
-(folder / "out").write_bytes(pickle.dumps({{n: answers(PCMLP.load(folder / n, device="cpu")) for n in VARIANTS}}))
+agents = {{n: options.get("algorithm", PCMLP).load(folder / n, device="cpu") for n, options in VARIANTS.items()}}
+(folder / "out").write_bytes(pickle.dumps({{name: answers(agent) for name, agent in agents.items()}}))
 """
     subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
     np.testing.assert_equal(pickle.loads((tmp_path / "out").read_bytes()), expected)
@@ -80,13 +81,13 @@ def test_the_zip_holds_only_what_is_allowed(variant):
     agent = tiny(Slider(), **variant).learn(20)
     agent.save(file)
     with zipfile.ZipFile(file) as archive:
-        assert json.loads(archive.read("data")).keys() == SB3_KEYS | OUR_KEYS
+        assert json.loads(archive.read("data")).keys() == SB3_KEYS | OUR_KEYS | ({"dynamics_fn"} & vars(agent).keys())
         assert len(archive.read("data")) < 20_000
     assert {"policy", "policy.optimizer"} <= agent.get_parameters().keys()
     fresh = weights(tiny(Slider(), **variant))
     assert all(v.is_floating_point() and v.shape == fresh[name].shape for name, v in weights(agent).items())
     file.seek(0)
-    np.testing.assert_equal(answers(PCMLP.load(file, device="cpu")), answers(agent))
+    np.testing.assert_equal(answers(type(agent).load(file, device="cpu")), answers(agent))
 
 
 def test_set_parameters_carries_everything(variant):
@@ -97,13 +98,13 @@ def test_set_parameters_carries_everything(variant):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("draw", [th.rand_like, th.randn_like])
-def test_random_parameters_do_not_crash(variant, draw, tmp_path):
-    agent = tiny(Slider(), **variant).learn(20)
+def test_random_parameters_do_not_crash(any_variant, draw, tmp_path):
+    agent = tiny(Slider(), **any_variant).learn(20)
     parameters = agent.get_parameters()
     noise = {n: {k: draw(v) for k, v in state.items()} for n, state in parameters.items() if "optimizer" not in n}
     agent.set_parameters(parameters | noise)
     agent.save(tmp_path / "agent")
-    loaded = PCMLP.load(tmp_path / "agent", Slider(), device="cpu")
+    loaded = type(agent).load(tmp_path / "agent", Slider(), device="cpu")
     assert same_weights(weights(loaded), weights(agent))
     assert np.isfinite(loaded.predict(OBS)[0]).all() and np.isfinite(loaded.learn(40).predict(OBS)[0]).all()
 
@@ -142,8 +143,8 @@ def test_other_versions_other_algorithms_and_damaged_files_are_refused(tmp_path)
         PCMLP.load(path)
 
 
-def test_a_failed_save_leaves_the_previous_file(tmp_path):
-    agent = tiny(Slider()).learn(20)
+def test_a_failed_save_leaves_the_previous_file(tmp_path, either):
+    agent = tiny(Slider(), **either).learn(20)
     agent.save(tmp_path / "agent")
     agent.save_replay_buffer(tmp_path / "buffer")
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
@@ -164,7 +165,7 @@ def test_ctrl_c_in_the_middle_of_an_update_leaves_a_whole_agent(variant, tmp_pat
     with pytest.raises(KeyboardInterrupt):
         agent.learn(20)
     agent.save(tmp_path / "agent")
-    after = answers(PCMLP.load(tmp_path / "agent", device="cpu"))
+    after = answers(type(agent).load(tmp_path / "agent", device="cpu"))
     np.testing.assert_equal([after[0], *after[2:]], [before[0], *before[2:]])
 
 
@@ -212,7 +213,7 @@ def test_with_its_buffer_training_goes_on_as_if_it_had_not_stopped(variant, stop
     agent = tiny(Counter(), **variant).learn(60, StopAt(stop))
     agent.save(tmp_path / "agent")
     agent.save_replay_buffer(tmp_path / "buffer")
-    resumed = PCMLP.load(tmp_path / "agent", Counter(), device="cpu")
+    resumed = type(agent).load(tmp_path / "agent", Counter(), device="cpu")
     resumed.load_replay_buffer(tmp_path / "buffer")
     with warnings.catch_warnings(action="error"):
         resumed.learn(60 - stop, reset_num_timesteps=False)

@@ -66,9 +66,9 @@ def test_action_spaces(name, variant):
         (spaces.Box(0, 1, (5000,)), None, "1 to 4096"),
     ],
 )
-def test_unsupported_spaces_are_refused_at_construction(observation_space, action_space, remedy):
+def test_unsupported_spaces_are_refused_at_construction(observation_space, action_space, remedy, either):
     with pytest.raises(ValueError, match=remedy):
-        tiny(AnySpaces(observation_space, action_space))
+        tiny(AnySpaces(observation_space, action_space), **either)
 
 
 def test_policy_names_that_do_not_fit_are_refused():

@@ -16,7 +16,7 @@ from tests.envs import Counter, Reach, Slider, modelling, stored, tiny
 
 def assert_counts_up(agent):
     steps = stored(agent)
-    for data in (steps, agent.cover.reservoir.read()[0]):
+    for data in [steps, agent.cover.reservoir.read()[0]] if hasattr(agent, "cover") else [steps]:
         np.testing.assert_allclose(data.next_obs, data.obs + 1, atol=1e-4)
     linked = np.flatnonzero(steps.continues)
     np.testing.assert_allclose(steps.obs[linked + 1], steps.obs[linked] + 1, atol=1e-4)
@@ -32,33 +32,33 @@ class StopAt(BaseCallback):
         return self.num_timesteps != self.step
 
 
-def test_several_envs_with_episodes_of_different_lengths(variant):
+def test_several_envs_with_episodes_of_different_lengths(any_variant):
     env = DummyVecEnv([lambda n=n: Counter(n) for n in (3, 5, 7)])
-    steps = assert_counts_up(tiny(env, buffer_size=33, **variant).learn(60))
+    steps = assert_counts_up(tiny(env, **any_variant | {"buffer_size": 33}).learn(60))
     assert set(steps.next_obs[steps.terminated, 0]) == {3, 5, 7}
     assert not steps.continues[steps.terminated].any()
 
 
-def test_an_env_that_reuses_its_array_is_copied():
-    assert assert_counts_up(tiny(Counter(reuse_array=True)).learn(20)).terminated.sum() == 4
+def test_an_env_that_reuses_its_array_is_copied(either):
+    assert assert_counts_up(tiny(Counter(reuse_array=True), **either).learn(20)).terminated.sum() == 4
 
 
-def test_a_ready_made_vec_env_that_reuses_its_array_gets_a_warning():
+def test_a_ready_made_vec_env_that_reuses_its_array_gets_a_warning(either):
     with pytest.warns(UserWarning, match="same array"):
-        tiny(DummyVecEnv([lambda: Counter(reuse_array=True)])).learn(20)
+        tiny(DummyVecEnv([lambda: Counter(reuse_array=True)]), **either).learn(20)
     with warnings.catch_warnings(action="error"):
-        tiny(DummyVecEnv([Counter])).learn(20)
+        tiny(DummyVecEnv([Counter]), **either).learn(20)
 
 
-def test_the_step_at_which_a_callback_stops_is_kept(variant):
-    agent = tiny(Counter(), **variant).learn(100, StopAt(5))
+def test_the_step_at_which_a_callback_stops_is_kept(any_variant):
+    agent = tiny(Counter(), **any_variant).learn(100, StopAt(5))
     steps = assert_counts_up(agent.learn(15, reset_num_timesteps=False))
     assert (steps.size, steps.reward.sum(), agent.num_timesteps) == (20, 4, 20)
-    assert agent.cover.reservoir.read()[1].sum() == 20
+    assert not hasattr(agent, "cover") or agent.cover.reservoir.read()[1].sum() == 20
 
 
-def test_a_second_learn_breaks_windows_and_does_not_warm_up_again(monkeypatch):
-    agent = tiny(Counter(), learning_starts=10).learn(23)
+def test_a_second_learn_breaks_windows_and_does_not_warm_up_again(either, monkeypatch):
+    agent = tiny(Counter(), **either | {"learning_starts": 10}).learn(23)
     monkeypatch.setattr(agent.world_model.codec.action, "random", lambda n: pytest.fail("a second warm-up"))
     with warnings.catch_warnings(action="error"):
         steps = assert_counts_up(agent.learn(20))
@@ -66,9 +66,9 @@ def test_a_second_learn_breaks_windows_and_does_not_warm_up_again(monkeypatch):
 
 
 @pytest.mark.parametrize("shared", ["vec_env", "gym_env", "subprocess"])
-def test_evaluation_on_the_training_env_resynchronises(shared):
+def test_evaluation_on_the_training_env_resynchronises(shared, either):
     env = SubprocVecEnv([Counter], start_method="fork") if shared == "subprocess" else Counter()
-    agent = tiny(env)
+    agent = tiny(env, **either)
     callback = EvalCallback(agent.get_env() if shared == "vec_env" else env, eval_freq=3, n_eval_episodes=1, verbose=0)
     with pytest.warns(UserWarning, match="reset from outside"):
         agent.learn(20, callback)
@@ -76,32 +76,32 @@ def test_evaluation_on_the_training_env_resynchronises(shared):
     env.close()
 
 
-def test_evaluation_on_the_training_env_between_two_calls_resynchronises():
-    agent = tiny(Counter()).learn(23)
+def test_evaluation_on_the_training_env_between_two_calls_resynchronises(either):
+    agent = tiny(Counter(), **either).learn(23)
     evaluate_policy(agent, agent.get_env(), n_eval_episodes=1)
     with pytest.warns(UserWarning, match="reset from outside"):
         assert_counts_up(agent.learn(20, reset_num_timesteps=False))
 
 
-def test_the_last_observation_of_another_env_is_not_trusted():
-    agent, env = tiny(Counter()).learn(23), DummyVecEnv([Counter])
+def test_the_last_observation_of_another_env_is_not_trusted(either):
+    agent, env = tiny(Counter(), **either).learn(23), DummyVecEnv([Counter])
     env.reset()
     agent.set_env(env, force_reset=False)
     assert_counts_up(agent.learn(20, reset_num_timesteps=False))
 
 
-def test_vec_normalize_does_not_clip_a_terminal_observation():
+def test_vec_normalize_does_not_clip_a_terminal_observation(either):
     spiked = gym.wrappers.TransformObservation(Counter(), lambda obs: np.where(obs == 5, 1000, obs), None)
     env = VecNormalize(DummyVecEnv([lambda: spiked]))
-    steps = stored(tiny(env).learn(40))
+    steps = stored(tiny(env, **either).learn(40))
     np.testing.assert_allclose(steps.next_obs[steps.terminated], 1000, rtol=1e-5)
     np.testing.assert_array_equal(steps.reward, steps.terminated)
     assert env.clip_obs == 10
 
 
-def test_a_wrapper_that_hides_vec_normalize_is_refused():
+def test_a_wrapper_that_hides_vec_normalize_is_refused(either):
     with pytest.raises(ValueError, match="outermost"):
-        tiny(VecFrameStack(VecNormalize(DummyVecEnv([Counter])), 2))
+        tiny(VecFrameStack(VecNormalize(DummyVecEnv([Counter])), 2), **either)
 
 
 def test_a_time_limit_is_not_learned_as_termination():
@@ -152,6 +152,6 @@ def test_model_and_reward_fn_see_the_executed_action_in_the_envs_units(low, high
         ({"replay_buffer_kwargs": {"handle_timeout_termination": False}}, "handle_timeout_termination"),
     ],
 )
-def test_buffers_that_do_not_hold_true_steps_are_refused_by_name(options, name):
+def test_buffers_that_do_not_hold_true_steps_are_refused_by_name(options, name, either):
     with pytest.raises(ValueError, match=name):
-        tiny(Reach(), **options)
+        tiny(Reach(), **either, **options)

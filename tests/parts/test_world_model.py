@@ -3,6 +3,7 @@ import pytest
 import torch as th
 
 from sb3_pcmlp.dynamics.ensemble import Ensemble
+from sb3_pcmlp.dynamics.gaussian import GaussianEnsemble
 from sb3_pcmlp.dynamics.knr import Knr
 from sb3_pcmlp.interfaces import FitData
 from tests.envs import AnySpaces, Slider, modelling, stored, tiny
@@ -32,6 +33,32 @@ def test_each_sampled_row_is_one_members_prediction_for_that_row(n_rows):
     distances = [(members - opinion).norm(dim=-1).min(dim=0) for opinion in (change, change - 2 * doubt)]
     assert all(distance.values.max() < 1e-5 for distance in distances)
     assert (distances[0].indices != distances[1].indices).all()
+
+
+def test_a_gaussian_ensemble_learns_the_mean_and_a_noise_that_depends_on_the_state():
+    th.manual_seed(0)
+    state, action = 2 * th.rand(2, 4000, 1) - 1
+    noise = th.where(state > 0, 0.5, 0.1)
+    model = GaussianEnsemble(1, 1, n_members=2, net_arch=[32])
+    model.fit(fit_data(state, action, action + noise * th.randn_like(noise)), 600, 128, 2e-2)
+    for position, std in ((-0.6, 0.1), (0.6, 0.5)):
+        at = th.full((4001, 1), position), th.full((4001, 1), 0.3)
+        changes, doubts = model.sample(*at)
+        assert (model(*at).mean().item(), changes.mean().item()) == pytest.approx((0.3, 0.3), abs=0.06)
+        assert (changes.std().item(), doubts.mean().item()) == pytest.approx((std, std), rel=0.25)
+
+
+def test_only_the_elites_are_used_and_they_are_the_best_on_withheld_steps():
+    th.manual_seed(0)
+    model, (state, action) = GaussianEnsemble(1, 1, n_members=4, n_elites=2, net_arch=[]), th.randn(2, 200, 1)
+    with th.no_grad():
+        model.net.weights[0].zero_()
+        model.net.biases[0][:, 0] = th.tensor([[9.0, -30], [1.5, -30], [-4.0, -30], [0.7, -30]])
+    model.fit(fit_data(state, action, th.ones(200, 1)), 1, 8, 0.0)
+    assert set(model.sample(state, action)[0].round(decimals=1).flatten().tolist()) == set(
+        th.tensor([0.7, 1.5]).tolist()
+    )
+    assert model(state, action).mean().item() == pytest.approx(1.1)
 
 
 @pytest.mark.parametrize(("options", "tolerance"), [({}, 0.02), ({"solver": "sgd", "step_size": 1.0}, 0.15)])

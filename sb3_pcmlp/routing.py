@@ -1,0 +1,151 @@
+"""
+Planning on a route map, for envs that take hundreds of steps to cross.
+
+There a network does not learn walls from rare collisions, and a discounted reward is too faint for a critic to carry
+far. So imagined steps are kept where real ones have been, and are paid for their progress along the roads.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.bonus import BonusSimulator
+from sb3_pcmlp.imagination import Problem
+from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.route_map import RouteMap
+from sb3_pcmlp.transitions import Transitions
+from sb3_pcmlp.world_model import WorldModel
+
+# A reward is sparse if this share of the steps get the same.
+_SPARSE_SHARE = 0.75
+# The pay for a step of progress at full speed, as a share of the prize.
+_PROGRESS_PAY = 0.3
+# With fewer real steps than this near a landmark, the explorer may leave the map there.
+_KNOWN_VISITS = 40
+# The explorer heads for this share of the landmarks: those with the fewest visits within about this length of road.
+_FRONTIER_SHARE = 0.2
+_FRONTIER_RADIUS = 12.0
+# Keeps one long stay from making a whole region look known.
+_MAX_VISITS = 60
+
+
+class Destination(NamedTuple):
+    #: From states to the length of the road from each landmark: one row, or one for each state.
+    lengths: Callable[[th.Tensor], th.Tensor]
+    #: By how much the reward there exceeds the usual one.
+    prize: float
+    #: Whether the way goes on from there, off the map.
+    leads_on: bool = False
+
+
+class RoutedSimulator(Simulator):
+    """
+    Holds the place as it is where the map blocks a step, and pays for progress towards the destination.
+
+    :param is_open: The landmarks at which the map may be left
+    """
+
+    def __init__(
+        self, simulator: Simulator, routes: RouteMap, is_open: th.Tensor, destination: Destination | None
+    ) -> None:
+        self.simulator, self.routes, self.is_open, self.destination = simulator, routes, is_open, destination
+
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        next_state, drift = self.simulator.advance(state, action)
+        is_held = self.routes.blocks(state, next_state, self.is_open)[:, None] & self.routes.is_place
+        return th.where(is_held, state, next_state), drift
+
+    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        reward, terminated = self.simulator.outcome(state, action, next_state)
+        if self.destination is None:
+            return reward, terminated
+        lengths, leads_on = self.destination.lengths(state), self.destination.leads_on
+        before, after = (self.routes.road_ahead(end, lengths, leads_on=leads_on) for end in (state, next_state))
+        # Where no road leads to the destination, both are infinite.
+        progress = (before - after).nan_to_num(0.0, 0.0, 0.0)
+        return reward + _PROGRESS_PAY * self.destination.prize * progress, terminated
+
+
+def routed_task(task: Problem, world_model: WorldModel, steps: Transitions, rewards: np.ndarray) -> Problem | None:
+    """The task on the map of ``steps``, which it pays ``rewards``; None if they make no map."""
+    state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
+    if (routes := RouteMap.of(state, next_state)) is None:
+        return None
+    destination = _task_destination(routes, world_model, steps, rewards)
+    is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
+    return _on_map(
+        task, RoutedSimulator(world_model, routes, is_open, destination), state, world_model.codec.obs.is_goal
+    )
+
+
+def routed_exploration(
+    exploration: Problem, simulator: BonusSimulator, world_model: WorldModel, steps: Transitions, weights: np.ndarray
+) -> Problem | None:
+    """Likewise, heading for the least visited parts of the map and on beyond them."""
+    state = world_model.scaler(steps.obs)
+    if (routes := RouteMap.of(state, world_model.scaler(steps.next_obs))) is None:
+        return None
+    nearest = routes.locate(state)
+    visits = state.new_zeros(len(routes.states)).index_add_(0, nearest, th.as_tensor(weights).to(state))
+    crowding = (-routes.distances / _FRONTIER_RADIUS).exp() @ visits.clamp(max=_MAX_VISITS)
+    lengths = routes.distances[:, crowding <= crowding.quantile(_FRONTIER_SHARE)].amin(dim=1)
+    bonuses = _landmark_means(routes, nearest, simulator.bonus(state, th.as_tensor(steps.action).to(state)))
+    destination = Destination(lambda _: lengths, max(float(bonuses.max()), 0.0), leads_on=True)
+    routed = RoutedSimulator(simulator, routes, visits < _KNOWN_VISITS, destination)
+    return _on_map(exploration, routed, state, world_model.codec.obs.is_goal)
+
+
+def _on_map(problem: Problem, simulator: RoutedSimulator, state: th.Tensor, is_goal: np.ndarray) -> Problem:
+    """Starts are spread evenly over the landmarks: most real steps are spent in a few corners."""
+    nearest = simulator.routes.locate(state)
+    starts = state[th.multinomial(1 / th.bincount(nearest)[nearest], len(problem.starts), replacement=True)]
+    starts[:, is_goal] = problem.starts[:, is_goal]
+    return Problem(simulator, starts, problem.reward_scale)
+
+
+def _task_destination(
+    routes: RouteMap, world_model: WorldModel, steps: Transitions, rewards: np.ndarray
+) -> Destination | None:
+    """Where a sparse reward is paid: in a fixed place, or at a goal env's goal. None for any other reward."""
+    usual = float(np.median(rewards))
+    gains = np.nan_to_num(rewards - usual, posinf=0, neginf=0)
+    prize = float(gains.max())
+    if (rewards == usual).mean() < _SPARSE_SHARE or prize <= 0:
+        return None
+    if _is_paid_in_any_context(world_model, steps, np.flatnonzero(gains >= prize / 2), usual + prize / 2):
+        next_state = world_model.scaler(steps.next_obs)
+        means = _landmark_means(routes, routes.locate(next_state), th.as_tensor(gains.clip(min=0)).to(next_state))
+        lengths = routes.distances[:, means >= means.max() / 2].amin(dim=1)
+        return Destination(lambda _: lengths, prize)
+    codec, scaler = world_model.codec.obs, world_model.scaler
+    if not codec.has_goal:
+        return None
+    achieved, desired = codec.fields["achieved_goal"], codec.fields["desired_goal"]
+    if achieved.shape != desired.shape or not routes.is_place[achieved.columns].all():
+        return None
+    goals = th.as_tensor(scaler.restore(routes.states)[:, achieved.columns])
+
+    def lengths_to_goal(state: th.Tensor) -> th.Tensor:
+        gaps = th.cdist(th.as_tensor(scaler.restore(state)[:, desired.columns]), goals)
+        return routes.distances[gaps.min(dim=1).indices]
+
+    return Destination(lengths_to_goal, prize)
+
+
+def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: np.ndarray, least: float) -> bool:
+    """Whether the given steps would still earn ``least`` with other episodes' values in the columns that never move."""
+    is_context = (steps.obs == steps.next_obs).all(axis=0) | world_model.codec.obs.is_goal
+    if not np.ptp(steps.obs[:, is_context], axis=0).any():
+        return True
+    others = steps.obs[th.randint(steps.size, (len(rows),)).numpy()]
+    ends = tuple(np.where(is_context, others, obs[rows]) for obs in (steps.obs, steps.next_obs))
+    state, next_state = map(world_model.scaler, ends)
+    with th.no_grad():
+        rewards, _ = world_model.outcome(state, th.as_tensor(steps.action[rows]).to(state), next_state, ends)
+    return bool((rewards >= least).float().mean() > 0.75)
+
+
+def _landmark_means(routes: RouteMap, nearest: th.Tensor, values: th.Tensor) -> th.Tensor:
+    return values.new_zeros(len(routes.states)).scatter_reduce(0, nearest, values, "mean", include_self=False)
