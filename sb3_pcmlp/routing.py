@@ -29,6 +29,8 @@ _FRONTIER_SHARE = 0.2
 _FRONTIER_RADIUS = 12.0
 # Keeps one long stay from making a whole region look known.
 _MAX_VISITS = 60
+_NEAR_GOAL = 20.0
+_POW = 2
 
 
 class Destination(NamedTuple):
@@ -38,6 +40,8 @@ class Destination(NamedTuple):
     prize: float
     #: Whether the way goes on from there, off the map.
     leads_on: bool = False
+    #: Whether it is each state's ``desired_goal``.
+    is_goal: bool = False
 
 
 class RoutedSimulator(Simulator):
@@ -75,9 +79,17 @@ def routed_task(task: Problem, world_model: WorldModel, steps: Transitions, rewa
         return None
     destination = _task_destination(routes, world_model, steps, rewards)
     is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
-    return _on_map(
-        task, RoutedSimulator(world_model, routes, is_open, destination), state, world_model.codec.obs.is_goal
-    )
+    codec, scaler = world_model.codec.obs, world_model.scaler
+    problem = _on_map(task, RoutedSimulator(world_model, routes, is_open, destination), state, codec.is_goal)
+    if destination is None or not destination.is_goal:
+        return problem
+    # The env sets one goal an episode, far too few to generalise from. Any place that was reached can be one.
+    # Most places are far, and all far goals begin alike, so near ones are favoured.
+    closeness = 1 / (routes.distances + _NEAR_GOAL) ** _POW
+    goals = routes.states[th.multinomial(closeness[routes.locate(problem.starts)], 1)[:, 0]]
+    starts, reached = scaler.restore(problem.starts), scaler.restore(goals)
+    starts[:, codec.is_goal] = reached[:, codec.fields["achieved_goal"].columns]
+    return problem._replace(starts=scaler(starts))
 
 
 def routed_exploration(
@@ -131,7 +143,7 @@ def _task_destination(
         gaps = th.cdist(th.as_tensor(scaler.restore(state)[:, desired.columns]), goals)
         return routes.distances[gaps.min(dim=1).indices]
 
-    return Destination(lengths_to_goal, prize)
+    return Destination(lengths_to_goal, prize, is_goal=True)
 
 
 def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: np.ndarray, least: float) -> bool:

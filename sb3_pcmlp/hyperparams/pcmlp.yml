@@ -32,13 +32,16 @@ Ant-v5:
   <<: *hopper
   env_kwargs: {include_cfrc_ext_in_observation: false}
 
+# With six actions, the default entropy term would keep the policy too noisy to run.
 HalfCheetah-v5:
   n_timesteps: 50000
   policy: MlpPolicy
   steps_per_iteration: 1000
-  gradient_steps: 1000
+  gradient_steps: 700
   learning_rate: 0.003
   gamma: 0.97
   bonus_coef: 1
-  dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1}
-  planner_kwargs: {n_updates: 40, horizon: 12, max_drift: 100, single_policy: true}
+  recent_share: 0.3
+  dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1, n_members: 3}
+  planner_kwargs:
+    {n_updates: 50, horizon: 16, max_drift: 100, ent_coef: 0, target_kl: 0.1, gae_lambda: 0.8, single_policy: true}
