@@ -3,15 +3,23 @@
 The tables of a suite go between the lines ``<!-- results: SUITE -->`` and ``<!-- end of results -->``.
 """
 
+import json
 import re
 from pathlib import Path
 
-from sb3_pcmlp.compare.table import markdown
+from sb3_pcmlp.compare.table import markdown, measured_with, table
 
 RESULTS = Path(__file__).resolve().parent / "results"
 PAGE = RESULTS.parents[1] / "docs" / "benchmarks.md"
 _START = re.compile(r"<!-- results: (\S+) -->")
 _END = "<!-- end of results -->"
+
+
+def rows_markdown(folder: Path) -> str:
+    """Return the table of the files that ``rows.measure`` wrote in a folder, if there are any."""
+    files = [json.loads(path.read_text()) for path in sorted(folder.glob("*-seed*.json"))]
+    rows = [{column: str(value) for column, value in file["row"].items()} for file in files]
+    return f"{table(rows)}\n\n{measured_with(files)}\n" if files else ""
 
 
 def with_tables(page: str, results: Path) -> str:
@@ -26,7 +34,7 @@ def with_tables(page: str, results: Path) -> str:
         _, end, after = block.partition(_END)
         if not end:
             raise ValueError(f"The block of {suite} does not end. Add the line {_END}")
-        tables = markdown(results / suite)
+        tables = rows_markdown(results / suite) or markdown(results / suite)
         if not tables.strip():
             raise ValueError(f"{results / suite} holds no result. Run benchmarks/suites/{suite}.yml first.")
         pieces.append(f"<!-- results: {suite} -->\n\n{tables}\n{_END}{after}")

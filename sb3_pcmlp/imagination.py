@@ -1,6 +1,5 @@
 """Episodes in a simulator, in tensors: when they end, and how they restart."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
@@ -19,8 +18,6 @@ class Problem(NamedTuple):
     starts: th.Tensor
     #: The size of a typical difference between rewards.
     reward_scale: float
-    #: Builds the same problem on a map of where real steps have led, or gives None where they make no map.
-    routed: Callable[[], "Problem | None"] = lambda: None
 
 
 class ImaginedStep(NamedTuple):

@@ -1,11 +1,12 @@
 """``python -m sb3_pcmlp inspect``: the settings and the diagnostic plots of a saved run."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from sb3_pcmlp import PCMLP, arguments, checks
+from sb3_pcmlp import PCMLP, PETS, arguments, checks
 from sb3_pcmlp.dynamics import DYNAMICS
 from sb3_pcmlp.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
@@ -23,7 +24,7 @@ def inspect() -> None:
     args = parser.parse_args()
     try:
         path = _agent_file(args.path)
-        agent = PCMLP.load(path, device="cpu")
+        agent = _load(path)
         print(_describe(agent))
         buffer = args.buffer or path.with_name("replay_buffer.pkl")
         if args.buffer or buffer.exists():
@@ -46,8 +47,14 @@ def _agent_file(path: Path) -> Path:
     return files[-1]
 
 
+def _load(path: Path) -> PCMLP:
+    with contextlib.suppress(ValueError):
+        return PETS.load(path, device="cpu")
+    return PCMLP.load(path, device="cpu")
+
+
 def _describe(agent: PCMLP) -> str:
-    settings = {name: getattr(agent, name) for name in arguments.public_arguments(PCMLP) if hasattr(agent, name)}
+    settings = {name: getattr(agent, name) for name in arguments.public_arguments(type(agent)) if hasattr(agent, name)}
     for name, table in _PARTS.items():
         defaults = agent._part_defaults[checks.part_class(name, settings[name], table).__name__]
         settings[f"{name}_kwargs"] = defaults | settings[f"{name}_kwargs"]

@@ -33,6 +33,7 @@ from sb3_pcmlp.planners.base import Memory, PlannerContext
 from sb3_pcmlp.policies import Front, MlpPolicy, MultiInputPolicy
 from sb3_pcmlp.problems import exploration_problem, fitting_set, return_gap, task_problem
 from sb3_pcmlp.randomness import seeded
+from sb3_pcmlp.routing import Router
 from sb3_pcmlp.scaler import Scaler
 from sb3_pcmlp.task_functions import TaskFunction
 from sb3_pcmlp.transitions import Transitions
@@ -215,6 +216,7 @@ class PCMLP(OffPolicyAlgorithm):
             self.device,
             self.world_model,
             self._exploring,
+            Router(self.world_model, self._exploring, self.cover),
         )
         self._planner: Planner = arguments.build_part(self, "planner", PLANNERS, context)
         self.policy = self._planner.policy
@@ -363,7 +365,7 @@ class PCMLP(OffPolicyAlgorithm):
         self._bonus.coef = self.bonus_coef
         if self.bonus_coef > 0:
             exploration, metrics = exploration_problem(
-                task, self._exploring, self.cover, self.world_model, self.recent_share
+                task, self._exploring, self.cover, self._codec, self.recent_share
             )
         has_task = self._has_planned_task or not self.reward_free
         return metrics | self._planner.update(task if has_task else None, exploration)
@@ -412,7 +414,7 @@ class PCMLP(OffPolicyAlgorithm):
             world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
             problem = task_problem(world_model, cover)
             if bonus and self.bonus_coef > 0:
-                problem, _ = exploration_problem(problem, exploring, cover, world_model)
+                problem, _ = exploration_problem(problem, exploring, cover, self._codec)
             episodes = Episodes(checks.integer("n_envs", n_envs))
             episodes.begin(problem)
         return ModelEnv(episodes, self._codec, cover.scaler)

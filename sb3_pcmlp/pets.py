@@ -15,7 +15,14 @@ from sb3_pcmlp.task_functions import DynamicsFunction
 from sb3_pcmlp.world_model import WorldModel
 
 _STEPS_PER_ITERATION = 200
-_CEM_DEFAULTS = {"horizon": 25, "n_samples": 100, "n_iterations": 3, "n_particles": 2, "terminal_value": False}
+_CEM_DEFAULTS = {
+    "horizon": 25,
+    "n_samples": 100,
+    "n_iterations": 3,
+    "n_particles": 2,
+    "terminal_value": False,
+    "follow_routes": False,
+}
 
 
 class _NothingToLearn(Dynamics):

@@ -1,12 +1,10 @@
 """What an iteration works on, drawn from the data so far: the steps to fit, and the problems to plan for."""
 
-from functools import partial
-
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_pcmlp import replay, routing
+from sb3_pcmlp import replay
 from sb3_pcmlp.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.cover import Cover
@@ -58,23 +56,19 @@ def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.
     rewards = world_model.task_rewards(steps)
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
     starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
-    task = Problem(world_model, starts, reward_scale(rewards, weights))
-    return task._replace(routed=partial(routing.routed_task, task, world_model, steps, rewards))
+    return Problem(world_model, starts, reward_scale(rewards, weights))
 
 
 def exploration_problem(
-    task: Problem, simulator: BonusSimulator, cover: Cover, world_model: WorldModel, recent_share: float = 0.0
+    task: Problem, simulator: BonusSimulator, cover: Cover, codec: Codec, recent_share: float = 0.0
 ) -> tuple[Problem, dict[str, float]]:
     """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
     scale = 1.0 if simulator.reward_free else task.reward_scale
     metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.read()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
-    problem = Problem(
-        simulator, _start_states(cover, world_model.codec, frontier, _FRONTIER_SHARE, recent_share), scale
-    )
-    routed = partial(routing.routed_exploration, problem, simulator, world_model, steps, weights)
-    return problem._replace(routed=routed), {f"cover/{name}": value for name, value in metrics.items()}
+    problem = Problem(simulator, _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share), scale)
+    return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
 def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:
@@ -88,8 +82,9 @@ def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, r
         n_resets = int(_N_START_STATES * _EPISODE_START_SHARE * (1 - recent_share))
         obs[:n_resets] = episode_starts[th.randint(len(episode_starts), (n_resets,)).numpy()]
     if codec.obs.has_goal:
-        # A goal does not affect the dynamics, so any goal that the env has set may go with any state.
-        obs[:, codec.obs.is_goal] = obs[th.randperm(len(obs)).numpy()][:, codec.obs.is_goal]
+        # A goal does not affect the dynamics, so any goal that the env has set may go with any state. Half keep
+        # their own, since the env may choose goals by the state.
+        obs[::2, codec.obs.is_goal] = obs[th.randperm(len(obs)).numpy()][::2, codec.obs.is_goal]
     return cover.scaler(obs)
 
 

@@ -4,6 +4,8 @@ import math
 
 import torch as th
 
+from sb3_pcmlp import checks
+
 
 def _as_samples(features: th.Tensor, targets: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
     if features.ndim != 2 or targets.ndim != 2 or len(features) != len(targets) or len(features) == 0:
@@ -16,11 +18,6 @@ def _as_samples(features: th.Tensor, targets: th.Tensor) -> tuple[th.Tensor, th.
     return features.detach().double(), targets.detach().double()
 
 
-def _check_positive(name: str, value: float) -> None:
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be positive and finite, not {value}.")
-
-
 def ridge_regression(features: th.Tensor, targets: th.Tensor, reg: float) -> th.Tensor:
     """
     Minimise ``Σᵢ ‖W xᵢ - yᵢ‖² + reg ‖W‖²`` in closed form, in O(n d² + d³) time.
@@ -31,7 +28,7 @@ def ridge_regression(features: th.Tensor, targets: th.Tensor, reg: float) -> th.
     :return: W, shape (k, d).
     """
     features, targets = _as_samples(features, targets)
-    _check_positive("reg", reg)
+    checks.number("reg", reg, exclusive=True)
     gram = features.T @ features
     gram.diagonal().add_(reg)
     factor, failed = th.linalg.cholesky_ex(gram)
@@ -56,11 +53,11 @@ def averaged_projected_sgd(
     :return: The mean of ``W₁ = 0, …, Wₙ``, shape (k, d). As in the lemma, the last sample's update is not in it.
     """
     features, targets = _as_samples(features, targets)
-    _check_positive("norm_bound", norm_bound)
+    checks.number("norm_bound", norm_bound, exclusive=True)
     if step_size is None:
         target_bound = float(targets.norm(dim=1).max())
         step_size = norm_bound**2 / ((norm_bound + target_bound) * math.sqrt(len(features)))
-    _check_positive("step_size", step_size)
+    checks.number("step_size", step_size, exclusive=True)
 
     weights = features.new_zeros(targets.shape[1], features.shape[1])
     total = th.zeros_like(weights)

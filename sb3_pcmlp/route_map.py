@@ -9,11 +9,11 @@ _MAX_LANDMARKS = 512
 # A map in many pieces says little about where one cannot go.
 _CONNECTED_SHARE = 0.8
 # Lengths on the map are counted in the longest real steps.
-_SPACING = 6.0
+_SPACING = 5.0
 _BORDER_WIDTH = 3.0
 _MARGIN = 2.0
 # In spacings by road: the landmarks that can be headed for, and those that one step can lead to.
-_SIGHT = 2.0
+_SIGHT = 2.4
 _REACH = 6.0
 
 
@@ -37,8 +37,10 @@ class RouteMap:
         #: The length of the shortest road between any two landmarks.
         self.distances = self._shortest_roads(places)
         self._out_of_sight = th.where(self.distances > _SIGHT * self._spacing, th.inf, 0.0)
-        nearest = self.locate(state)[:, None].expand_as(places)
-        self._low, self._high = (self._landmarks.scatter_reduce(0, nearest, places, end) for end in ("amin", "amax"))
+        nearest = self.locate(state)[:, None].expand_as(state)
+        low, high = (self.states.scatter_reduce(0, nearest, state, end) for end in ("amin", "amax"))
+        margin = th.where(self.is_place, _MARGIN * longest_step, th.inf)
+        self._low, self._high = low - margin, high + margin
 
     @classmethod
     def of(cls, state: th.Tensor, next_state: th.Tensor) -> "RouteMap | None":
@@ -55,18 +57,18 @@ class RouteMap:
         """The number of the nearest landmark."""
         return self._gaps(state).min(dim=1).indices
 
-    def blocks(self, state: th.Tensor, next_state: th.Tensor, is_open: th.Tensor) -> th.Tensor:
+    def confine(self, state: th.Tensor, next_state: th.Tensor, is_open: th.Tensor) -> th.Tensor:
         """
-        Whether a step leads further off the map, or across a gap that no real step has crossed.
+        ``next_state``, less any move further off the map or across a gap that no real step has crossed.
+
+        Each column is stopped by itself, so a step slides along an edge: a dead stop leaves no slope to learn from.
 
         :param is_open: The landmarks at which the map may be left
         """
-        both = th.cat([state, next_state])
-        place, nearest = both @ self.projection, self.locate(both)
-        before, after = (place - place.clamp(self._low[nearest], self._high[nearest])).norm(dim=1).chunk(2)
-        here, there = nearest.chunk(2)
-        leaves = (after > before.clamp(min=_MARGIN)) & ~is_open[there]
-        return leaves | (self.distances[here, there] > _REACH * self._spacing)
+        here, there = self.locate(th.cat([state, next_state])).chunk(2)
+        inside = next_state.clamp(self._low[there].minimum(state), self._high[there].maximum(state))
+        jumps = self.distances[here, there] > _REACH * self._spacing
+        return th.where(jumps[:, None] & self.is_place, state, th.where(is_open[there, None], next_state, inside))
 
     def road_ahead(self, state: th.Tensor, lengths: th.Tensor, *, leads_on: bool = False) -> th.Tensor:
         """
@@ -86,12 +88,16 @@ class RouteMap:
     def _shortest_roads(self, places: th.Tensor) -> th.Tensor:
         lengths = th.cdist(self._landmarks, self._landmarks)
         gaps, nearest = th.cdist(places, self._landmarks).topk(min(2, len(lengths)), largest=False)
-        one, other = nearest[gaps[:, -1] - gaps[:, 0] <= _BORDER_WIDTH][:, [0, -1]].T
-        distances = th.full_like(lengths, th.inf)
-        distances[one, other] = distances[other, one] = lengths[one, other]
-        distances.fill_diagonal_(0.0)
-        for via in range(len(distances)):
-            th.minimum(distances, distances[:, via, None] + distances[via], out=distances)
+        on_border = gaps[:, -1] - gaps[:, 0] <= _BORDER_WIDTH
+        distances = th.full_like(lengths, th.inf).fill_diagonal_(0.0)
+        # A state that is near both landmarks cannot have a wall between them. Other borders only mend gaps in the data.
+        for rows in (on_border & (gaps[:, -1] <= self._spacing), on_border):
+            one, other = nearest[rows][:, [0, -1]].T
+            is_new = distances[one, other].isinf()
+            one, other = one[is_new], other[is_new]
+            distances[one, other] = distances[other, one] = lengths[one, other]
+            for via in th.cat([one, other]).unique().tolist():
+                th.minimum(distances, distances[:, via, None] + distances[via], out=distances)
         return distances
 
 

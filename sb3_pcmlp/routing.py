@@ -12,6 +12,7 @@ import numpy as np
 import torch as th
 
 from sb3_pcmlp.bonus import BonusSimulator
+from sb3_pcmlp.cover import Cover
 from sb3_pcmlp.imagination import Problem
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.route_map import RouteMap
@@ -29,8 +30,8 @@ _FRONTIER_SHARE = 0.2
 _FRONTIER_RADIUS = 12.0
 # Keeps one long stay from making a whole region look known.
 _MAX_VISITS = 60
+# Imagined goals are drawn mostly within about this length of road.
 _NEAR_GOAL = 20.0
-_POW = 2
 
 
 class Destination(NamedTuple):
@@ -46,7 +47,7 @@ class Destination(NamedTuple):
 
 class RoutedSimulator(Simulator):
     """
-    Holds the place as it is where the map blocks a step, and pays for progress towards the destination.
+    Confines steps to the map, and pays for progress towards the destination.
 
     :param is_open: The landmarks at which the map may be left
     """
@@ -58,8 +59,7 @@ class RoutedSimulator(Simulator):
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         next_state, drift = self.simulator.advance(state, action)
-        is_held = self.routes.blocks(state, next_state, self.is_open)[:, None] & self.routes.is_place
-        return th.where(is_held, state, next_state), drift
+        return self.routes.confine(state, next_state, self.is_open), drift
 
     def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         reward, terminated = self.simulator.outcome(state, action, next_state)
@@ -72,55 +72,52 @@ class RoutedSimulator(Simulator):
         return reward + _PROGRESS_PAY * self.destination.prize * progress, terminated
 
 
-def routed_task(task: Problem, world_model: WorldModel, steps: Transitions, rewards: np.ndarray) -> Problem | None:
-    """The task on the map of ``steps``, which it pays ``rewards``; None if they make no map."""
-    state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
-    if (routes := RouteMap.of(state, next_state)) is None:
-        return None
-    destination = _task_destination(routes, world_model, steps, rewards)
-    is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
-    codec, scaler = world_model.codec.obs, world_model.scaler
-    problem = _on_map(task, RoutedSimulator(world_model, routes, is_open, destination), state, codec.is_goal)
-    if destination is None or not destination.is_goal:
-        return problem
-    # The env sets one goal an episode, far too few to generalise from. Any place that was reached can be one.
-    # Most places are far, and all far goals begin alike, so near ones are favoured.
-    closeness = 1 / (routes.distances + _NEAR_GOAL) ** _POW
-    goals = routes.states[th.multinomial(closeness[routes.locate(problem.starts)], 1)[:, 0]]
-    starts, reached = scaler.restore(problem.starts), scaler.restore(goals)
-    starts[:, codec.is_goal] = reached[:, codec.fields["achieved_goal"].columns]
-    return problem._replace(starts=scaler(starts))
+class Router:
+    """Puts an agent's simulators on the map of its cover's steps. It keeps nothing, so there is nothing to save."""
+
+    def __init__(self, world_model: WorldModel, exploring: BonusSimulator, cover: Cover) -> None:
+        self.world_model, self.exploring, self.cover = world_model, exploring, cover
+
+    def simulator(self, *, explores: bool) -> RoutedSimulator | None:
+        """The task's, or the explorer's, as things stand; None if the steps make no map."""
+        steps, weights = self.cover.reservoir.read()
+        if not (steps.size and self.world_model.is_fitted):
+            return None
+        state = self.cover.scaler(steps.obs)
+        if (routes := RouteMap.of(state, self.cover.scaler(steps.next_obs))) is None:
+            return None
+        if not explores:
+            is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
+            return RoutedSimulator(
+                self.world_model, routes, is_open, _task_destination(routes, self.world_model, steps)
+            )
+        nearest = routes.locate(state)
+        visits = state.new_zeros(len(routes.states)).index_add_(0, nearest, th.as_tensor(weights).to(state))
+        crowding = (-routes.distances / _FRONTIER_RADIUS).exp() @ visits.clamp(max=_MAX_VISITS)
+        lengths = routes.distances[:, crowding <= crowding.quantile(_FRONTIER_SHARE)].amin(dim=1)
+        bonuses = _landmark_means(routes, nearest, self.exploring.bonus(state, th.as_tensor(steps.action).to(state)))
+        frontier = Destination(lambda _: lengths, max(float(bonuses.max()), 0.0), leads_on=True)
+        return RoutedSimulator(self.exploring, routes, visits < _KNOWN_VISITS, frontier)
+
+    def problem(self, plain: Problem, simulator: RoutedSimulator) -> Problem:
+        """``plain`` on the map. Its starts are spread evenly over it, since most real steps are in a few corners."""
+        routes, scaler, codec = simulator.routes, self.cover.scaler, self.world_model.codec.obs
+        obs = self.cover.reservoir.read()[0].obs
+        nearest = routes.locate(scaler(obs))
+        rows = th.multinomial(1 / th.bincount(nearest)[nearest], len(plain.starts), replacement=True)
+        starts = obs[rows.cpu().numpy()]
+        if simulator.destination and simulator.destination.is_goal:
+            # The env's one goal an episode is too few to generalise from, and all far goals begin alike.
+            goals = th.multinomial((routes.distances[nearest[rows]] + _NEAR_GOAL) ** -2, 1)[:, 0]
+            starts[:, codec.is_goal] = scaler.restore(routes.states[goals])[:, codec.fields["achieved_goal"].columns]
+        else:
+            starts[:, codec.is_goal] = scaler.restore(plain.starts)[:, codec.is_goal]
+        return Problem(simulator, scaler(starts), plain.reward_scale)
 
 
-def routed_exploration(
-    exploration: Problem, simulator: BonusSimulator, world_model: WorldModel, steps: Transitions, weights: np.ndarray
-) -> Problem | None:
-    """Likewise, heading for the least visited parts of the map and on beyond them."""
-    state = world_model.scaler(steps.obs)
-    if (routes := RouteMap.of(state, world_model.scaler(steps.next_obs))) is None:
-        return None
-    nearest = routes.locate(state)
-    visits = state.new_zeros(len(routes.states)).index_add_(0, nearest, th.as_tensor(weights).to(state))
-    crowding = (-routes.distances / _FRONTIER_RADIUS).exp() @ visits.clamp(max=_MAX_VISITS)
-    lengths = routes.distances[:, crowding <= crowding.quantile(_FRONTIER_SHARE)].amin(dim=1)
-    bonuses = _landmark_means(routes, nearest, simulator.bonus(state, th.as_tensor(steps.action).to(state)))
-    destination = Destination(lambda _: lengths, max(float(bonuses.max()), 0.0), leads_on=True)
-    routed = RoutedSimulator(simulator, routes, visits < _KNOWN_VISITS, destination)
-    return _on_map(exploration, routed, state, world_model.codec.obs.is_goal)
-
-
-def _on_map(problem: Problem, simulator: RoutedSimulator, state: th.Tensor, is_goal: np.ndarray) -> Problem:
-    """Starts are spread evenly over the landmarks: most real steps are spent in a few corners."""
-    nearest = simulator.routes.locate(state)
-    starts = state[th.multinomial(1 / th.bincount(nearest)[nearest], len(problem.starts), replacement=True)]
-    starts[:, is_goal] = problem.starts[:, is_goal]
-    return Problem(simulator, starts, problem.reward_scale)
-
-
-def _task_destination(
-    routes: RouteMap, world_model: WorldModel, steps: Transitions, rewards: np.ndarray
-) -> Destination | None:
+def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transitions) -> Destination | None:
     """Where a sparse reward is paid: in a fixed place, or at a goal env's goal. None for any other reward."""
+    rewards = world_model.task_rewards(steps)
     usual = float(np.median(rewards))
     gains = np.nan_to_num(rewards - usual, posinf=0, neginf=0)
     prize = float(gains.max())
@@ -151,7 +148,7 @@ def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: n
     is_context = (steps.obs == steps.next_obs).all(axis=0) | world_model.codec.obs.is_goal
     if not np.ptp(steps.obs[:, is_context], axis=0).any():
         return True
-    others = steps.obs[th.randint(steps.size, (len(rows),)).numpy()]
+    others = steps.obs[np.linspace(0, steps.size - 1, len(rows) + 2, dtype=int)[1:-1]]
     ends = tuple(np.where(is_context, others, obs[rows]) for obs in (steps.obs, steps.next_obs))
     state, next_state = map(world_model.scaler, ends)
     with th.no_grad():

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from sb3_pcmlp import PCMLP, arguments, checks
+from sb3_pcmlp import MBPO, PCMLP, arguments, checks
 from sb3_pcmlp.dynamics import DYNAMICS
 from sb3_pcmlp.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
@@ -27,6 +27,8 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     learn = PCMLP.learn
     monkeypatch.setattr(PCMLP, "learn", lambda self, n=60, *args, **kwargs: learn(self, min(n, 60), *args, **kwargs))
+    learn_mbpo = MBPO.learn
+    monkeypatch.setattr(MBPO, "learn", lambda self, n: learn_mbpo(self, min(n, 60)))
     monkeypatch.setitem(PCMLP.__init__.__kwdefaults__, "gradient_steps", 5)
     monkeypatch.setitem(PLANNERS["trpo"].__init__.__kwdefaults__, "n_updates", 1)
     monkeypatch.setitem(PLANNERS["trpo"].__init__.__kwdefaults__, "n_envs", 16)
@@ -34,7 +36,8 @@ def quick(monkeypatch, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "name", ["README.md", "docs/own-env.md", "docs/saving.md", "docs/using-the-model.md", "docs/method.md"]
+    "name",
+    ["README.md", *(f"docs/{name}.md" for name in ("own-env", "saving", "using-the-model", "method", "baselines"))],
 )
 def test_the_code_on_a_page_runs(name, quick):
     blocks = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
@@ -63,6 +66,8 @@ def test_every_parameter_is_documented_with_its_default():
     text = page("docs/parameters.md")
     for name in arguments.public_arguments(PCMLP):
         assert f"`{name}`" in text
+    for name in arguments.public_arguments(MBPO):
+        assert f"`{name}`" in page("docs/baselines.md")
     for part in (DYNAMICS | FEATURE_MAPS | PLANNERS).values():
         for name, default in checks.defaults(part).items():
             rows = re.findall(rf"^\| `{name}` \|([^|]*)\|", text, re.MULTILINE)

@@ -99,3 +99,10 @@ def test_a_robotics_env_trains_on_its_own_reward_also_once_loaded(name, tmp_path
     expected = env.unwrapped.compute_reward(next_obs["achieved_goal"], obs["desired_goal"], {})
     assert expected[0] != expected[1]
     np.testing.assert_allclose(reward, expected, rtol=1e-5)
+
+
+def test_the_eggs_reward_ignores_the_length_of_an_imagined_quaternion():
+    env = gym.make("pcmlp/HandEgg-v0").unwrapped
+    goal = env.reset(seed=0)[0]["desired_goal"]
+    achieved = goal * np.array([[1] * 3 + [0.98] * 4, [1] * 3 + [-1, 1, 1, 1]])
+    assert env.compute_reward(achieved, np.array([goal, goal]), {}).tolist() == [0, -1]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +22,11 @@ def markdown(folder: Path) -> str:
     results = load_all(folder)
     blocks = []
     for env_label, groups in by_env(results).items():
-        blocks += [f"**{env_label}**", _table([_row(group) for group in groups])]
+        blocks += [f"**{env_label}**", table([_row(group) for group in groups])]
     if reasons := failure_reasons(folder):
         blocks += ["**Failed runs**, which the figures leave out", "\n".join(f"- {reason}" for reason in reasons)]
     if results:
-        blocks += [_LEGEND, _measured_with(results)]
+        blocks += [_LEGEND, measured_with([vars(result) for result in results])]
     return "\n\n".join(blocks) + "\n"
 
 
@@ -78,17 +79,20 @@ def _number(value: np.ndarray) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _table(rows: list[dict[str, str]]) -> str:
+def table(rows: list[dict[str, str]]) -> str:
+    """Return a Markdown table with every column that any row has."""
     columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
 
-def _measured_with(results: list[Result]) -> str:
+def measured_with(results: list[dict[str, Any]]) -> str:
+    """Return a sentence on the ``hardware``, ``commit`` and ``versions`` of results."""
+
     def distinct(texts: Iterable[str]) -> str:
         return "; ".join(sorted(set(texts)))
 
-    hardware = distinct("{cpu}, {cores} cores, {system}".format(**result.hardware) for result in results)
-    versions = distinct(f"{name} {number}" for result in results for name, number in result.versions.items())
-    commits = distinct(result.commit or "unknown" for result in results)
+    hardware = distinct("{cpu}, {cores} cores, {system}".format(**result["hardware"]) for result in results)
+    versions = distinct(f"{name} {number}" for result in results for name, number in result["versions"].items())
+    commits = distinct(result["commit"] or "unknown" for result in results)
     return f"One thread a run, on {hardware}. Commit: {commits}. Versions: {versions}."

@@ -1,9 +1,11 @@
 """Checks of what the theorems assume. Comparisons are written so that NaN fails them."""
 
 import math
-from numbers import Integral, Real
+from numbers import Integral
 
 import numpy as np
+
+from sb3_pcmlp import checks
 
 TOLERANCE = 1e-6
 MAX_FEATURES = 1024
@@ -17,8 +19,7 @@ def check_counts(**counts: int) -> None:
 
 def check_between(low: float, high: float = math.inf, **values: float) -> None:
     for name, value in values.items():
-        if not isinstance(value, Real) or not low < value < high:
-            raise ValueError(f"{name} must lie strictly between {low} and {high}, not {value!r}.")
+        checks.number(name, value, low, high, exclusive=True)
 
 
 def check_features(features: np.ndarray) -> None:

@@ -45,3 +45,33 @@ HalfCheetah-v5:
   dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1, n_members: 3}
   planner_kwargs:
     {n_updates: 50, horizon: 16, max_drift: 100, ent_coef: 0, target_kl: 0.1, gae_lambda: 0.8, single_policy: true}
+
+# A small policy does not learn the way between every two places, while MPPI reads it off the route map.
+# Run it with --gym-packages gymnasium_robotics.
+PointMaze_Medium-v3:
+  n_timesteps: 30000
+  policy: MultiInputPolicy
+  n_envs: 5
+  steps_per_iteration: 1000
+  planner: mppi
+  planner_kwargs: {n_samples: 16, noise_std: 0.7, noise_correlation: 0.9, terminal_value: false}
+
+pcmlp/CornerMaze-v0:
+  n_timesteps: 20000
+  policy: MultiInputPolicy
+  reward_free: true
+
+# It runs end to end, and is not tuned.
+pcmlp/HandEgg-v0:
+  n_timesteps: 100000
+  policy: MultiInputPolicy
+  n_envs: 10
+  steps_per_iteration: 5000
+  gradient_steps: 800
+  learning_rate: 0.003
+  gamma: 0.95
+  bonus_coef: 1
+  dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1, n_members: 2}
+  policy_kwargs: {log_std_init: -1}
+  planner_kwargs:
+    {n_updates: 30, horizon: 8, max_drift: 100, ent_coef: 0, target_kl: 0.2, gae_lambda: 0.8, single_policy: true}

@@ -10,6 +10,7 @@ from torch import nn
 from sb3_pcmlp.imagination import Problem
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.policies import Front
+from sb3_pcmlp.routing import Router
 
 #: What a policy carries from one step to the next, as in the ``state`` of ``predict``.
 Memory = tuple[np.ndarray, ...] | None
@@ -25,6 +26,8 @@ class PlannerContext(NamedTuple):
     #: The simulators of the problems to come. They stay the same objects as the agent learns.
     task_simulator: Simulator
     exploration_simulator: Simulator
+    #: Puts them on a route map.
+    router: Router | None = None
 
 
 class Planner(nn.Module):

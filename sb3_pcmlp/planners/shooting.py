@@ -17,6 +17,7 @@ from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.fast_trpo import state_values
 from sb3_pcmlp.planners.trpo import TrpoPlanner
 from sb3_pcmlp.randomness import seeded
+from sb3_pcmlp.routing import RoutedSimulator
 
 # Larger temporaries would cost page faults.
 _SCORED_ROWS = 8192
@@ -147,8 +148,22 @@ class ShootingPolicy(BasePolicy):
         self.front, self.shooter, self.critic = context.front, shooter, critic
         # In a tuple, the simulators stay out of the state dict: the agent saves them itself.
         self.simulators = context.task_simulator, context.exploration_simulator
+        self._router = context.router
+        self._routed: dict[bool, RoutedSimulator | None] = {}
+        self.register_load_state_dict_post_hook(ShootingPolicy.forget_routes)
         self.register_buffer("acts_on_bonus", th.zeros(()))
         self.optimizer = th.optim.SGD([th.zeros(1)]) if critic is None else critic.optimizer
+
+    def forget_routes(self, *_: Any) -> None:
+        """Have the map made anew when it is next needed."""
+        self._routed.clear()
+
+    def guidance(self, explores: bool, critic: Any) -> tuple[Simulator, Any]:
+        """What to plan in, and the critic, unless pay for progress on a route map takes its place."""
+        if explores not in self._routed:
+            self._routed[explores] = self._router.simulator(explores=explores) if self._router else None
+        routed = self._routed[explores]
+        return routed or self.simulators[explores], None if routed and routed.destination else critic
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
         raise NotImplementedError("A shooting policy has no network to call. Use `predict`.")
@@ -161,9 +176,9 @@ class ShootingPolicy(BasePolicy):
         deterministic: bool = False,
     ) -> tuple[np.ndarray, Memory]:
         states, batched = self.front.observe(observation)
-        simulator = self.simulators[bool(self.acts_on_bonus)]
+        simulator, critic = self.guidance(bool(self.acts_on_bonus), self.critic)
         with seeded(states.device, 0 if deterministic else int(th.randint(2**31, ()))):
-            actions, state = self.shooter.act(simulator, self.critic, states, state, episode_start, deterministic)
+            actions, state = self.shooter.act(simulator, critic, states, state, episode_start, deterministic)
         return self.front.env_action(actions.cpu().numpy() if batched else actions[0].cpu().numpy(), batched), state
 
     def save(self, path: str) -> None:
@@ -187,6 +202,7 @@ class ShootingPlanner(Planner):
         is the TRPO planner's. The paper has none.
     :param critic_kwargs: Options of that TRPO planner
     :param single_policy: Let ``predict`` act on reward plus bonus, as in the paper
+    :param follow_routes: In an env that is slow to cross, plan on a map of where real steps have led
     """
 
     has_bonus: th.Tensor
@@ -206,12 +222,13 @@ class ShootingPlanner(Planner):
         terminal_value: bool = True,
         critic_kwargs: dict[str, Any] | None = None,
         single_policy: bool = False,
+        follow_routes: bool = True,
     ) -> None:
         super().__init__()
         self.single_policy = checks.flag("single_policy", single_policy)
         self.guide: TrpoPlanner | None = None
         if checks.flag("terminal_value", terminal_value):
-            # The critic has to value the rewards that plans are scored by, with no pay for progress.
+            # The critic is used only where there is no pay for progress.
             options = (critic_kwargs or {}) | {"single_policy": single_policy, "fast": True, "follow_routes": False}
             self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context)
         elif context.policy_kwargs or critic_kwargs:
@@ -227,19 +244,23 @@ class ShootingPlanner(Planner):
             noise_correlation=noise_correlation,
             gamma=context.gamma,
         )
+        if not checks.flag("follow_routes", follow_routes):
+            context = context._replace(router=None)
         self.policy = ShootingPolicy(context, shooter, self.guide and self.guide.policy)
         self.register_buffer("has_bonus", th.zeros(()))
         self.to(context.device)
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
+        self.policy.forget_routes()
         self.has_bonus.fill_(exploration is not None)
         self.policy.acts_on_bonus.fill_(exploration is not None and (task is None or self.single_policy))
         return self.guide.update(task, exploration) if self.guide else {}
 
     def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
+        self.policy.forget_routes()
         self.policy.acts_on_bonus.zero_()
         return self.guide.plan_task(task, n_updates, is_new=is_new) if self.guide else {}
 
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
-        simulator, critic = self.policy.simulators[bool(self.has_bonus)], self.guide and self.guide.explorer
+        simulator, critic = self.policy.guidance(bool(self.has_bonus), self.guide and self.guide.explorer)
         return self.policy.shooter.act(simulator, critic, state, memory, episode_start, deterministic=False)

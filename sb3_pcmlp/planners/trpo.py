@@ -20,7 +20,6 @@ from sb3_pcmlp.planners.fast_trpo import FastTRPO
 from sb3_pcmlp.planners.policy_options import policy_options
 from sb3_pcmlp.planners.sharpening import sharpen
 from sb3_pcmlp.policies import env_facing
-from sb3_pcmlp.routing import RoutedSimulator
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
 _ITERATIONS_IN_A_PLAN = 10
@@ -92,7 +91,7 @@ class TrpoPlanner(Planner):
         n_dimensions = context.front.codec.action.size if context.front.codec.action.is_continuous else 1
         self.target_kl = checks.number("target_kl", target_kl, exclusive=True) / n_dimensions
         self.single_policy = checks.flag("single_policy", single_policy)
-        self.follow_routes = checks.flag("follow_routes", follow_routes)
+        self._router = context.router if checks.flag("follow_routes", follow_routes) else None
         self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task"])
         self.task_share = checks.number("task_share", task_share, high=1)
         self._task_steps = self.task_share * context.steps_per_iteration
@@ -200,15 +199,13 @@ class TrpoPlanner(Planner):
             policy.log_std.data.clamp_(math.log(std), max(math.log(std), policy.log_std_init, 0.0))
 
     def _improve(self, name: str, learner: TRPO, problem: Problem, n_updates: int) -> dict[str, float]:
-        routed = problem.routed() if self.follow_routes and n_updates else None
-        # The critic's scale is 0 until a policy's first update.
-        if (
-            routed
-            and isinstance(routed.simulator, RoutedSimulator)
-            and learner.policy.get_buffer("value_scale")[1] == 0
-        ):
-            sharpen(learner.policy, routed.simulator.routes)
-        self.episodes.begin(routed or problem)
+        routed = self._router.simulator(explores=name == "explore") if self._router and n_updates else None
+        if self._router and routed:
+            problem = self._router.problem(problem, routed)
+            # The critic's scale is 0 until a policy's first update.
+            if learner.policy.get_buffer("value_scale")[1] == 0:
+                sharpen(learner.policy, routed.routes)
+        self.episodes.begin(problem)
         _, callback = learner._setup_learn(1)
         n_skipped = 0
         for update in range(n_updates):

@@ -25,7 +25,15 @@ class HandEgg(MujocoHandEggEnv):
     Gymnasium-Robotics' own ``target_rotation="fixed"`` fails, since it calls a method that MuJoCo no longer has.
     """
 
+    def _goal_distance(self, goal_a: np.ndarray, goal_b: np.ndarray) -> Any:
+        # An imagined quaternion is not of unit length, and an error of 0.1% would count as the whole tolerated angle.
+        return super()._goal_distance(_with_unit_rotation(goal_a), _with_unit_rotation(goal_b))
+
     def _sample_goal(self) -> np.ndarray:
-        goal = super()._sample_goal()
-        rotation = self._get_achieved_goal()[3:]
-        return np.concatenate([goal[:3], rotation / np.linalg.norm(rotation)])
+        return _with_unit_rotation(np.concatenate([super()._sample_goal()[:3], self._get_achieved_goal()[3:]]))
+
+
+def _with_unit_rotation(goal: np.ndarray) -> np.ndarray:
+    rotation = goal[..., 3:]
+    length = np.linalg.norm(rotation, axis=-1, keepdims=True).clip(min=1e-12)
+    return np.concatenate([goal[..., :3], rotation / length], axis=-1)

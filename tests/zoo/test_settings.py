@@ -134,6 +134,8 @@ def test_dict_observations_need_no_settings(manager):
 
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_packaged_entry_builds_an_agent(algo):
+    import gymnasium_robotics  # noqa: F401
+
     register()
     entries = read_yaml(packaged_file(algo))
     assert entries["default"].keys() >= {"policy", "n_timesteps"}
