@@ -32,19 +32,19 @@ Ant-v5:
   <<: *hopper
   env_kwargs: {include_cfrc_ext_in_observation: false}
 
-# With six actions, the default entropy term would keep the policy too noisy to run.
+# With six actions, the default entropy term keeps the policy too noisy to run. A lower gamma or a larger bonus lets the
+# cheetah flip onto its back, where it wastes the rest of the episode.
 HalfCheetah-v5:
   n_timesteps: 50000
   policy: MlpPolicy
   steps_per_iteration: 1000
-  gradient_steps: 700
+  gradient_steps: 500
   learning_rate: 0.003
-  gamma: 0.97
-  bonus_coef: 1
+  bonus_coef: 0.1
   recent_share: 0.3
-  dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1, n_members: 3}
+  dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1, n_members: 2}
   planner_kwargs:
-    {n_updates: 50, horizon: 16, max_drift: 100, ent_coef: 0, target_kl: 0.1, gae_lambda: 0.8, single_policy: true}
+    {n_updates: 32, horizon: 48, max_drift: 100, ent_coef: 0, target_kl: 0.07, gae_lambda: 0.9, single_policy: true}
 
 # A small policy does not learn the way between every two places, while MPPI reads it off the route map.
 # Run it with --gym-packages gymnasium_robotics.
