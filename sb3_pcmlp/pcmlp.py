@@ -244,7 +244,7 @@ class PCMLP(OffPolicyAlgorithm):
         total_timesteps: int = 10_000,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
-        tb_log_name: str | None = None,
+        tb_log_name: str = "PCMLP",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
@@ -264,7 +264,7 @@ class PCMLP(OffPolicyAlgorithm):
             )
         self._collector = collection.Collector.of(self, self._codec, self._collector)
         total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name or self.format_name, progress_bar
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         LearningLoop(self, callback, log_interval).run(total_timesteps)
         return self

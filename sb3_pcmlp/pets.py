@@ -1,10 +1,10 @@
 """PETS (Chua et al., 2018), as a baseline."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_pcmlp import checks, task_functions
 from sb3_pcmlp.interfaces import Dynamics, FitData
@@ -68,6 +68,17 @@ class PETS(PCMLP):
         if options.get("train_freq") is None:
             defaults["steps_per_iteration"] = _STEPS_PER_ITERATION
         super().__init__(policy, env, **defaults | options)
+
+    def learn(
+        self,
+        total_timesteps: int = 10_000,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1,
+        tb_log_name: str = "PETS",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
     def _setup_model(self) -> None:
         if self.bonus_coef != 0 or self.reward_free:

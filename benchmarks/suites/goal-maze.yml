@@ -1,5 +1,5 @@
 # A sparse maze with random starts and goals. An episode counts as a success if it ends at its goal.
-steps: 30000
+steps: 15000
 seeds: 3
 eval_every: 15000
 eval_episodes: 30

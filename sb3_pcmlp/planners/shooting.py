@@ -154,6 +154,10 @@ class ShootingPolicy(BasePolicy):
         self.register_buffer("acts_on_bonus", th.zeros(()))
         self.optimizer = th.optim.SGD([th.zeros(1)]) if critic is None else critic.optimizer
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Policies that were saved before route maps existed have neither.
+        super().__setstate__({"_router": None, "_routed": {}} | state)
+
     def forget_routes(self, *_: Any) -> None:
         """Have the map made anew when it is next needed."""
         self._routed.clear()

@@ -87,6 +87,19 @@ def test_inspect_and_a_preset_by_name(trained, command, tmp_path):
     assert (agent.planner, agent.buffer_size) == ("mppi", 10_000) and agent.reward_fn.endswith("continuous_reward")
 
 
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("mbpo", ["learning_starts:20", "gradient_steps:1", "model_gradient_steps:2", "rollouts_per_step:1"]),
+        ("pets", ["gradient_steps:2", "planner_kwargs:dict(horizon=2, n_samples=4, n_iterations=1)"]),
+    ],
+)
+def test_a_baseline_trains_on_its_packaged_entry_and_is_enjoyed(algo, settings, command):
+    run = ["--algo", algo, "--env", "Pendulum-v1"]
+    assert f"hyperparams/{algo}.yml" in command("train", *run, "-n", 30, "-params", *settings)
+    assert "Episode Length 200" in command("enjoy", *run, "--no-render", "-n", 200)
+
+
 def test_optimize(command, tmp_path):
     search = ["-optimize", "--n-trials", 2, "--no-optim-plots", "--storage", "study.log", "--study-name", "tiny"]
     command("train", "--algo", "pcmlp", "--env", "CartPole-v1", "-n", 60, "--eval-episodes", 1, *search, *TINY)
