@@ -66,7 +66,7 @@ def test_lemmas_7_and_16_sgd_error_falls_with_m_and_stays_under_the_bound():
         (th.ones(3, 2), th.ones(4, 1), 1.0, "shape"),
         (th.ones(0, 2), th.ones(0, 1), 1.0, "n >= 1"),
         (th.ones(3, 2), th.full((3, 1), th.nan), 1.0, "NaN"),
-        (th.ones(3, 2), th.ones(3, 1), 0.0, "positive"),
+        (th.ones(3, 2), th.ones(3, 1), 0.0, "finite number in"),
     ],
 )
 def test_bad_input_is_refused(fit, features, targets, scale, message):
