@@ -31,6 +31,18 @@ class StackedMlp(nn.Module):
         return th.baddbmm(bias, hidden, weight.mT)
 
 
+def deal(rows: th.Tensor, n_members: int) -> tuple[th.Tensor, th.Tensor]:
+    """The rows shuffled into equal hands, ``(members, B, width)``, a few twice to fill them; and their order."""
+    order = th.randperm(len(rows) + -len(rows) % n_members, device=rows.device)
+    return rows.index_select(0, order % len(rows)).view(n_members, -1, rows.shape[1]), order
+
+
+def gather(hands: th.Tensor, order: th.Tensor, n_rows: int) -> th.Tensor:
+    """Undo :func:`deal` on what was computed from its hands."""
+    flat = hands.flatten(0, 1)
+    return th.empty_like(flat).index_copy_(0, order, flat)[:n_rows]
+
+
 def draw_batches(probability: th.Tensor, n_batches: int, shape: tuple[int, ...]) -> Iterator[th.Tensor]:
     """Batches of row numbers, drawn with replacement."""
     cumulative = probability.double().cumsum(0)

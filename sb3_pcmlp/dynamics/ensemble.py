@@ -6,7 +6,7 @@ import torch as th
 
 from sb3_pcmlp import checks
 from sb3_pcmlp.interfaces import Dynamics, FitData
-from sb3_pcmlp.nets import StackedMlp, draw_batches, minimize
+from sb3_pcmlp.nets import StackedMlp, deal, draw_batches, gather, minimize
 
 
 class Ensemble(Dynamics):
@@ -44,11 +44,10 @@ class Ensemble(Dynamics):
         if self.n_members == 1:
             return self.net(inputs)[0], th.zeros_like(state)
         # The rows are dealt out among the members, and a second opinion on each is enough to measure the doubt.
-        order = th.randperm(len(state) + -len(state) % self.n_members, device=state.device)
-        dealt = inputs.index_select(0, order % len(state)).view(self.n_members, -1, inputs.shape[1])
+        dealt, order = deal(inputs, self.n_members)
         own, second = self.net(th.cat([dealt, dealt.roll(1, dims=0)], dim=1)).chunk(2, dim=1)
-        both = th.cat([own, (own - second.roll(-1, dims=0)) / 2], dim=-1).flatten(0, 1)
-        change, doubt = th.empty_like(both).index_copy_(0, order, both)[: len(state)].chunk(2, dim=1)
+        both = th.cat([own, (own - second.roll(-1, dims=0)) / 2], dim=-1)
+        change, doubt = gather(both, order, len(state)).chunk(2, dim=1)
         return change, doubt
 
     def loss(self, data: FitData, rows: th.Tensor) -> th.Tensor:

@@ -7,7 +7,7 @@ from torch.nn.functional import softplus
 
 from sb3_pcmlp import checks
 from sb3_pcmlp.interfaces import Dynamics, FitData
-from sb3_pcmlp.nets import StackedMlp, draw_batches, minimize
+from sb3_pcmlp.nets import StackedMlp, deal, draw_batches, gather, minimize
 
 # Soft bounds on the log variance of a normalised change.
 _LOG_VARIANCE_BOUNDS = -12.0, 1.0
@@ -60,11 +60,9 @@ class GaussianEnsemble(Dynamics):
         return self.gaussians(th.cat([state, action], dim=-1), self.elites)[0].mean(dim=0)
 
     def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        inputs = th.cat([state, action], dim=-1)
-        order = th.randperm(len(state) + -len(state) % self.n_elites, device=state.device)
-        dealt = inputs.index_select(0, order % len(state)).view(self.n_elites, -1, inputs.shape[1])
-        both = th.cat(self.gaussians(dealt, self.elites), dim=-1).flatten(0, 1)
-        mean, log_variance = th.empty_like(both).index_copy_(0, order, both)[: len(state)].chunk(2, dim=1)
+        dealt, order = deal(th.cat([state, action], dim=-1), self.n_elites)
+        both = th.cat(self.gaussians(dealt, self.elites), dim=-1)
+        mean, log_variance = gather(both, order, len(state)).chunk(2, dim=1)
         std = (log_variance / 2).exp()
         return th.addcmul(mean, std, th.randn_like(std)), std
 
