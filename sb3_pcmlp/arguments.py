@@ -65,6 +65,19 @@ def refuse_all_but(algorithm: type, names: Iterable[str], parent: type) -> None:
         raise ValueError(f"{algorithm.__name__} takes no argument {unknown}. The valid ones are {valid}.")
 
 
+def require_env(env: Any, is_new_agent: bool) -> None:
+    """Only ``load`` may construct an agent without an env."""
+    if env is None and is_new_agent:
+        raise ValueError("`env` is None. Pass an env, or use `load` for a saved agent.")
+
+
+def steps_to_learn(agent: Any, total_timesteps: Any) -> int:
+    """Check a call of ``learn``, and return its ``total_timesteps`` as an int."""
+    if agent.env is None:
+        raise ValueError("The agent has no env to learn from. Pass one to `load`, or call `set_env`.")
+    return checks.integer("total_timesteps", total_timesteps, low=0)
+
+
 def build_part(agent: Any, name: str, table: Mapping[str, type], *args: Any) -> Any:
     """Construct the part that the agent's arguments ``name`` and ``name_kwargs`` describe."""
     part_class = checks.part_class(name, getattr(agent, name), table)

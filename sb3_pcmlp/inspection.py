@@ -1,12 +1,11 @@
 """``python -m sb3_pcmlp inspect``: the settings and the diagnostic plots of a saved run."""
 
 import argparse
-import contextlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from sb3_pcmlp import PCMLP, PETS, arguments, checks
+from sb3_pcmlp import PCMLP, PETS, arguments, checks, persistence
 from sb3_pcmlp.dynamics import DYNAMICS
 from sb3_pcmlp.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
@@ -48,9 +47,11 @@ def _agent_file(path: Path) -> Path:
 
 
 def _load(path: Path) -> PCMLP:
-    with contextlib.suppress(ValueError):
-        return PETS.load(path, device="cpu")
-    return PCMLP.load(path, device="cpu")
+    saved_by = persistence.read_attributes(path).get("format_name")
+    for algorithm in (PCMLP, PETS):
+        if saved_by == algorithm.format_name:
+            return algorithm.load(path, device="cpu")
+    raise ValueError(f"{path} was not saved by PCMLP or PETS, so it has no cover to plot. Use `enjoy` or `plot` on it.")
 
 
 def _describe(agent: PCMLP) -> str:

@@ -17,14 +17,14 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.sac.policies import SACPolicy
 
-from sb3_pcmlp import arguments, branches, checks, collection, logged_data, persistence, replay, task_functions
+from sb3_pcmlp import arguments, branches, checks, collection, logged_data, persistence, replay
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.dynamics import DYNAMICS, GaussianEnsemble
 from sb3_pcmlp.interfaces import Dynamics
 from sb3_pcmlp.persistence import Location
 from sb3_pcmlp.scaler import Scaler
 from sb3_pcmlp.task_functions import TaskFunction
-from sb3_pcmlp.world_model import WorldModel
+from sb3_pcmlp.world_model import MAX_FITS_AT_ONCE, WorldModel
 
 FORMAT_VERSION = 1
 _ENSEMBLE_DEFAULTS = {"n_members": 7, "n_elites": 5, "net_arch": (200, 200, 200, 200)}
@@ -78,8 +78,7 @@ class MBPO(SAC):
         **options: Any,
     ) -> None:
         arguments.refuse_all_but(type(self), options, SAC)
-        if env is None and _init_setup_model:
-            raise ValueError("`env` is None. Pass an env, or use `load` for a saved agent.")
+        arguments.require_env(env, _init_setup_model)
         options |= {"gradient_steps": gradient_steps, "learning_starts": learning_starts}
         super().__init__(policy, env, _init_setup_model=False, **options)  # type: ignore[arg-type]
         self.real_ratio, self.rollout_length = real_ratio, rollout_length
@@ -141,9 +140,7 @@ class MBPO(SAC):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        if self.env is None:
-            raise ValueError("The agent has no env to learn from. Pass one to `load`, or call `set_env`.")
-        total_timesteps = checks.integer("total_timesteps", total_timesteps, low=0)
+        total_timesteps = arguments.steps_to_learn(self, total_timesteps)
         if self._n_steps_seen and not replay.count(self.replay_buffer):
             warnings.warn(
                 "The replay buffer is empty, so training waits for `learning_starts` new steps. To go on at once, "
@@ -206,13 +203,12 @@ class MBPO(SAC):
 
     def _renew_rollouts(self) -> None:
         world = self.world_model
-        world.reward_fn = task_functions.resolve("reward_fn", self.reward_fn)
-        world.termination_fn = task_functions.resolve("termination_fn", self.termination_fn)
+        world.set_task(self.reward_fn, self.termination_fn)
         steps = replay.sample(self.replay_buffer, self._codec, _MAX_FITTED_STEPS)
         metrics: dict[str, float] = {}
         if not world.is_fitted or (self.model_gradient_steps and self.model_learning_rate):
             # A first fit has all the warm-up to learn from.
-            n_fits = 1 if world.is_fitted else min(math.ceil(steps.size / self.model_train_freq), 10)
+            n_fits = 1 if world.is_fitted else min(math.ceil(steps.size / self.model_train_freq), MAX_FITS_AT_ONCE)
             world.scaler.follow(np.concatenate([steps.obs, steps.next_obs]), np.ones(2 * steps.size))
             settings = n_fits * self.model_gradient_steps, self.model_batch_size, self.model_learning_rate
             metrics = world.fit(steps, np.ones(steps.size), *settings)

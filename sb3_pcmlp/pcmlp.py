@@ -16,7 +16,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
-from sb3_pcmlp import arguments, checks, collection, logged_data, persistence, replay, task_functions, transitions
+from sb3_pcmlp import arguments, checks, collection, logged_data, persistence, replay, transitions
 from sb3_pcmlp.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.cover import Cover
@@ -37,11 +37,9 @@ from sb3_pcmlp.routing import Router
 from sb3_pcmlp.scaler import Scaler
 from sb3_pcmlp.task_functions import TaskFunction
 from sb3_pcmlp.transitions import Transitions
-from sb3_pcmlp.world_model import WorldModel
+from sb3_pcmlp.world_model import MAX_FITS_AT_ONCE, WorldModel
 
 FORMAT_VERSION = 2
-# A fit on much new data at once, such as a log, gets the gradient steps of at most this many iterations.
-_MAX_ITERATIONS_IN_A_FIT = 10
 
 
 class _Purpose(IntEnum):
@@ -129,8 +127,7 @@ class PCMLP(OffPolicyAlgorithm):
         arguments.refuse_unknown(type(self), unknown)
         if steps_per_iteration is not None and train_freq is not None:
             raise ValueError("`train_freq` is `steps_per_iteration` for each env. Give only one of them.")
-        if env is None and _init_setup_model:
-            raise ValueError("`env` is None. Pass an env, or use `load` for a saved agent.")
+        arguments.require_env(env, _init_setup_model)
         super().__init__(
             policy,
             env,  # type: ignore[arg-type]
@@ -253,9 +250,7 @@ class PCMLP(OffPolicyAlgorithm):
 
         :param log_interval: Counts iterations, not episodes
         """
-        if self.env is None:
-            raise ValueError("The agent has no env to learn from. Pass one to `load`, or call `set_env`.")
-        total_timesteps = checks.integer("total_timesteps", total_timesteps, low=0)
+        total_timesteps = arguments.steps_to_learn(self, total_timesteps)
         if self._n_steps_seen and not replay.count(self.replay_buffer):
             warnings.warn(
                 "The replay buffer is empty, so learning goes on from the sample of past steps that is saved with the "
@@ -346,7 +341,7 @@ class PCMLP(OffPolicyAlgorithm):
     def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
         if gradient_steps < 0:
             gradient_steps = min(self._n_steps_unfitted, self.steps_per_iteration)
-        gradient_steps *= min(max(self._n_steps_unfitted // self.steps_per_iteration, 1), _MAX_ITERATIONS_IN_A_FIT)
+        gradient_steps *= min(max(self._n_steps_unfitted // self.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
         learning_rate = self.lr_schedule(self._current_progress_remaining)
         metrics = {"learning_rate": learning_rate}
         # A model that cannot adapt must keep the scaling that it was fitted under.
@@ -371,12 +366,11 @@ class PCMLP(OffPolicyAlgorithm):
         return metrics | self._planner.update(task if has_task else None, exploration)
 
     def _bind_task(self) -> None:
-        reward_fn = task_functions.resolve("reward_fn", self.reward_fn)
+        reward_fn = self.reward_fn
         if reward_fn is None and self._uses_goal_reward:
             live = self.env and GoalReward.of_env(self.env, self._codec)
             reward_fn = self._goal_reward = live or self._goal_reward or GoalReward.of_pickle(self._pickled_goal_reward)
-        self.world_model.reward_fn = reward_fn
-        self.world_model.termination_fn = task_functions.resolve("termination_fn", self.termination_fn)
+        self.world_model.set_task(reward_fn, self.termination_fn)
 
     # What users ask of a trained agent.
 

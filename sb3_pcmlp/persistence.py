@@ -68,21 +68,26 @@ def _opened(path: Location) -> Iterator[Any]:
             file.close()
 
 
-def read_checked(path: Location, algorithm: str, newest_version: int) -> dict[str, Any]:
-    """
-    The zip's attributes as JSON, with nothing unpickled. Refuses a damaged file, or one that is not ours to read.
-
-    :param algorithm: What the saved ``format_name`` must be
-    :param newest_version: The highest ``format_version`` that this release can read
-    """
+def read_attributes(path: Location) -> dict[str, Any]:
+    """The zip's attributes as JSON, with nothing unpickled. Refuses a damaged file."""
     with _opened(path) as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 if damaged := archive.testzip():
                     raise zipfile.BadZipFile(f"bad checksum in {damaged}")
-                data = dict(json.loads(archive.read("data")))
+                return dict(json.loads(archive.read("data")))
         except _SIGNS_OF_DAMAGE as error:
             raise ValueError(f"{path} is damaged or not a saved agent ({error}). Load another copy of it.") from error
+
+
+def read_checked(path: Location, algorithm: str, newest_version: int) -> dict[str, Any]:
+    """
+    :func:`read_attributes`, which also refuses a file that is not ours to read.
+
+    :param algorithm: What the saved ``format_name`` must be
+    :param newest_version: The highest ``format_version`` that this release can read
+    """
+    data = read_attributes(path)
     version = data.get("format_version")
     if not isinstance(version, int) or data.get("format_name") != algorithm:
         raise ValueError(f"{path} was not saved by {algorithm}. Load it with the class that saved it.")

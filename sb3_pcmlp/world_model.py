@@ -14,10 +14,12 @@ from sb3_pcmlp.transitions import Transitions
 
 # An imagined state has diverged once it leaves the range seen by this many times that range.
 _STATE_ROOM = 1.0
+#: A fit on much new data at once, such as a log or a warm-up, gets the gradient steps of at most this many fits.
+MAX_FITS_AT_ONCE = 10
 
 
 class WorldModel(nn.Module, Simulator):
-    """The task, as learned. ``reward_fn`` and ``termination_fn``, where set, replace its heads."""
+    """The task, as learned. Functions that :meth:`set_task` was given replace its heads."""
 
     change_scale: th.Tensor
     #: Lowest and highest state: those that the env can reach, and those that the model is trusted with.
@@ -40,6 +42,11 @@ class WorldModel(nn.Module, Simulator):
         self.register_buffer("is_fitted", th.zeros(()))
         # The goal is hidden from the dynamics, which would only overfit to it.
         self.register_buffer("is_physical", th.as_tensor(~codec.obs.is_goal).float(), persistent=False)
+
+    def set_task(self, reward_fn: TaskFunction | str | None, termination_fn: TaskFunction | str | None) -> None:
+        """Use these functions in place of the heads; None leaves a head in use."""
+        self.reward_fn = task_functions.resolve("reward_fn", reward_fn)
+        self.termination_fn = task_functions.resolve("termination_fn", termination_fn)
 
     def fit(
         self, steps: Transitions, probability: np.ndarray, gradient_steps: int, batch_size: int, learning_rate: float

@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -52,4 +53,14 @@ def test_inspect_prints_the_settings_and_writes_the_plots(with_buffer, tmp_path,
 def test_inspect_names_a_folder_with_no_agent(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["sb3-pcmlp", "inspect", str(tmp_path)])
     with pytest.raises(SystemExit, match="holds no saved agent"):
+        main()
+
+
+def test_inspect_chooses_the_class_that_saved_the_agent(tmp_path, monkeypatch, capsys):
+    fixtures, picture = Path(__file__).parent / "fixtures", str(tmp_path / "plots.png")
+    monkeypatch.setattr(sys, "argv", ["sb3-pcmlp", "inspect", str(fixtures / "format-2/pets.zip"), "-o", picture])
+    main()
+    assert "dynamics_fn: " in capsys.readouterr().out
+    sys.argv = ["sb3-pcmlp", "inspect", str(fixtures / "mbpo-format-1/mbpo.zip"), "-o", picture]
+    with pytest.raises(SystemExit, match="no cover to plot"):
         main()

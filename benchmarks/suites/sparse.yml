@@ -1,4 +1,5 @@
-# Sparse and deceptive tasks, with and without the bonus. The thresholds are those that the envs register.
+# Sparse and deceptive tasks. Nobody has tuned settings for them, so every algorithm has its defaults.
+# The thresholds are those that the envs register.
 steps: 8000
 seeds: 5
 eval_every: 500
@@ -7,8 +8,15 @@ stop_when_solved: true
 envs: [pcmlp/SparseSwingUp-v0, pcmlp/DecoyField-v0, pcmlp/PressureVessel-v0]
 
 algos:
-  pcmlp:
+  pcmlp: {seeds: 10}
   pcmlp-no-bonus:
     algo: pcmlp
-    seeds: 3
     hyperparams: {bonus_coef: 0}
+  # These policies change only every 2,048 steps.
+  ppo: &on_policy {steps: 30000, eval_every: 2048}
+  ppo-bonus:
+    <<: *on_policy
+    algo: ppo
+    hyperparams: {vec_env_wrapper: sb3_pcmlp.VecCoverBonus}
+  trpo: *on_policy
+  sac: {steps: 15000}

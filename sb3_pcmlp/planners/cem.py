@@ -7,7 +7,8 @@ import torch as th
 
 from sb3_pcmlp import checks
 from sb3_pcmlp.planners.base import PlannerContext
-from sb3_pcmlp.planners.shooting import Samples, ShootingPlanner, UpdateRule
+from sb3_pcmlp.planners.shooter import Samples, UpdateRule
+from sb3_pcmlp.planners.shooting import ShootingPlanner
 
 _MIN_STD = 0.01
 

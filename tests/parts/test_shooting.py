@@ -11,7 +11,7 @@ from sb3_pcmlp.codec import Codec
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.cem import CemRule
 from sb3_pcmlp.planners.mppi import MppiRule
-from sb3_pcmlp.planners.shooting import Shooter
+from sb3_pcmlp.planners.shooter import Shooter
 from tests.envs import VARIANTS, Slider, tiny
 
 LINE = spaces.Box(-1, 1, (1,))

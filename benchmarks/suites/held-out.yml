@@ -1,0 +1,23 @@
+# Two sparse tasks that had no part in choosing the defaults. Never tune on them.
+steps: 8000
+seeds: 5
+eval_every: 500
+stop_when_solved: true
+
+envs: [pcmlp/RiverCrossing-v0, pcmlp/DoubleWell-v0]
+
+algos:
+  pcmlp: {seeds: 10}
+  pcmlp-no-bonus:
+    algo: pcmlp
+    seeds: 3
+    hyperparams: {bonus_coef: 0}
+  # These policies change only every 2,048 steps.
+  ppo: &on_policy {steps: 30000, eval_every: 2048}
+  ppo-bonus:
+    <<: *on_policy
+    algo: ppo
+    hyperparams: {vec_env_wrapper: sb3_pcmlp.VecCoverBonus}
+  trpo: *on_policy
+  sac: {steps: 10000, seeds: 3, envs: [pcmlp/RiverCrossing-v0]}
+  dqn: {steps: 30000, eval_every: 1000, envs: [pcmlp/DoubleWell-v0]}
