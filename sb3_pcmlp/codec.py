@@ -12,8 +12,6 @@ MAX_OBSERVATION_SIZE = 4096
 MAX_ACTION_SIZE = 1024
 GOAL_KEYS = ("achieved_goal", "desired_goal")
 
-Observation = np.ndarray | dict[str, np.ndarray]
-
 
 def _categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
     """The sizes and first values of a categorical space's variables."""

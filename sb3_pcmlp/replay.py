@@ -108,9 +108,8 @@ def _gather(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[RawSteps, np.ndarra
     rows = (ages + (buffer.pos if buffer.full else 0)) % buffer.buffer_size
     envs = np.arange(buffer.n_envs).repeat(len(rows))
     adjacent = np.append(np.diff(ages) == 1, False)[: len(ages)]
-    return _arrays(buffer).map(lambda array: array[np.tile(rows, buffer.n_envs), envs]), np.tile(
-        adjacent, buffer.n_envs
-    )
+    steps = _arrays(buffer).map(lambda array: array[np.tile(rows, buffer.n_envs), envs])
+    return steps, np.tile(adjacent, buffer.n_envs)
 
 
 def read(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:

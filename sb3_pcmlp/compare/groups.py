@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
-from sb3_pcmlp.compare.curve import Evaluation
+import numpy as np
+
+from sb3_pcmlp.compare.curve import Evaluation, solved_at
 from sb3_pcmlp.compare.results import Result
 
 
@@ -23,3 +25,13 @@ def by_env(results: list[Result]) -> dict[str, list[list[Result]]]:
 def within_budget(result: Result) -> list[Evaluation]:
     """Return a run's evaluations, less the one after the budget that only confirms a pass."""
     return [evaluation for evaluation in result.curve if evaluation.step <= result.run.steps]
+
+
+def spent_to_solve(group: list[Result], cost: str) -> tuple[list[float], np.ndarray]:
+    """Return what each run had spent when it was solved, or else at its budget; and which runs are unsolved.
+
+    :param cost: A field of ``Evaluation``, such as ``"step"``.
+    """
+    firsts = [solved_at(result.run, result.curve) for result in group]
+    spent = [getattr(first or within_budget(result)[-1], cost) for first, result in zip(firsts, group, strict=True)]
+    return spent, np.array([first is None for first in firsts])

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_pcmlp.compare.curve import passes, solved_at
-from sb3_pcmlp.compare.groups import by_env, within_budget
+from sb3_pcmlp.compare.curve import passes
+from sb3_pcmlp.compare.groups import by_env, spent_to_solve, within_budget
 from sb3_pcmlp.compare.results import Result, failure_reasons, load_all
 from sb3_pcmlp.compare.statistics import estimate
 
@@ -18,19 +18,24 @@ _LEGEND = (
 
 
 def markdown(folder: Path) -> str:
-    """Return a table for each env in ``folder``, then its failed runs, and what the results were measured with."""
+    """Return the tables of ``folder``, with their legend and what the results were measured with."""
     results = load_all(folder)
+    notes = [_LEGEND, measured_with([vars(result) for result in results])] if results else []
+    return "\n\n".join([env_tables(folder), *notes]) + "\n"
+
+
+def env_tables(folder: Path) -> str:
+    """Return a table for each env in ``folder``, and then its failed runs."""
     blocks = []
-    for env_label, groups in by_env(results).items():
-        blocks += [f"**{env_label}**", table([_row(group) for group in groups])]
+    for env_label, groups in by_env(load_all(folder)).items():
+        blocks += [f"**{env_label}**", table([group_row(group) for group in groups])]
     if reasons := failure_reasons(folder):
         blocks += ["**Failed runs**, which the figures leave out", "\n".join(f"- {reason}" for reason in reasons)]
-    if results:
-        blocks += [_LEGEND, measured_with([vars(result) for result in results])]
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join(blocks)
 
 
-def _row(group: list[Result]) -> dict[str, str]:
+def group_row(group: list[Result]) -> dict[str, str]:
+    """Return the cells of one group of seeds, by column."""
     run = group[0].run
     curves = [within_budget(result) for result in group]
     finals = [curve[-1] for curve in curves]
@@ -41,23 +46,26 @@ def _row(group: list[Result]) -> dict[str, str]:
         "Seeds": str(len(group)),
     }
     if run.threshold is not None:
-        solved = [solved_at(run, result.curve) for result in group]
-        spent = [first or final for first, final in zip(solved, finals, strict=True)]
-        unsolved = np.array([first is None for first in solved])
+        steps, unsolved = spent_to_solve(group, "step")
         ever = sum(any(passes(run, evaluation) for evaluation in curve) for curve in curves)
         row |= {
             "Threshold": f"{run.threshold:g}",
             "Solved": f"{np.sum(~unsolved)}/{len(group)}",
             "Passed once, at the end": f"{ever}, {sum(passes(run, final) for final in finals)}",
-            "Steps to solve": _cost([evaluation.step for evaluation in spent], unsolved),
-            "CPU s to solve": _cost([evaluation.cpu_seconds for evaluation in spent], unsolved),
+            "Steps to solve": _cost(steps, unsolved),
+            "CPU s to solve": _cost(*spent_to_solve(group, "cpu_seconds")),
         }
-    row["Final return"] = _interval([_number(x) for x in estimate([final.mean_return for final in finals])], len(group))
+    row["Final return"] = iqm_text([final.mean_return for final in finals])
     if any(evaluation.success_rate is not None for curve in curves for evaluation in curve):
         row["Final success"] = f"{np.mean([final.success_rate or 0 for final in finals]):.0%}"
     row["CPU s"] = _number(estimate([final.cpu_seconds for final in finals]).iqm)
     row["Peak MiB"] = f"{max(result.peak_memory_mib for result in group):,}"
     return row
+
+
+def iqm_text(values: list[float]) -> str:
+    """Return the IQM of one value for each seed, with its interval."""
+    return _interval([_number(figure) for figure in estimate(values)], len(values))
 
 
 def _cost(spent: list[float], unsolved: np.ndarray) -> str:

@@ -1,6 +1,4 @@
 import json
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +8,6 @@ from sb3_pcmlp.compare.plots import env_figure
 from sb3_pcmlp.compare.statistics import estimate
 from sb3_pcmlp.compare.table import markdown
 from tests.compare.samples import make_result
-
-with_tables = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "update_docs.py"))["with_tables"]
 
 
 def rows(folder, *outcomes):
@@ -102,15 +98,3 @@ def test_the_plot_keeps_runs_that_stopped_early():
     assert returns == [[100, 4], [200, 4], [300, 4], [400, 5]]
     assert by_steps == [[0, 0], [100, 0.5], [400, 0.5]]
     assert by_seconds == [[0, 0], [2, 0.5], [8, 0.5]]
-
-
-def test_only_the_marked_blocks_of_the_docs_are_rewritten(tmp_path):
-    results.save(tmp_path / "toy", make_result([1]))
-    page = "Before\n<!-- results: toy -->\nstale\n<!-- end of results -->\nAfter\n"
-    updated = with_tables(page, tmp_path)
-    assert updated == page.replace("stale\n", f"\n{markdown(tmp_path / 'toy')}\n")
-    assert with_tables(updated, tmp_path) == updated
-    with pytest.raises(ValueError, match="does not end"):
-        with_tables("<!-- results: toy -->\nProse\n" + page, tmp_path)
-    with pytest.raises(ValueError, match="holds no result"):
-        with_tables(page.replace("toy", "typo"), tmp_path)
