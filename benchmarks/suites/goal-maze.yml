@@ -8,4 +8,10 @@ gym_packages: [gymnasium_robotics]
 
 envs: [PointMaze_Medium-v3]
 
-algos: [pcmlp]
+algos:
+  pcmlp:
+  # RL Zoo has no settings for this env, so these are SB3's defaults. Hindsight goals are SAC's usual aid in a goal env.
+  ppo:
+  sac-her:
+    algo: sac
+    hyperparams: {learning_starts: 1000, replay_buffer_class: HerReplayBuffer}

@@ -1,4 +1,4 @@
-# MuJoCo with the packaged settings. Reward and termination are learned.
+# MuJoCo with the packaged settings, and RL Zoo's for PPO and SAC. Reward and termination are learned.
 steps: 50000
 seeds: 3
 eval_every: 5000
@@ -12,4 +12,15 @@ envs:
   Walker2d-v5: {seeds: 1}
   Ant-v5: {seeds: 1, eval_episodes: 5}
 
-algos: [pcmlp]
+algos:
+  pcmlp:
+  ppo:
+    envs: [HalfCheetah-v5, Hopper-v5]
+  sac:
+    # RL Zoo's 10,000 random steps suit longer runs.
+    hyperparams: {learning_starts: 1000}
+    envs: [HalfCheetah-v5, Hopper-v5]
+  mbpo:
+    envs:
+      InvertedPendulum-v5: {steps: 10000, seeds: 3}
+      HalfCheetah-v5: {steps: 15000, seeds: 1}

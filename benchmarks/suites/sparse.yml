@@ -19,4 +19,9 @@ algos:
     algo: ppo
     hyperparams: {vec_env_wrapper: sb3_pcmlp.VecCoverBonus}
   trpo: *on_policy
-  sac: {steps: 15000}
+  # At least five times the steps that PCMLP needs.
+  sac:
+    envs:
+      pcmlp/SparseSwingUp-v0: {steps: 15000}
+      pcmlp/DecoyField-v0: {steps: 20000}
+      pcmlp/PressureVessel-v0: {steps: 10000}

@@ -10,7 +10,7 @@ algos:
   pcmlp:
   mbpo:
   # An episode that PETS fails costs as much to evaluate as 1,000 steps of training.
-  pets: &pets {eval_every: 5000, eval_episodes: 2}
+  pets: &pets {eval_every: 5000, eval_episodes: 1}
   pets-true-dynamics:
     <<: *pets
     algo: pets
