@@ -20,7 +20,6 @@ algos:
   pcmlp-no-bonus:
     algo: pcmlp
     hyperparams: {bonus_coef: 0}
-    seeds: 3
     envs:
       MountainCarContinuous-v0: {seeds: 10}
       MountainCarContinuous-200: {seeds: 10}
@@ -40,7 +39,6 @@ algos:
   ppo-bonus:
     <<: *ppo
     algo: ppo
-    seeds: 3
     hyperparams: {vec_env_wrapper: sb3_pcmlp.VecCoverBonus}
   trpo:
     steps: 50000
@@ -54,7 +52,6 @@ algos:
     steps: 30000
     envs: [MountainCarContinuous-v0, Pendulum-v1]
   dqn:
-    seeds: 3
     steps: 50000
     eval_every: 1000
     envs: [MountainCar-v0, Acrobot-v1, CartPole-v1]

@@ -17,7 +17,6 @@ algos:
   ppo:
     envs: [HalfCheetah-v5, Hopper-v5]
   sac:
-    seeds: 2
     # RL Zoo's 10,000 random steps suit longer runs.
     hyperparams: {learning_starts: 1000}
     envs: [HalfCheetah-v5, Hopper-v5]
