@@ -1,6 +1,6 @@
 # Two sparse tasks that had no part in choosing the defaults. Never tune on them.
 steps: 8000
-seeds: 3
+seeds: 5
 eval_every: 500
 stop_when_solved: true
 
@@ -18,5 +18,5 @@ algos:
     algo: ppo
     hyperparams: {vec_env_wrapper: sb3_pcmlp.VecCoverBonus}
   trpo: *on_policy
-  sac: {steps: 10000, seeds: 1, envs: [pcmlp/RiverCrossing-v0]}
+  sac: {steps: 10000, envs: [pcmlp/RiverCrossing-v0]}
   dqn: {steps: 30000, eval_every: 1000, envs: [pcmlp/DoubleWell-v0]}

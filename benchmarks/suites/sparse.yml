@@ -1,7 +1,7 @@
 # Sparse and deceptive tasks. Nobody has tuned settings for them, so every algorithm has its defaults.
 # The thresholds are those that the envs register.
 steps: 8000
-seeds: 3
+seeds: 5
 eval_every: 500
 stop_when_solved: true
 
@@ -21,7 +21,6 @@ algos:
   trpo: *on_policy
   # At least five times the steps that PCMLP needs.
   sac:
-    seeds: 2
     envs:
       pcmlp/SparseSwingUp-v0: {steps: 15000}
       pcmlp/DecoyField-v0: {steps: 20000}
