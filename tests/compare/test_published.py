@@ -1,0 +1,68 @@
+"""The scripts that turn the committed results into the docs' tables."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+from sb3_pcmlp.compare import results
+from sb3_pcmlp.compare.suite import expand
+from sb3_pcmlp.compare.sweep import unfinished
+from sb3_pcmlp.compare.table import env_tables
+from sb3_pcmlp.zoo.yaml_file import read_yaml
+from tests.compare.samples import make_result
+
+ROOT = Path(__file__).parents[2]
+BENCHMARKS = ROOT / "benchmarks"
+
+
+@pytest.fixture
+def with_tables(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    return importlib.import_module("update_docs").with_tables
+
+
+def block(name, content="stale\n"):
+    return f"Before\n<!-- results: {name} -->\n{content}<!-- end of results -->\nAfter\n"
+
+
+def test_only_the_marked_blocks_of_the_docs_are_rewritten(with_tables, tmp_path):
+    results.save(tmp_path / "toy", make_result([1]))
+    updated = with_tables(block("toy"), tmp_path)
+    assert updated == block("toy", f"\n{env_tables(tmp_path / 'toy')}\n\n")
+    assert with_tables(updated, tmp_path) == updated
+    with pytest.raises(ValueError, match="does not end"):
+        with_tables("<!-- results: toy -->\nProse\n" + block("toy"), tmp_path)
+    with pytest.raises(ValueError, match="holds no result"):
+        with_tables(block("typo"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ours", "sac", "cells"),
+    [
+        ([9, 9], [0, 9, 9], "100 (1/1) | SAC 200 (1/1) | 2.0 | 2 | 4"),
+        # SAC might have been solved just after its shorter budget, so it stays ahead of PPO.
+        ([9, 9], [0, 0], "100 (1/1) | SAC ≥200 (0/1) | ≥2.0 | 2 | ≥4"),
+        ([9, 9], [0, 0, 0, 0], "100 (1/1) | PPO 300 (1/1) | 3.0 | 2 | 6"),
+        ([0, 0, 0, 0], [9, 9], "≥400 (0/1) | SAC 100 (1/1) | ≤0.2 | ≥8 | 2"),
+        ([0, 0], [0, 0], "≥200 (0/1) | SAC ≥200 (0/1) | unknown | ≥4 | ≥4"),
+    ],
+)
+def test_the_headline_takes_the_strongest_baseline(ours, sac, cells, with_tables, tmp_path):
+    for label, returns in {"pcmlp": ours, "sac": sac, "ppo": [0, 0, 9, 9]}.items():
+        results.save(tmp_path / "classic", make_result(returns, label=label))
+    assert f"| Toy | {cells} |\n" in with_tables(block("headline"), tmp_path)
+
+
+def test_the_readme_shows_the_committed_results(with_tables):
+    page = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert "<!-- results: headline -->" in page
+    assert with_tables(page, BENCHMARKS / "results") == page
+
+
+@pytest.mark.parametrize("suite", sorted((BENCHMARKS / "suites").glob("*.yml")), ids=lambda path: path.stem)
+def test_a_suite_has_exactly_its_runs_committed(suite):
+    """No seed is left out, and none stems from other settings."""
+    runs, folder = expand(read_yaml(suite), {}), BENCHMARKS / "results" / suite.stem
+    assert [str(run) for run in unfinished(runs, folder)] == []
+    assert len(results.load_all(folder)) == len(runs)
