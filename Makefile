@@ -4,13 +4,16 @@ BIN := $(VENV)/bin
 # The release of PyTorch that the published results were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test test-fast lint
 
 demo: $(VENV)/installed-plot
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -n 2
+
+test-fast: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -n 2 -m "not slow"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

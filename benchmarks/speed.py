@@ -19,8 +19,8 @@ from sb3_contrib import TRPO
 from stable_baselines3.common.logger import Logger
 
 from sb3_pcmlp import PCMLP
+from sb3_pcmlp.imagination.starts import exploration_problem, task_problem
 from sb3_pcmlp.presets import load_preset
-from sb3_pcmlp.problems import exploration_problem, task_problem
 
 ENV_ID = "MountainCarContinuous-v0"
 RESULTS = Path(__file__).parent / "results" / "speed.json"
@@ -52,9 +52,10 @@ def planner() -> dict[str, float]:
     """One update on 4,096 imagined steps with the bonus, each contender in the planner's own model env."""
     agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
     task = task_problem(agent.world_model, agent.cover)
-    agent._planner.episodes.begin(exploration_problem(task, agent._exploring, agent.cover, agent._codec)[0])
-    fast = agent._planner.explore_learner
-    fast.target_kl = agent._planner.target_kl
+    learner = agent._planner.explore_learner
+    learner.episodes.begin(exploration_problem(task, agent._exploring, agent.cover, agent._codec)[0])
+    fast = learner.trpo
+    fast.target_kl = learner.target_kl
     names = ("batch_size", "n_critic_updates", "cg_max_steps", "target_kl", "learning_rate", "policy_kwargs")
     stock = {"policy": "MlpPolicy", "env": fast.env, "n_steps": fast.n_steps, "device": "cpu"}
     equal = TRPO(**stock, **{name: getattr(fast, name) for name in names})

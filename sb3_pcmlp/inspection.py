@@ -2,16 +2,14 @@
 
 import argparse
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 
-from sb3_pcmlp import PCMLP, PETS, arguments, checks, persistence
-from sb3_pcmlp.dynamics import DYNAMICS
-from sb3_pcmlp.features import FEATURE_MAPS
-from sb3_pcmlp.planners import PLANNERS
+from sb3_pcmlp import MBPO, PCMLP, PETS
+from sb3_pcmlp.agent import files
+from sb3_pcmlp.data import replay
 from sb3_pcmlp.plotting import plot_diagnostics
 
-_PARTS: dict[str, Mapping[str, type]] = {"dynamics": DYNAMICS, "feature_map": FEATURE_MAPS, "planner": PLANNERS}
+_ALGORITHMS: dict[str, type[PCMLP | MBPO]] = {cls.format_name: cls for cls in (PCMLP, PETS, MBPO)}
 
 
 def inspect() -> None:
@@ -28,8 +26,10 @@ def inspect() -> None:
         buffer = args.buffer or path.with_name("replay_buffer.pkl")
         if args.buffer or buffer.exists():
             agent.load_replay_buffer(buffer)
-        else:
-            print("Only the coverage is plotted. For the rest, train with --save-replay-buffer or give --buffer.")
+        if not replay.count(agent.replay_buffer):
+            print("The model's errors are not plotted. For them, train with --save-replay-buffer or give --buffer.")
+            if isinstance(agent, MBPO):
+                return
         output = args.output or path.with_name("diagnostics.png")
         plot_diagnostics(agent, args.dims or (0, min(1, agent.world_model.codec.obs.size - 1))).savefig(output)
     except (ValueError, OSError) as error:
@@ -40,26 +40,19 @@ def inspect() -> None:
 def _agent_file(path: Path) -> Path:
     if not path.is_dir():
         return path
-    files = sorted(path.glob("*.zip"), key=lambda file: (file.name != "best_model.zip", file.stat().st_mtime))
-    if not files:
+    zips = sorted(path.glob("*.zip"), key=lambda file: (file.name != "best_model.zip", file.stat().st_mtime))
+    if not zips:
         raise ValueError(f"{path} holds no saved agent. Give the run's own folder, such as logs/pcmlp/Pendulum-v1_1.")
-    return files[-1]
+    return zips[-1]
 
 
-def _load(path: Path) -> PCMLP:
-    saved_by = persistence.read_attributes(path).get("format_name")
-    for algorithm in (PCMLP, PETS):
-        if saved_by == algorithm.format_name:
-            return algorithm.load(path, device="cpu")
-    raise ValueError(f"{path} was not saved by PCMLP or PETS, so it has no cover to plot. Use `enjoy` or `plot` on it.")
+def _load(path: Path) -> PCMLP | MBPO:
+    saved_by = files.read_attributes(path).get("format_name")
+    if saved_by not in _ALGORITHMS:
+        raise ValueError(f"{path} was not saved by {' or '.join(_ALGORITHMS)}. Use `enjoy` or `plot` on it.")
+    return _ALGORITHMS[saved_by].load(path, device="cpu")
 
 
-def _describe(agent: PCMLP) -> str:
-    settings = {name: getattr(agent, name) for name in arguments.public_arguments(type(agent)) if hasattr(agent, name)}
-    for name, table in _PARTS.items():
-        defaults = agent._part_defaults[checks.part_class(name, settings[name], table).__name__]
-        settings[f"{name}_kwargs"] = defaults | settings[f"{name}_kwargs"]
-    facts = {
-        name: getattr(agent, name) for name in ("format_version", "observation_space", "action_space", "num_timesteps")
-    }
-    return "\n".join(f"{name}: {value}" for name, value in (facts | settings).items())
+def _describe(agent: PCMLP | MBPO) -> str:
+    facts = "format_name", "format_version", "observation_space", "action_space", "num_timesteps"
+    return "\n".join([*(f"{name}: {getattr(agent, name)}" for name in facts), str(agent.settings)])

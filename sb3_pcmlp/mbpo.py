@@ -3,8 +3,10 @@
 import math
 import warnings
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -12,27 +14,78 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq
+from stable_baselines3.common.type_aliases import (
+    GymEnv,
+    MaybeCallback,
+    RolloutReturn,
+    Schedule,
+    TrainFreq,
+    TrainFrequencyUnit,
+)
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.sac.policies import SACPolicy
 
-from sb3_pcmlp import arguments, branches, checks, collection, logged_data, persistence, replay
-from sb3_pcmlp.codec import Codec
-from sb3_pcmlp.dynamics import DYNAMICS, GaussianEnsemble
+from sb3_pcmlp.agent import arguments
+from sb3_pcmlp.agent.files import Location
+from sb3_pcmlp.agent.settings import PartDefaults, Settings, Setup, frequency, rate, setting
+from sb3_pcmlp.agent.stepping import SteppingAlgorithm
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.data import collector, logged, replay
+from sb3_pcmlp.imagination import branches
 from sb3_pcmlp.interfaces import Dynamics
-from sb3_pcmlp.persistence import Location
-from sb3_pcmlp.scaler import Scaler
-from sb3_pcmlp.task_functions import TaskFunction
-from sb3_pcmlp.world_model import MAX_FITS_AT_ONCE, WorldModel
+from sb3_pcmlp.world_model.functions import TaskFunction
+from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 
-FORMAT_VERSION = 1
-_ENSEMBLE_DEFAULTS = {"n_members": 7, "n_elites": 5, "net_arch": (200, 200, 200, 200)}
+FORMAT_VERSION = 2
+# These bound the time of a fit, and the memory of the rollouts that are kept.
 _MAX_FITTED_STEPS = 200_000
 _MAX_IMAGINED_VALUES = 2**31
 
 
-class MBPO(SAC):
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MbpoSettings(Settings):
+    """``docs/baselines.md`` explains each."""
+
+    learning_rate: float | Schedule = setting(3e-4, rate)
+    gradient_steps: int = setting(20, partial(checks.integer, low=-1), live=True)
+    learning_starts: int = setting(500, partial(checks.integer, low=0), live=True)
+    train_freq: TrainFreq = setting(TrainFreq(1, TrainFrequencyUnit.STEP), frequency, live=True)
+    dynamics: str | type = setting("gaussian")
+    tau: float = setting(0.005, live=True)
+    ent_coef: str | float = setting("auto")
+    target_entropy: str | float = setting("auto", live=True)
+    target_update_interval: int = setting(1, live=True)
+    real_ratio: float = setting(0.05, partial(checks.number, high=1), live=True)
+    rollout_length: int | Sequence[Sequence[int]] = setting(1, live=True)
+    rollouts_per_step: int = setting(400, checks.integer, live=True)
+    rollout_lifetime: int = setting(1000, checks.integer)
+    model_train_freq: int = setting(250, checks.integer, live=True)
+    model_gradient_steps: int = setting(300, partial(checks.integer, low=0), live=True)
+    model_batch_size: int = setting(256, checks.integer, live=True)
+    model_learning_rate: float = setting(1e-3, checks.number, live=True)
+
+    part_departures: ClassVar[PartDefaults] = {
+        "GaussianEnsemble": {"n_members": 7, "n_elites": 5, "net_arch": (200, 200, 200, 200)}
+    }
+
+    @classmethod
+    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
+        super()._reconcile(values, setup, part_defaults)
+        # As SAC settles them.
+        values["replay_buffer_class"] = values["replay_buffer_class"] or replay.plain_class(setup.codec)
+        if values["target_entropy"] == "auto":
+            values["target_entropy"] = -setup.codec.action.size
+        values["target_entropy"] = float(values["target_entropy"])
+        longest = max(length for _, length in branches.checked_schedule(values["rollout_length"]))
+        n_kept = values["rollouts_per_step"] * max(values["rollout_lifetime"], values["model_train_freq"]) * longest
+        name = "rollouts_per_step * rollout_lifetime * rollout_length * observation size"
+        checks.integer(name, n_kept * setup.codec.obs.size, high=_MAX_IMAGINED_VALUES)
+
+
+class MBPO(SteppingAlgorithm[MbpoSettings], SAC):
     """
     SAC, trained mostly on short rollouts that branch off real states in a learned model. See ``docs/baselines.md``.
 
@@ -50,53 +103,48 @@ class MBPO(SAC):
     :param reward_fn: As in PCMLP; learned if None
     :param termination_fn: Likewise
 
-    The other arguments are SAC's.
+    The other arguments are SAC's. One left at None takes its default, and :attr:`settings` shows what is in force.
     """
 
-    replay_buffer: ReplayBuffer
+    format_name, format_version = "MBPO", FORMAT_VERSION
+    settings_class = MbpoSettings
 
     def __init__(
         self,
         policy: str | type[SACPolicy],
         env: GymEnv | str | None,
         *,
-        gradient_steps: int = 20,
-        learning_starts: int = 500,
-        real_ratio: float = 0.05,
-        rollout_length: int | Sequence[Sequence[int]] = 1,
-        rollouts_per_step: int = 400,
-        rollout_lifetime: int = 1000,
-        model_train_freq: int = 250,
-        model_gradient_steps: int = 300,
-        model_batch_size: int = 256,
-        model_learning_rate: float = 1e-3,
-        dynamics: str | type[Dynamics] = "gaussian",
+        gradient_steps: int | None = None,
+        learning_starts: int | None = None,
+        real_ratio: float | None = None,
+        rollout_length: int | Sequence[Sequence[int]] | None = None,
+        rollouts_per_step: int | None = None,
+        rollout_lifetime: int | None = None,
+        model_train_freq: int | None = None,
+        model_gradient_steps: int | None = None,
+        model_batch_size: int | None = None,
+        model_learning_rate: float | None = None,
+        dynamics: str | type[Dynamics] | None = None,
         dynamics_kwargs: dict[str, Any] | None = None,
         reward_fn: TaskFunction | str | None = None,
         termination_fn: TaskFunction | str | None = None,
         _init_setup_model: bool = True,
         **options: Any,
     ) -> None:
-        arguments.refuse_all_but(type(self), options, SAC)
+        given = dict(locals()) | options
+        self._refuse_unknown(options)
         arguments.require_env(env, _init_setup_model)
-        options |= {"gradient_steps": gradient_steps, "learning_starts": learning_starts}
-        super().__init__(policy, env, _init_setup_model=False, **options)  # type: ignore[arg-type]
-        self.real_ratio, self.rollout_length = real_ratio, rollout_length
-        self.rollouts_per_step, self.rollout_lifetime = rollouts_per_step, rollout_lifetime
-        self.model_train_freq, self.model_gradient_steps = model_train_freq, model_gradient_steps
-        self.model_batch_size, self.model_learning_rate = model_batch_size, model_learning_rate
-        self.dynamics, self.dynamics_kwargs = dynamics, dynamics_kwargs or {}
-        self.reward_fn, self.termination_fn = reward_fn, termination_fn
-        self.format_name, self.format_version = "MBPO", FORMAT_VERSION
+        # SAC would add to the user's own `policy_kwargs`.
+        super().__init__(policy, env, _init_setup_model=False, **options | {"policy_kwargs": None})  # type: ignore[arg-type]
+        self._store_arguments(given)
         # Unlike `num_timesteps`, this count is never reset.
         self._n_steps_seen = 0
-        self._part_defaults = {GaussianEnsemble.__name__: checks.defaults(GaussianEnsemble) | _ENSEMBLE_DEFAULTS}
         if _init_setup_model:
             self._setup_model()
 
     @staticmethod
-    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
-        wrapped = collection.wrap_env(env, verbose, monitor_wrapper)
+    def _wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        wrapped = collector.wrap_env(env, verbose, monitor_wrapper)
         codec = Codec(wrapped.observation_space, wrapped.action_space)
         if not codec.action.is_continuous:
             raise ValueError(
@@ -107,29 +155,18 @@ class MBPO(SAC):
         return wrapped
 
     def _setup_model(self) -> None:
-        self._codec = codec = Codec(self.observation_space, self.action_space)
-        self._settle_arguments()
-        super()._setup_model()
-        dynamics = arguments.build_part(self, "dynamics", DYNAMICS, codec.obs.size, codec.action.size)
-        self.world_model = WorldModel(codec, Scaler(codec.obs.size), dynamics).to(self.device)
-        self._imagined: deque[ReplayBuffer] = deque(maxlen=-(-self.rollout_lifetime // self.model_train_freq))
-        self._collector: collection.Collector | None = None
-        self._next_fit = 0
-
-    def _settle_arguments(self) -> None:
-        arguments.settle_off_policy(self, self._codec)
         if self.use_sde or self.n_steps != 1 or self.optimize_memory_usage:
             raise ValueError("MBPO does not support `use_sde`, `n_steps` or `optimize_memory_usage`. Remove them.")
-        replay.check_settings(self._codec, self.buffer_size, self.replay_buffer_class, self.replay_buffer_kwargs)
-        self.real_ratio = checks.number("real_ratio", self.real_ratio, high=1)
-        self.model_learning_rate = checks.number("model_learning_rate", self.model_learning_rate)
-        self.model_gradient_steps = checks.integer("model_gradient_steps", self.model_gradient_steps, low=0)
-        for name in ("rollouts_per_step", "rollout_lifetime", "model_train_freq", "model_batch_size"):
-            setattr(self, name, checks.integer(name, getattr(self, name)))
-        longest = max(length for _, length in branches.checked_schedule(self.rollout_length))
-        n_kept = self.rollouts_per_step * max(self.rollout_lifetime, self.model_train_freq) * longest
-        name = "rollouts_per_step * rollout_lifetime * rollout_length * observation size"
-        checks.integer(name, n_kept * self._codec.obs.size, high=_MAX_IMAGINED_VALUES)
+        settings, codec = self._resolve_settings(), self._codec
+        super()._setup_model()
+        dynamics = settings.build("dynamics", codec.obs.size, codec.action.size)
+        self.world_model = WorldModel(codec, Encoder(codec), dynamics).to(self.device)
+        self._imagined: deque[ReplayBuffer] = deque(maxlen=-(-settings.rollout_lifetime // settings.model_train_freq))
+        self._next_fit = 0
+
+    @classmethod
+    def _refuse_unknown(cls, names: Mapping[str, Any]) -> None:
+        arguments.refuse_all_but(cls, names, SAC)
 
     def learn(
         self,
@@ -140,15 +177,17 @@ class MBPO(SAC):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        total_timesteps = arguments.steps_to_learn(self, total_timesteps)
+        total_timesteps = self._checked_timesteps(total_timesteps)
         if self._n_steps_seen and not replay.count(self.replay_buffer):
             warnings.warn(
                 "The replay buffer is empty, so training waits for `learning_starts` new steps. To go on at once, "
                 "call `load_replay_buffer` first.",
                 stacklevel=2,
             )
-        self._collector = collection.Collector.of(self, self._codec, self._collector)
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        with self._collecting():
+            return super().learn(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
 
     def collect_rollouts(
         self,
@@ -166,10 +205,7 @@ class MBPO(SAC):
         callback.on_rollout_start()
         n_steps = n_episodes = 0
         while should_collect_more_steps(train_freq, n_steps, n_episodes):
-            obs = self._collector.observation()
-            is_random = self._n_steps_seen < learning_starts
-            actions = self._codec.action.random(self.n_envs) if is_random else self._act(obs).cpu()
-            _, variables = self._collector.step(obs, collection.executed(self._codec, actions, action_noise))
+            variables = self._step_env(learning_starts, action_noise).variables
             n_ended = int(variables["dones"].sum())
             n_steps, n_episodes = n_steps + 1, n_episodes + n_ended
             self._n_steps_seen += self.n_envs
@@ -181,6 +217,9 @@ class MBPO(SAC):
         callback.on_rollout_end()
         return RolloutReturn(n_steps * self.n_envs, n_episodes, continue_training=True)
 
+    def _choose_actions(self, obs: Any, learning_starts: int) -> th.Tensor:
+        return self._codec.action.random(self.n_envs) if self._n_steps_seen < learning_starts else self._act(obs)
+
     @th.no_grad()
     def _act(self, raw_obs: Any) -> th.Tensor:
         self.policy.set_training_mode(False)
@@ -189,31 +228,31 @@ class MBPO(SAC):
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
         """Renew the model and its rollouts if that is due, and run SAC's own ``train`` on mixed batches."""
-        real = self.replay_buffer
+        real, settings = self.replay_buffer, self.settings
         if replay.count(real) <= self.learning_starts and not real.full:
             return
         if self._n_steps_seen >= self._next_fit:
             self._renew_rollouts()
-            self._next_fit = self._n_steps_seen + self.model_train_freq
-        self.replay_buffer = branches.MixedBatches(real, self.real_ratio, self._imagined)  # type: ignore[assignment]
+            self._next_fit = self._n_steps_seen + settings.model_train_freq
+        self.replay_buffer = branches.MixedBatches(real, settings.real_ratio, self._imagined)  # type: ignore[assignment]
         try:
             super().train(gradient_steps, batch_size)
         finally:
             self.replay_buffer = real
 
     def _renew_rollouts(self) -> None:
-        world = self.world_model
-        world.set_task(self.reward_fn, self.termination_fn)
+        world, settings = self.world_model, self.settings
+        self._bind_task()
         steps = replay.sample(self.replay_buffer, self._codec, _MAX_FITTED_STEPS)
         metrics: dict[str, float] = {}
-        if not world.is_fitted or (self.model_gradient_steps and self.model_learning_rate):
+        if not world.is_fitted or (settings.model_gradient_steps and settings.model_learning_rate):
             # A first fit has all the warm-up to learn from.
-            n_fits = 1 if world.is_fitted else min(math.ceil(steps.size / self.model_train_freq), MAX_FITS_AT_ONCE)
+            n_fits = 1 if world.is_fitted else min(math.ceil(steps.size / settings.model_train_freq), MAX_FITS_AT_ONCE)
             world.scaler.follow(np.concatenate([steps.obs, steps.next_obs]), np.ones(2 * steps.size))
-            settings = n_fits * self.model_gradient_steps, self.model_batch_size, self.model_learning_rate
-            metrics = world.fit(steps, np.ones(steps.size), *settings)
-        length = int(np.interp(self._n_steps_seen, *np.transpose(branches.checked_schedule(self.rollout_length))))
-        starts = steps.obs[np.random.randint(steps.size, size=self.rollouts_per_step * self.model_train_freq)]
+            effort = n_fits * settings.model_gradient_steps, settings.model_batch_size, settings.model_learning_rate
+            metrics = world.fit(steps, np.ones(steps.size), *effort)
+        length = int(np.interp(self._n_steps_seen, *np.transpose(branches.checked_schedule(settings.rollout_length))))
+        starts = steps.obs[np.random.randint(steps.size, size=settings.rollouts_per_step * settings.model_train_freq)]
         imagined = branches.branch(world, starts, self._act, length)
         if len(imagined.reward):
             self._imagined.append(replay.holding(imagined, self._codec, self.device))
@@ -223,38 +262,14 @@ class MBPO(SAC):
     # Saving and loading.
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_codec", "_collector", "_imagined", "_next_fit"]
+        # The next `train` makes new rollouts.
+        return [*super()._excluded_save_params(), "_imagined", "_next_fit"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         state_dicts, variables = super()._get_torch_save_params()
         return [*state_dicts, "world_model"], variables
 
-    def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save as SB3 does, but atomically. Rollouts are not saved: the next ``train`` makes new ones."""
-        save = super().save
-        persistence.save_atomically(path, "zip", lambda file: save(file, exclude, include))
-
-    @classmethod
-    def load(
-        cls,
-        path: Location,
-        env: GymEnv | None = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> Self:
-        """Load as SB3 does. That runs pickled code, so load only files that you trust."""
-        data = persistence.read_checked(path, "MBPO", FORMAT_VERSION)
-        arguments.refuse_all_but(cls, kwargs, SAC)
-        replaced = persistence.replacements(data, ("reward_fn", "termination_fn"), custom_objects, kwargs)
-        return super().load(path, env, device, replaced, print_system_info, force_reset, **kwargs)
-
-    def save_replay_buffer(self, path: Location) -> None:
-        persistence.save_atomically(path, "pkl", super().save_replay_buffer)
-
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
         """Load our own buffer or another off-policy algorithm's, which then counts towards ``learning_starts``."""
-        self.replay_buffer = logged_data.adopted(logged_data.read_buffer(path, self._codec), self, self._codec)
+        self._adopt_buffer(logged.read_buffer(path, self._codec))
         self._n_steps_seen = max(self._n_steps_seen, replay.count(self.replay_buffer))

@@ -1,28 +1,49 @@
 """PETS (Chua et al., 2018), as a baseline."""
 
-from typing import Any, Self
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_pcmlp import checks, task_functions
+from sb3_pcmlp.agent.settings import PartDefaults, PcmlpSettings, Setup, function, setting
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.pcmlp import PCMLP
-from sb3_pcmlp.planners.cem import CemPlanner
-from sb3_pcmlp.scaler import Scaler
-from sb3_pcmlp.task_functions import DynamicsFunction
-from sb3_pcmlp.world_model import WorldModel
+from sb3_pcmlp.world_model import functions
+from sb3_pcmlp.world_model.functions import DynamicsFunction
+from sb3_pcmlp.world_model.model import WorldModel
 
-_STEPS_PER_ITERATION = 200
-_CEM_DEFAULTS = {
-    "horizon": 25,
-    "n_samples": 100,
-    "n_iterations": 3,
-    "n_particles": 2,
-    "terminal_value": False,
-    "follow_routes": False,
-}
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PetsSettings(PcmlpSettings):
+    """``docs/baselines.md`` explains each."""
+
+    steps_per_iteration: int = setting(200, checks.integer, live=True)
+    bonus_coef: float = setting(0.0, checks.number, live=True)
+    dynamics: str | type = setting("gaussian")
+    planner: str | type = setting("cem")
+    dynamics_fn: DynamicsFunction | str | None = setting(None, function)
+
+    part_departures: ClassVar[PartDefaults] = {
+        "CemPlanner": {
+            "horizon": 25,
+            "n_samples": 100,
+            "n_iterations": 3,
+            "n_particles": 2,
+            "terminal_value": False,
+            "follow_routes": False,
+        }
+    }
+
+    @classmethod
+    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
+        if values["bonus_coef"] != 0 or values["reward_free"]:
+            raise ValueError("PETS has no bonus. Remove `bonus_coef` and `reward_free`, or use PCMLP(planner='cem').")
+        super()._reconcile(values, setup, part_defaults)
 
 
 class _NothingToLearn(Dynamics):
@@ -36,7 +57,7 @@ class _WorldWithGivenDynamics(WorldModel):
     dynamics_fn: DynamicsFunction
 
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        return self.scaler(task_functions.advance(self.dynamics_fn, self.codec, self.scaler.restore(state), action))
+        return self.scaler(functions.advance(self.dynamics_fn, self.codec, self.scaler.restore(state), action))
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return self.mean_next_state(state, action), state.new_zeros(len(state))
@@ -53,6 +74,7 @@ class PETS(PCMLP):
     """
 
     format_name = "PETS"
+    settings_class = PetsSettings
     _function_names = (*PCMLP._function_names, "dynamics_fn")
 
     def __init__(
@@ -64,10 +86,10 @@ class PETS(PCMLP):
         **options: Any,
     ) -> None:
         self.dynamics_fn = dynamics_fn
-        defaults: dict[str, Any] = {"bonus_coef": 0.0, "planner": "cem", "dynamics": "gaussian"}
-        if options.get("train_freq") is None:
-            defaults["steps_per_iteration"] = _STEPS_PER_ITERATION
-        super().__init__(policy, env, **defaults | options)
+        super().__init__(policy, env, **options)
+
+    def _store_arguments(self, given: Mapping[str, Any]) -> None:
+        super()._store_arguments({**given, "dynamics_fn": self.dynamics_fn})
 
     def learn(
         self,
@@ -80,15 +102,9 @@ class PETS(PCMLP):
     ) -> Self:
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
 
-    def _setup_model(self) -> None:
-        if self.bonus_coef != 0 or self.reward_free:
-            raise ValueError("PETS has no bonus. Remove `bonus_coef` and `reward_free`, or use PCMLP(planner='cem').")
-        self._part_defaults.setdefault(CemPlanner.__name__, checks.defaults(CemPlanner) | _CEM_DEFAULTS)
-        super()._setup_model()
-
-    def _new_world_model(self, scaler: Scaler) -> WorldModel:
-        if (dynamics_fn := task_functions.resolve("dynamics_fn", self.dynamics_fn)) is None:
-            return super()._new_world_model(scaler)
-        world = _WorldWithGivenDynamics(self._codec, scaler, _NothingToLearn())
+    def _new_world_model(self, encoder: Encoder) -> WorldModel:
+        if (dynamics_fn := functions.resolve("dynamics_fn", self.dynamics_fn)) is None:
+            return super()._new_world_model(encoder)
+        world = _WorldWithGivenDynamics(encoder.codec, encoder, _NothingToLearn())
         world.dynamics_fn = dynamics_fn
         return world

@@ -4,7 +4,8 @@ Pictures of what an agent has seen and what it believes. They need the ``plot`` 
 Dimensions index the flattened observation: a Dict's entries in the order of their keys, with categories one-hot.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,9 +19,12 @@ except ModuleNotFoundError as error:
         "Plotting needs the 'plot' extra: pip install 'PATH/TO/sb3_pcmlp[plot]'", name=error.name
     ) from error
 
-from sb3_pcmlp import PCMLP, checks, replay
-from sb3_pcmlp.randomness import seeded
-from sb3_pcmlp.transitions import Transitions
+from sb3_pcmlp import MBPO, PCMLP
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.data import replay
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.imagination.rollout import replayed
 
 __all__ = ["plot_coverage", "plot_diagnostics", "plot_model_error", "plot_rollouts"]
 
@@ -59,7 +63,7 @@ def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = 
 
 
 def plot_rollouts(
-    model: PCMLP, dims: Sequence[int] = (0, 1), n_rollouts: int = 20, length: int = 50, ax: Axes | None = None
+    model: PCMLP | MBPO, dims: Sequence[int] = (0, 1), n_rollouts: int = 20, length: int = 50, ax: Axes | None = None
 ) -> Axes:
     """Real stretches from the replay buffer, and what the model imagines from the same starts and actions."""
     real, imagined = _replay_in_model(model, n_rollouts, length)
@@ -73,10 +77,10 @@ def plot_rollouts(
     return ax
 
 
-def plot_model_error(model: PCMLP, length: int = 50, n_rollouts: int = 500, ax: Axes | None = None) -> Axes:
+def plot_model_error(model: PCMLP | MBPO, length: int = 50, n_rollouts: int = 500, ax: Axes | None = None) -> Axes:
     """How far imagined states stray from real ones as a rollout goes on: the median, and the middle 80%."""
     real, imagined = _replay_in_model(model, n_rollouts, length)
-    errors = model.cover.scaler.difference(imagined - real).square().mean(dim=-1).sqrt().cpu().numpy()
+    errors = model.world_model.scaler.difference(imagined - real).square().mean(dim=-1).sqrt().cpu().numpy()
     errors = errors[:, ~np.isnan(errors).all(axis=0)]
     low, median, high = np.nanpercentile(errors, [10, 50, 90], axis=0)
     ax = ax or plt.subplots()[1]
@@ -86,19 +90,18 @@ def plot_model_error(model: PCMLP, length: int = 50, n_rollouts: int = 500, ax: 
     return ax
 
 
-def plot_diagnostics(model: PCMLP, dims: Sequence[int] = (0, 1)) -> Figure:
-    """All three plots side by side; the first alone if the replay buffer is empty."""
-    has_buffer = replay.count(model.replay_buffer) > 0
-    n_plots = 3 if has_buffer else 1
-    figure, axes = plt.subplots(1, n_plots, figsize=(5.5 * n_plots, 4.5), layout="constrained", squeeze=False)
-    plot_coverage(model, dims, axes[0, 0])
-    if has_buffer:
-        plot_rollouts(model, dims, ax=axes[0, 1])
-        plot_model_error(model, ax=axes[0, 2])
+def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figure:
+    """The plots side by side. The last two need steps in the replay buffer, and MBPO has no cover for the first."""
+    plots: list[Callable[..., Axes]] = [] if isinstance(model, MBPO) else [partial(plot_coverage, model, dims)]
+    if replay.count(model.replay_buffer) or not plots:
+        plots += [partial(plot_rollouts, model, dims), partial(plot_model_error, model)]
+    figure, axes = plt.subplots(1, len(plots), figsize=(5.5 * len(plots), 4.5), layout="constrained", squeeze=False)
+    for plot, ax in zip(plots, axes[0], strict=True):
+        plot(ax=ax)
     return figure
 
 
-def _plane(model: PCMLP, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, list[int]]:
+def _plane(model: PCMLP | MBPO, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, list[int]]:
     if len(dims) != 2:
         raise ValueError(f"`dims` must name two dimensions of the observation, got {dims!r}.")
     dims = [checks.integer("dims", dim, 0, model.world_model.codec.obs.size - 1) for dim in dims]
@@ -107,7 +110,7 @@ def _plane(model: PCMLP, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, li
     return ax, dims
 
 
-def _replay_in_model(model: PCMLP, n_rollouts: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+def _replay_in_model(model: PCMLP | MBPO, n_rollouts: int, length: int) -> tuple[np.ndarray, np.ndarray]:
     """Real and imagined paths of shape ``(rollouts, length + 1, size)``, NaN after the real episode's end."""
     model._require_model()
     if not replay.count(model.replay_buffer):
@@ -117,12 +120,8 @@ def _replay_in_model(model: PCMLP, n_rollouts: int, length: int) -> tuple[np.nda
     with seeded(model.device, 0):
         steps: Transitions = replay.sample(model.replay_buffer, model.world_model.codec, _MAX_STEPS)
     rows = np.linspace(0, steps.size - 1, checks.integer("n_rollouts", n_rollouts), endpoint=False).astype(int)
-    real, imagined = [steps.obs[rows]], [steps.obs[rows]]
-    obs, running = steps.obs[rows], np.ones(len(rows), dtype=bool)
-    for _ in range(checks.integer("length", length)):
-        obs = model.world_model.predict(obs, steps.action[rows])[0]
-        real.append(np.where(running[:, None], steps.next_obs[rows], np.nan))
-        imagined.append(np.where(running[:, None], obs, np.nan))
-        running &= steps.continues[rows]
-        rows = rows + running
-    return np.stack(real, axis=1), np.stack(imagined, axis=1)
+    followed, lasts = steps.stretches(rows, checks.integer("length", length))
+    start, states = steps.obs[rows], replayed(model.world_model, steps.obs[rows], steps.action[followed]).states
+    ends = steps.next_obs[followed], model.world_model.moved(start, states[0], states[1:])
+    real, imagined = (np.stack([start, *np.where(lasts[..., None], end, np.nan)], axis=1) for end in ends)
+    return real, imagined

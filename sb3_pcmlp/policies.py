@@ -11,8 +11,8 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from sb3_pcmlp.codec import Codec
-from sb3_pcmlp.scaler import Scaler
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Encoder, Scaler
 
 
 class Front(nn.Module):
@@ -96,7 +96,7 @@ class EnvFacing(BasePolicy):
         env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
         policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
         codec = Codec(*env_spaces)
-        policy.attach(Front(codec, Scaler(codec.obs.size)))
+        policy.attach(Front(codec, Encoder(codec)))
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from sb3_pcmlp import checks
+from sb3_pcmlp.core import checks
 
 __all__ = ["Preset", "load_preset"]
 

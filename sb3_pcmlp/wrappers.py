@@ -7,15 +7,16 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_pcmlp import checks, collection, transitions
-from sb3_pcmlp.bonus import Bonus, reward_scale
-from sb3_pcmlp.codec import Codec
-from sb3_pcmlp.cover import Cover
-from sb3_pcmlp.features import FEATURE_MAPS
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.features import FEATURE_MAPS
+from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.cover.bonus import Bonus, reward_scale
+from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.data import collector, transitions
+from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.interfaces import FeatureMap
-from sb3_pcmlp.randomness import seeded
-from sb3_pcmlp.scaler import Scaler
-from sb3_pcmlp.transitions import Transitions
 
 _CPU = th.device("cpu")
 
@@ -60,7 +61,7 @@ class VecCoverBonus(VecEnvWrapper):
             features = checks.build_part("feature_map", feature_map, feature_map_kwargs or {}, FEATURE_MAPS, size)
         reg = checks.number("cover_reg", cover_reg, exclusive=True)
         batch_size = checks.integer("steps_per_iteration", steps_per_iteration)
-        self._cover = Cover(codec, Scaler(codec.obs.size), features, reg, batch_size)
+        self._cover = Cover(codec, Encoder(codec), features, reg, batch_size)
         cap = None if bonus_cap is None else checks.number("bonus_cap", bonus_cap, exclusive=True)
         coef, is_unit_free = checks.number("bonus_coef", bonus_coef), checks.flag("normalize_bonus", normalize_bonus)
         self._bonus = Bonus(self._cover, coef, cap, is_unit_free)
@@ -79,12 +80,12 @@ class VecCoverBonus(VecEnvWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         obs, rewards, dones, infos = self.venv.step_wait()
         codec = self._codec
-        next_obs = codec.obs.encode(collection.with_last_observations(codec, obs, dones, infos))
+        next_obs = codec.obs.encode(collector.with_last_observations(codec, obs, dones, infos))
         if found := transitions.first_non_finite({"observation": self._obs + next_obs, "reward": rewards}):
             raise ValueError(f"The {found[0]} of env {found[1]} is NaN or infinite. Fix the env.")
         with th.no_grad():
             bonuses = self._bonus(self._cover.scaler(self._obs), self._actions).numpy()
-        ends, unlinked = collection.terminations(dones, infos), np.zeros(self.num_envs, dtype=bool)
+        ends, unlinked = collector.terminations(dones, infos), np.zeros(self.num_envs, dtype=bool)
         action = self._actions.numpy()
         self._count(Transitions(self._obs, action, rewards.astype(np.float64), next_obs, ends, self._starts, unlinked))
         self._obs, self._starts = codec.obs.encode(obs), dones.copy()

@@ -5,7 +5,8 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_pcmlp import MBPO, PCMLP, PETS, replay
+from sb3_pcmlp import MBPO, PCMLP, PETS
+from sb3_pcmlp.data import replay
 
 TINY_TRPO = {"n_updates": 1, "n_envs": 8, "n_steps": 4, "cg_max_steps": 2}
 TINY_SHOOTING = {"horizon": 3, "n_samples": 4}

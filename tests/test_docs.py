@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 from stable_baselines3.common.logger import KVWriter, Logger
 
-from sb3_pcmlp import MBPO, PCMLP, arguments, checks
-from sb3_pcmlp.dynamics import DYNAMICS
-from sb3_pcmlp.features import FEATURE_MAPS
+from sb3_pcmlp import MBPO, PCMLP
+from sb3_pcmlp.agent import arguments
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
-from tests.envs import Slider, tiny
+from sb3_pcmlp.world_model.dynamics import DYNAMICS
+from tests.envs import Reach, tiny
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,6 +41,7 @@ def quick(monkeypatch, tmp_path):
     "name",
     ["README.md", *(f"docs/{name}.md" for name in ("own-env", "saving", "using-the-model", "method", "baselines"))],
 )
+@pytest.mark.slow
 def test_the_code_on_a_page_runs(name, quick):
     blocks = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
     namespace = {}
@@ -55,6 +58,7 @@ def test_the_code_on_a_page_runs(name, quick):
         ("mujoco_pendulum", "Mean return", "diagnostics.png"),
     ],
 )
+@pytest.mark.slow
 def test_an_example_runs(name, printed, written, quick, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [name, "60"])
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
@@ -64,29 +68,43 @@ def test_an_example_runs(name, printed, written, quick, monkeypatch, capsys):
 
 def test_every_parameter_is_documented_with_its_default():
     text = page("docs/parameters.md")
-    for name in arguments.public_arguments(PCMLP):
-        assert f"`{name}`" in text
-    for name in arguments.public_arguments(MBPO):
-        assert f"`{name}`" in page("docs/baselines.md")
+    for algorithm, name in ((PCMLP, "parameters"), (MBPO, "baselines")):
+        first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page(f"docs/{name}.md"), re.MULTILINE))
+        assert set(arguments.public_arguments(algorithm)) <= set(re.findall(r"`(\w+)`", first_cells))
     for part in (DYNAMICS | FEATURE_MAPS | PLANNERS).values():
         for name, default in checks.defaults(part).items():
             rows = re.findall(rf"^\| `{name}` \|([^|]*)\|", text, re.MULTILINE)
             assert any(repr(default).replace("'", '"') in row for row in rows), (part, name, default)
 
 
-def test_every_logged_metric_is_documented():
+def test_the_settings_documented_defaults_are_those_in_force():
+    for algorithm, name in ((PCMLP, "parameters"), (MBPO, "baselines")):
+        rows = re.findall(r"^\| `(\w+)` \| ([\d,.]+) \|", page(f"docs/{name}.md").split("## `dyn")[0], re.MULTILINE)
+        documented = {key: float(value.replace(",", "")) for key, value in reversed(rows)}
+        defaults = algorithm.settings_class.defaults()
+        documented = {key: value for key, value in documented.items() if key in defaults}
+        assert len(documented) > 5 and documented == {key: defaults[key] for key in documented}
+
+
+def test_the_documented_metrics_are_those_that_are_logged():
     class Keys(KVWriter):
         def write(self, values, excluded, step=0):
             logged.update(values)
 
-    logged, agent = set(), tiny(Slider())
+    logged, agent = set(), tiny(Reach(), reward_fn=lambda obs, action, next_obs: action[:, 0])
     agent.set_logger(Logger(None, [Keys()]))
     agent.learn(40)
-    assert len(logged) > 25
-    assert [key for key in logged if f"{key.split('/')[1]}`" not in page("docs/metrics.md")] == []
+    first_cells = re.findall(r"^\| (`.*?) \|", page("docs/metrics.md"), re.MULTILINE)
+    names = [name for cell in first_cells for name in re.findall(r"`(.*?)`", cell)]
+    documented = {full for name in names for full in ([name] if "/" in name else [f"task/{name}", f"explore/{name}"])}
+    assert logged == documented
 
 
-@pytest.mark.parametrize("path", [ROOT / "README.md", *(ROOT / "docs").glob("*.md")], ids=lambda path: path.name)
-def test_links_lead_to_files(path):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", path.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (path.parent / target).exists()] == []
+@pytest.mark.parametrize("path", [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")], ids=lambda path: path.name)
+def test_links_lead_to_files_and_their_headings(path):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
+        file = path.parent / target if target else path
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]

@@ -5,9 +5,9 @@ import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_pcmlp.export import export_policy
-from tests.contract.test_spaces import ACTIONS, OBSERVATIONS
+from tests.agent.test_spaces import ACTIONS, OBSERVATIONS
+from tests.core.test_codec import sample
 from tests.envs import VARIANTS, AnySpaces, Slider, tiny
-from tests.parts.test_codec import sample
 
 ENVS = {
     "odd-units": lambda: Slider(-7000, 0, offset=1e9),
@@ -19,6 +19,7 @@ ENVS = {
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ENVS)
+@pytest.mark.slow
 def test_the_module_equals_predict_also_through_torch_export_and_onnx(name):
     agent = tiny(ENVS[name]()).learn(60)
     obs = sample(agent.observation_space, 16)

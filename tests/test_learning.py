@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
-from tests.contract.test_numbers import PLANNING
+from tests.agent.test_numbers import PLANNING
 from tests.envs import VARIANTS, Slider, modelling, same_weights, tiny, weights
 
 
@@ -25,6 +25,7 @@ def is_solved_within(env_id, steps, **options):
     ("env_id", "steps"),
     [("MountainCarContinuous-v0", 3000), ("pcmlp/PressureVessel-v0", 3000), ("pcmlp/DecoyField-v0", 5000)],
 )
+@pytest.mark.slow
 def test_a_sparse_task_is_solved_with_the_bonus_and_not_without(env_id, steps, bonus):
     assert is_solved_within(env_id, steps, **({} if bonus else {"bonus_coef": 0})) == bonus
 
@@ -41,6 +42,7 @@ def final_position(agent):
     [{"planner_kwargs": PLANNING}, VARIANTS["cem-knr"] | {"planner_kwargs": {"terminal_value": False}}],
     ids=["trpo", "cem-knr"],
 )
+@pytest.mark.slow
 def test_one_reward_free_exploration_serves_several_tasks(options, tmp_path):
     agent = modelling(Slider(), reward_free=True, **options).learn(300)
     # The env's own reward, which is highest at 0.5, has not been planned for.

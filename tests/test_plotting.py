@@ -61,6 +61,10 @@ def test_inspect_chooses_the_class_that_saved_the_agent(tmp_path, monkeypatch, c
     monkeypatch.setattr(sys, "argv", ["sb3-pcmlp", "inspect", str(fixtures / "format-2/pets.zip"), "-o", picture])
     main()
     assert "dynamics_fn: " in capsys.readouterr().out
-    sys.argv = ["sb3-pcmlp", "inspect", str(fixtures / "mbpo-format-1/mbpo.zip"), "-o", picture]
-    with pytest.raises(SystemExit, match="no cover to plot"):
+    mbpo = fixtures / "mbpo-format-1" / "mbpo"
+    sys.argv = ["sb3-pcmlp", "inspect", f"{mbpo}.zip", "--buffer", f"{mbpo}.pkl", "-o", str(tmp_path / "mbpo.png")]
+    main()
+    assert "real_ratio: 0.05" in capsys.readouterr().out and (tmp_path / "mbpo.png").exists()
+    sys.argv = ["sb3-pcmlp", "inspect", str(fixtures / "879ff4c" / "exact-lock.zip")]
+    with pytest.raises(SystemExit, match="not saved by PCMLP or PETS or MBPO"):
         main()

@@ -1,19 +1,29 @@
 """Files that a release saved must open whole for ever. Add a folder for each new format, and never rewrite one."""
 
 import gzip
+import io
+import warnings
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_pcmlp import MBPO, PCMLP, PETS, mbpo
+from sb3_pcmlp import MBPO, PCMLP, PETS, MlpPolicy, VecCoverBonus, mbpo
+from sb3_pcmlp.exact import ExactPCMLP
 from sb3_pcmlp.pcmlp import FORMAT_VERSION
-from sb3_pcmlp.planners.shooting import ShootingPolicy
-from tests.envs import stored
+from sb3_pcmlp.planners.shooting.planner import ShootingPolicy
+from sb3_pcmlp.tasks.lock import CombinationLock
+from sb3_pcmlp.tasks.upstream import Upstream
+from tests.envs import Reach, stored
 
 FIXTURES = Path(__file__).parent / "fixtures"
+#: What 0.1.0 saved of the kinds that have no folder by format.
+RELEASE = FIXTURES / "879ff4c"
 AGENTS = sorted(FIXTURES.glob("format-*/*.zip"))
+OTHER_AGENTS = sorted(set(RELEASE.glob("*.zip")) - set(RELEASE.glob("exact-*")))
 MBPO_AGENTS = sorted(FIXTURES.glob("mbpo-format-*/*.zip"))
 
 
@@ -22,19 +32,31 @@ def test_every_format_has_a_fixture():
     assert {path.parent.name for path in MBPO_AGENTS} == {f"mbpo-format-{n + 1}" for n in range(mbpo.FORMAT_VERSION)}
 
 
-@pytest.mark.parametrize("path", AGENTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def test_a_released_agent_answers_as_it_did_and_resumes(path):
+def unpacked(path):
+    return io.BytesIO(gzip.decompress(path.read_bytes()))
+
+
+@pytest.mark.parametrize("has_env", [True, False])
+@pytest.mark.parametrize("path", AGENTS + OTHER_AGENTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_released_agent_answers_as_it_did_and_resumes(path, has_env):
     saved = np.load(path.with_suffix(".npz"))
-    obs, action = saved["obs"], saved["action"]
-    agent = (PETS if path.stem == "pets" else PCMLP).load(path, gym.make("Pendulum-v1"), device="cpu")
+    env = Reach() if "goal" in path.stem else gym.make("Pendulum-v1")
+    with warnings.catch_warnings(action="error"):
+        agent = (PETS if path.stem == "pets" else PCMLP).load(path, env if has_env else None, device="cpu")
     assert (agent.format_version, agent.recent_share) == (FORMAT_VERSION, saved.get("recent_share", 0))
+    assert {"gradient_steps", "seed"} <= agent.settings.given and "gamma" not in agent.settings.given
+    codec = agent.world_model.codec.obs
+    obs, action = codec.decode(saved["obs"]), saved["action"]
     np.testing.assert_allclose(agent.predict(obs, deterministic=True)[0], saved["predict"], atol=1e-3)
     np.testing.assert_allclose(agent.uncertainty(obs, action), saved["uncertainty"], rtol=1e-3)
-    for name, imagined in zip(("next_obs", "reward", "terminated"), agent.imagine(obs, action), strict=True):
+    next_obs, *outcome = agent.imagine(obs, action)
+    for name, imagined in zip(("next_obs", "reward", "terminated"), [codec.encode(next_obs), *outcome], strict=True):
         np.testing.assert_allclose(imagined, saved[name], atol=1e-3)
 
+    if not has_env:
+        agent.set_env(env)
     agent.load_replay_buffer(path.with_suffix(".pkl"))
-    np.testing.assert_array_equal(stored(agent).obs[:5], obs)
+    np.testing.assert_array_equal(stored(agent).obs[:5], saved["obs"])
     agent.learn(20, reset_num_timesteps=False)
     assert agent.num_timesteps == stored(agent).size == agent.cover.reservoir.read()[1].sum() == 70
 
@@ -51,8 +73,27 @@ def test_a_released_mbpo_answers_as_it_did_and_resumes(path):
     assert agent.learn(20, reset_num_timesteps=False).num_timesteps == stored(agent).size == 70
 
 
-def test_a_released_shooting_policy_answers_as_its_agent_did(tmp_path):
-    folder = FIXTURES / "format-1"
-    (tmp_path / "policy").write_bytes(gzip.decompress((folder / "mppi-policy.gz").read_bytes()))
-    policy, saved = ShootingPolicy.load(tmp_path / "policy", device="cpu"), np.load(folder / "mppi.npz")
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*-policy.gz")), ids=lambda path: path.parent.name + path.stem)
+def test_a_released_policy_answers_as_its_agent_did_and_can_be_saved_again(path, tmp_path):
+    policy_class = MlpPolicy if path.stem == "named-reward-policy" else ShootingPolicy
+    saved = np.load(path.with_name(path.name.replace("-policy.gz", ".npz")))
+    policy_class.load(unpacked(path), device="cpu").save(tmp_path / "policy")
+    policy = policy_class.load(tmp_path / "policy", device="cpu")
     np.testing.assert_allclose(policy.predict(saved["obs"], deterministic=True)[0], saved["predict"], atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "env"), [("exact-lock", CombinationLock(depth=3)), ("exact-upstream", Upstream())])
+def test_a_released_exact_agent_answers_as_it_did_and_resumes(name, env):
+    saved, agent = np.load(RELEASE / f"{name}.npz"), ExactPCMLP.load(RELEASE / name, env)
+    np.testing.assert_allclose(agent.predict(saved["obs"], deterministic=True)[0], saved["predict"], atol=1e-6)
+    assert agent.n_policies == saved["n_policies"]
+    assert agent.learn(6 * agent.problem.horizon, reset_num_timesteps=False).n_policies == saved["n_policies"] + 1
+
+
+def test_a_released_state_of_the_wrapper_pays_the_same_bonus():
+    env = VecCoverBonus(make_vec_env("Pendulum-v1"), steps_per_iteration=20, feature_map_kwargs={"n_features": 16})
+    env.load_state_dict(th.load(unpacked(RELEASE / "cover-bonus.gz")))
+    env.seed(1)
+    env.reset()
+    bonus = env.step(np.array([[1.0]]))[3][0]["bonus"]
+    assert bonus == pytest.approx(np.load(RELEASE / "cover-bonus.npz")["bonus"], rel=1e-3)

@@ -81,6 +81,7 @@ def test_an_unknown_preset_is_refused():
 
 
 @pytest.mark.parametrize("name", ["CornerMaze", "HandEgg"])
+@pytest.mark.slow
 def test_a_robotics_env_trains_on_its_own_reward_also_once_loaded(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = gym.make(f"pcmlp/{name}-v0", reward_type="dense")

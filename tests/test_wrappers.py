@@ -7,7 +7,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_pcmlp import VecCoverBonus
-from tests.contract.test_spaces import ACTIONS, OBSERVATIONS
+from tests.agent.test_spaces import ACTIONS, OBSERVATIONS
 from tests.envs import AnySpaces, Counter, Slider
 
 
@@ -45,6 +45,7 @@ def test_monitor_sees_the_envs_own_returns_and_the_cover_only_true_steps():
     assert weights.sum() == 60
 
 
+@pytest.mark.slow
 def test_ppo_goes_further_with_it_than_without():
     def reach(bonus_coef):
         env = VecCoverBonus(make_vec_env(lambda: Slider(reward_scale=0), 8), bonus_coef=bonus_coef)

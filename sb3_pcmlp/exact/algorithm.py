@@ -2,24 +2,22 @@
 
 import math
 import time
-from collections.abc import Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
+from sb3_pcmlp.agent.saving import SavedAlgorithm
+from sb3_pcmlp.core.linalg import information_gain
 from sb3_pcmlp.exact.checks import check_between, check_counts
 from sb3_pcmlp.exact.knr import KNR, KNROracle
 from sb3_pcmlp.exact.linear_mdp import LinearMDP, LinearMDPOracle
 from sb3_pcmlp.exact.oracle import Oracle, Transitions, bonus_factor
 from sb3_pcmlp.exact.policy import ExactPolicy
-from sb3_pcmlp.linalg import information_gain
-from sb3_pcmlp.persistence import Location, read_checked, save_atomically
 
 FORMAT_NAME, FORMAT_VERSION = "ExactPCMLP", 1
 
@@ -31,7 +29,7 @@ class Round(NamedTuple):
     returns: np.ndarray
 
 
-class ExactPCMLP(BaseAlgorithm):
+class ExactPCMLP(SavedAlgorithm):
     """
     PC-MLP with an explicit list of policies. Each iteration runs the newest policy for K episodes to estimate its
     feature covariance, runs M episodes of the list's uniform mixture to fit a model, and adds the policy that is
@@ -52,6 +50,7 @@ class ExactPCMLP(BaseAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"ExactPolicy": ExactPolicy}
+    format_name, format_version = FORMAT_NAME, FORMAT_VERSION
     policy: ExactPolicy
 
     def __init__(
@@ -106,7 +105,7 @@ class ExactPCMLP(BaseAlgorithm):
             check_between(0, bonus_coef=self.bonus_coef)
         if not hasattr(self, "observation_space"):
             raise ValueError("ExactPCMLP needs an env. Only load() works without one.")
-        self.format_name, self.format_version = FORMAT_NAME, FORMAT_VERSION
+        self._adopt_format()
         self._oracle = self._make_oracle()
         self.policy = ExactPolicy(
             self.observation_space, self.action_space, self._oracle, self.bonus_coef, self.cover_reg
@@ -249,16 +248,6 @@ class ExactPCMLP(BaseAlgorithm):
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(step=self.num_timesteps)
 
-    def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """As in SB3, but a failure leaves the previous file whole. An unfinished iteration's data is not saved."""
-        save = super().save
-        save_atomically(path, "zip", lambda file: save(file, exclude, include))
-
-    @classmethod
-    def load(cls, path: Location, *args: Any, **kwargs: Any) -> Self:
-        """As in SB3, but refuses a damaged file, another algorithm's, or one of a newer format."""
-        read_checked(path, FORMAT_NAME, FORMAT_VERSION)
-        return super().load(path, *args, **kwargs)
-
     def _excluded_save_params(self) -> list[str]:
+        # An unfinished iteration's data is not saved.
         return [*super()._excluded_save_params(), "_oracle", "_rng", "_cover_data", "_model_data"]

@@ -5,7 +5,7 @@ from numbers import Integral
 
 import numpy as np
 
-from sb3_pcmlp import checks
+from sb3_pcmlp.core import checks
 
 TOLERANCE = 1e-6
 MAX_FEATURES = 1024

@@ -8,9 +8,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+from sb3_pcmlp.core.regression import averaged_projected_sgd, ridge_regression
 from sb3_pcmlp.exact.checks import check_between, check_counts, check_features, check_rewards
 from sb3_pcmlp.exact.oracle import Transitions, empirical_bonus
-from sb3_pcmlp.regression import averaged_projected_sgd, ridge_regression
 
 RIDGE_REG = 1e-3  # only there to settle the directions that no sample has reached
 

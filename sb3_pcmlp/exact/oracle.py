@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch as th
 
-from sb3_pcmlp.linalg import elliptical_norm, whitener
+from sb3_pcmlp.core.linalg import elliptical_norm, whitener
 
 
 class Transitions(NamedTuple):

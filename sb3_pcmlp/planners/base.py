@@ -7,10 +7,11 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
-from sb3_pcmlp.imagination import Problem
+from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.routes.router import Router
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.policies import Front
-from sb3_pcmlp.routing import Router
 
 #: What a policy carries from one step to the next, as in the ``state`` of ``predict``.
 Memory = tuple[np.ndarray, ...] | None
@@ -28,6 +29,8 @@ class PlannerContext(NamedTuple):
     exploration_simulator: Simulator
     #: Puts them on a route map.
     router: Router | None = None
+    #: The real steps, as they grow.
+    experience: Experience | None = None
 
 
 class Planner(nn.Module):

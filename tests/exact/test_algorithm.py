@@ -42,6 +42,7 @@ def assert_same_cover(first, second):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(("bonus_coef", "expected"), [(0.1, 1), (0, 0)])
+@pytest.mark.slow
 def test_only_the_bonus_opens_the_lock_of_depth_10(seed, bonus_coef, expected):
     def lock():
         return CombinationLock(depth=10, combination_seed=seed)
@@ -49,6 +50,7 @@ def test_only_the_bonus_opens_the_lock_of_depth_10(seed, bonus_coef, expected):
     assert mean_return(agent(lock, 16, bonus_coef=bonus_coef, seed=seed).learn(20_000), lock()) == expected
 
 
+@pytest.mark.slow
 def test_only_the_bonus_finds_the_reward_upstream():
     def score(bonus_coef):
         model = agent(Upstream, cover_episodes=2, model_episodes=8, bonus_coef=bonus_coef, seed=0)

@@ -1,0 +1,73 @@
+"""The import paths of 0.1.0, which programs and pickles still use."""
+
+import importlib
+import sys
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+#: From a module's old path to the modules that now hold its names. Parents come before their children.
+_MOVED = {
+    "arguments": ["agent.arguments", "agent.settings"],
+    "bonus": ["cover.bonus"],
+    "branches": ["imagination.branches"],
+    "callbacks": ["agent.callbacks"],
+    "checks": ["core.checks"],
+    "codec": ["core.codec"],
+    "collection": ["data.collector", "data.outside_use"],
+    "cover": ["cover.covariance"],
+    "dynamics": ["world_model.dynamics"],
+    "dynamics.ensemble": ["world_model.dynamics.ensemble"],
+    "dynamics.gaussian": ["world_model.dynamics.gaussian"],
+    "dynamics.knr": ["world_model.dynamics.knr"],
+    "features": ["core.features"],
+    "goal_reward": ["world_model.goal_reward"],
+    "heads": ["world_model.heads"],
+    "imagination": ["imagination.episodes"],
+    "linalg": ["core.linalg"],
+    "logged_data": ["data.logged"],
+    "loop": ["agent.loop"],
+    "model_env": ["imagination.vec_env"],
+    "nets": ["core.nets"],
+    "persistence": ["agent.files", "agent.saving"],
+    "planners.cem": ["planners.shooting.cem"],
+    "planners.fast_trpo": ["planners.trpo.fast"],
+    "planners.fisher": ["planners.trpo.fisher"],
+    "planners.mppi": ["planners.shooting.mppi"],
+    "planners.policy_options": ["planners.trpo.policy_options"],
+    "planners.sharpening": ["planners.trpo.sharpening"],
+    "planners.shooter": ["planners.shooting.shooter"],
+    "planners.shooting": ["planners.shooting.planner", "planners.shooting.policy"],
+    "planners.trpo": ["planners.trpo.planner"],
+    "problems": ["imagination.starts", "cover.sampling", "agent.diagnosis"],
+    "randomness": ["core.randomness"],
+    "regression": ["core.regression"],
+    "replay": ["data.replay"],
+    "reservoir": ["data.reservoir"],
+    "route_map": ["imagination.routes.map"],
+    "routing": ["imagination.routes.router"],
+    "scaler": ["core.encoder"],
+    "task_functions": ["world_model.functions"],
+    "transitions": ["data.transitions"],
+    "world_model": ["world_model.model"],
+}
+_RENAMED = {"_CountedReset": "CountedReset"}
+
+
+def install() -> None:
+    """Make every old path importable. Where a package has taken a module's name, it gains that module's names."""
+    for path, homes in _MOVED.items():
+        name = f"{__package__}.{path}"
+        modules = [importlib.import_module(f"{__package__}.{home}") for home in homes]
+        module = sys.modules.setdefault(name, ModuleType(name))
+        vars(module)["__getattr__"] = partial(_find, name, modules)
+        vars(module)["__all__"] = [key for home in modules for key in vars(home) if not key.startswith("_")]
+        parent, _, child = name.rpartition(".")
+        setattr(sys.modules[parent], child, module)
+
+
+def _find(old_path: str, homes: list[ModuleType], name: str) -> Any:
+    for home in homes:
+        if not name.startswith("__") and hasattr(home, _RENAMED.get(name, name)):
+            return getattr(home, _RENAMED.get(name, name))
+    raise AttributeError(f"module {old_path!r} has no attribute {name!r}")

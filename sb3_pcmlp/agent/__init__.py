@@ -1,0 +1,1 @@
+"""What makes an SB3 algorithm of the parts: settings, the loop, callbacks and saving."""

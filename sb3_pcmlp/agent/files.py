@@ -1,0 +1,80 @@
+"""Writing a file atomically, and checking one before it is loaded."""
+
+import io
+import json
+import os
+import pathlib
+import uuid
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stable_baselines3.common.save_util import open_path
+
+Location = str | pathlib.Path | io.BufferedIOBase
+_SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, OSError, RuntimeError
+
+
+def save_atomically(path: Location, suffix: str, write: Callable[[Any], None]) -> None:
+    """Call ``write(file)``, so that a failure or a kill leaves the previous file whole. The suffix rule is SB3's."""
+    if not isinstance(path, str | os.PathLike):
+        write(path)
+        return
+    target = pathlib.Path(path)
+    target = (target if target.suffix else pathlib.Path(f"{target}.{suffix}")).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with scratch.open("wb") as file:
+            write(file)
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(target)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def _opened(path: Location) -> Iterator[Any]:
+    file = open_path(path, "r", suffix="zip")
+    position = file.tell()
+    try:
+        yield file
+    finally:
+        if file is path:
+            file.seek(position)
+        else:
+            file.close()
+
+
+def read_attributes(path: Location) -> dict[str, Any]:
+    """The zip's attributes as JSON, with nothing unpickled. Refuses a damaged file."""
+    with _opened(path) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                if damaged := archive.testzip():
+                    raise zipfile.BadZipFile(f"bad checksum in {damaged}")
+                return dict(json.loads(archive.read("data")))
+        except _SIGNS_OF_DAMAGE as error:
+            raise ValueError(f"{path} is damaged or not a saved agent ({error}). Load another copy of it.") from error
+
+
+def read_checked(path: Location, algorithm: str, newest_version: int) -> dict[str, Any]:
+    """
+    :func:`read_attributes`, which also refuses a file that is not ours to read.
+
+    :param algorithm: What the saved ``format_name`` must be
+    :param newest_version: The highest ``format_version`` that this release can read
+    """
+    data = read_attributes(path)
+    version = data.get("format_version")
+    if not isinstance(version, int) or data.get("format_name") != algorithm:
+        raise ValueError(f"{path} was not saved by {algorithm}. Load it with the class that saved it.")
+    if version > newest_version:
+        raise ValueError(
+            f"{path} has format version {version}, and this release reads up to version {newest_version}. "
+            "Upgrade sb3_pcmlp to load it."
+        )
+    return data

@@ -1,0 +1,100 @@
+"""From the attributes of an older zip to those of the next format. A step never changes once it is released."""
+
+from collections.abc import Callable
+from typing import Any
+
+Attributes = dict[str, Any]
+
+_SHARED_DEFAULTS: Attributes = {
+    **dict.fromkeys(("action_noise", "reward_fn", "termination_fn", "seed")),
+    **{f"{part}_kwargs": {} for part in ("replay_buffer", "dynamics")},
+    "gamma": 0.99,
+    "batch_size": 256,
+    "buffer_size": 1_000_000,
+}
+_PCMLP_2_DEFAULTS: Attributes = _SHARED_DEFAULTS | {
+    **{f"{part}_kwargs": {} for part in ("policy", "feature_map", "planner")},
+    "learning_rate": 0.01,
+    "gradient_steps": 300,
+    "learning_starts": 0,
+    "train_freq": None,
+    "replay_buffer_class": None,
+    "dynamics": "ensemble",
+    "steps_per_iteration": 500,
+    "bonus_coef": 15,
+    "normalize_bonus": True,
+    "bonus_cap": None,
+    "cover_reg": 0.01,
+    "recent_share": 0,
+    "reward_free": False,
+    "feature_map": "rff",
+    "planner": "trpo",
+}
+_PETS_2_DEFAULTS = _PCMLP_2_DEFAULTS | {
+    "dynamics": "gaussian",
+    "steps_per_iteration": 200,
+    "bonus_coef": 0,
+    "planner": "cem",
+    "dynamics_fn": None,
+}
+_MBPO_1_DEFAULTS = _SHARED_DEFAULTS | {
+    "learning_rate": 3e-4,
+    "gradient_steps": 20,
+    "learning_starts": 500,
+    "dynamics": "gaussian",
+    "tau": 0.005,
+    "ent_coef": "auto",
+    "target_update_interval": 1,
+    "real_ratio": 0.05,
+    "rollout_length": 1,
+    "rollouts_per_step": 400,
+    "rollout_lifetime": 1000,
+    "model_train_freq": 250,
+    "model_gradient_steps": 300,
+    "model_batch_size": 256,
+    "model_learning_rate": 1e-3,
+}
+
+
+def _infer_given(attributes: Attributes, defaults: Attributes) -> None:
+    """These formats do not say what the user gave, but it includes whatever differs from the defaults."""
+    differing = {name for name, default in defaults.items() if attributes[name] != default}
+    attributes["_given"] = sorted({*attributes["_given"], *differing})
+
+
+def _from_pcmlp_1(attributes: Attributes) -> None:
+    if "recent_share" not in attributes["_given"]:
+        attributes["recent_share"] = 0.0
+
+
+def _from_pcmlp_2(attributes: Attributes) -> None:
+    _infer_given(attributes, _PETS_2_DEFAULTS if attributes["format_name"] == "PETS" else _PCMLP_2_DEFAULTS)
+    attributes["_ledger"] = {
+        "lineage": attributes.pop("_lineage"),
+        "n_seen": attributes.pop("_n_steps_seen"),
+        "n_unfitted": attributes.pop("_n_steps_unfitted"),
+        "fresh": attributes.pop("_fresh"),
+        "buffers_counted": attributes.pop("_buffers_counted"),
+    }
+    attributes["_goal_record"] = {
+        "is_true": attributes.pop("_uses_goal_reward"),
+        "pickled": attributes.pop("_pickled_goal_reward"),
+    }
+
+
+def _from_mbpo_1(attributes: Attributes) -> None:
+    _infer_given(attributes, _MBPO_1_DEFAULTS)
+
+
+_STEPS: dict[tuple[str, int], Callable[[Attributes], None]] = {
+    ("PCMLP", 1): _from_pcmlp_1,
+    ("PCMLP", 2): _from_pcmlp_2,
+    ("PETS", 2): _from_pcmlp_2,
+    ("MBPO", 1): _from_mbpo_1,
+}
+
+
+def migrate(attributes: Attributes, format_name: str, version: int) -> None:
+    while step := _STEPS.get((format_name, version)):
+        step(attributes)
+        version += 1

@@ -1,0 +1,250 @@
+"""Every value that an agent runs with: the defaults, their checks, and the one place where they are resolved."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
+from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
+
+from sb3_pcmlp.agent.frozen import FrozenDict
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.features import FEATURE_MAPS
+from sb3_pcmlp.data import replay
+from sb3_pcmlp.planners import PLANNERS
+from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
+from sb3_pcmlp.world_model import functions
+from sb3_pcmlp.world_model.dynamics import DYNAMICS
+from sb3_pcmlp.world_model.functions import TaskFunction
+
+#: The arguments that choose a part by name. Each has its options in ``<argument>_kwargs``.
+PARTS: dict[str, Mapping[str, type]] = {"dynamics": DYNAMICS, "feature_map": FEATURE_MAPS, "planner": PLANNERS}
+#: The defaults that an agent's parts had when it was made, by class. They are saved, so that ours can change.
+PartDefaults = dict[str, dict[str, Any]]
+
+DEFAULT_STEPS_PER_ITERATION = 500
+# Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
+_FEW_STEPS = 20
+
+
+class Setup(NamedTuple):
+    """What settings depend on, apart from the arguments."""
+
+    codec: Codec
+    n_envs: int
+    policy_class: type
+
+
+def setting(default: Any, check: Callable[[str, Any], Any] | None = None, *, live: bool = False) -> Any:
+    """
+    A field of :class:`Settings`.
+
+    :param check: Takes the name and a value other than None, and returns the value in its proper type
+    :param live: Whether assigning to the agent's attribute of that name takes effect, as a callback may do
+    """
+    return dataclasses.field(default_factory=partial(copy.copy, default), metadata={"check": check, "live": live})
+
+
+def function(name: str, value: Any) -> Any:
+    functions.resolve(name, value)
+    return value
+
+
+def rate(name: str, value: Any) -> Any:
+    return value if callable(value) else checks.number(name, value)
+
+
+def _options(name: str, value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        raise ValueError(f"`{name}` must be a dict, got {value!r}.")
+    return value
+
+
+def frequency(name: str, value: Any) -> TrainFreq:
+    count, unit = value if isinstance(value, tuple | list) else (value, "step")
+    return TrainFreq(
+        checks.integer(name, count),
+        TrainFrequencyUnit(checks.choice(f"{name} unit", getattr(unit, "value", unit), ["step", "episode"])),
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Settings(Mapping[str, Any]):
+    """
+    Read-only, by attribute or by key. The ``*_kwargs`` hold every option of their part, defaults included.
+
+    :param given: The names of the values that the user gave, such as ``"gamma"`` or ``"planner_kwargs.horizon"``
+    """
+
+    given: frozenset[str] = frozenset()
+    gamma: float = setting(0.99, partial(checks.number, high=1))
+    learning_rate: float | Schedule = setting(1e-2, rate)
+    batch_size: int = setting(256, partial(checks.integer, high=2**20), live=True)
+    gradient_steps: int = setting(300, partial(checks.integer, low=-1), live=True)
+    learning_starts: int = setting(0, partial(checks.integer, low=0), live=True)
+    train_freq: TrainFreq | None = setting(None, frequency, live=True)
+    buffer_size: int = setting(1_000_000, checks.integer)
+    replay_buffer_class: type[ReplayBuffer] | None = setting(None)
+    replay_buffer_kwargs: dict[str, Any] = setting({}, _options)
+    action_noise: ActionNoise | None = setting(None, live=True)
+    reward_fn: TaskFunction | str | None = setting(None, function, live=True)
+    termination_fn: TaskFunction | str | None = setting(None, function, live=True)
+    dynamics: str | type = setting("ensemble")
+    dynamics_kwargs: dict[str, Any] = setting({}, _options)
+    policy_kwargs: dict[str, Any] = setting({}, _options)
+    seed: int | None = setting(None, partial(checks.integer, low=0, high=2**32 - 1))
+
+    #: Where an algorithm departs from the defaults in a part's signature, by the part's class.
+    part_departures: ClassVar[PartDefaults] = {}
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        return dict(cls())
+
+    @classmethod
+    def resolve(
+        cls, arguments: Mapping[str, Any], given: Collection[str], setup: Setup, part_defaults: PartDefaults
+    ) -> Self:
+        """
+        Check the arguments, and complete them.
+
+        :param arguments: A value for each setting; None stands for the default
+        :param given: The names of those that are the user's
+        :param part_defaults: Those of a saved agent. What it lacks is added to it.
+        """
+        values = cls.defaults()
+        for name, check in ((field.name, field.metadata["check"]) for field in cls._fields()):
+            if arguments[name] is not None:
+                values[name] = check(name, arguments[name]) if check else arguments[name]
+        names = set(given)
+        for name in (name for name in values if name.endswith("_kwargs")):
+            names |= set(_paths(name, values[name]))
+        for name in PARTS.keys() & values.keys():
+            part_class = checks.part_class(name, values[name], PARTS[name])
+            values[f"{name}_kwargs"] = cls._completed(part_class, values[f"{name}_kwargs"], part_defaults)
+        cls._reconcile(values, setup, part_defaults)
+        values |= {name: FrozenDict(value) for name, value in values.items() if name.endswith("_kwargs")}
+        return cls(given=frozenset(names), **values)
+
+    @classmethod
+    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
+        """Check and settle the values that depend on each other or on the env."""
+        if values["action_noise"] is not None:
+            values["action_noise"] = _fitted_noise(values["action_noise"], setup)
+        buffer = (values[name] for name in ("buffer_size", "replay_buffer_class", "replay_buffer_kwargs"))
+        replay.check_settings(setup.codec, *buffer)
+
+    @classmethod
+    def _completed(
+        cls, part_class: type, options: Mapping[str, Any], part_defaults: PartDefaults, owner: str = ""
+    ) -> dict[str, Any]:
+        """A part's options over its defaults, and likewise for the parts inside it."""
+        key = owner + part_class.__name__
+        defaults = checks.defaults(part_class) | cls.part_departures.get(key, {})
+        part_defaults[key] = defaults | part_defaults.get(key, {})
+        completed = part_defaults[key] | dict(options)
+        if checks.is_ours(part_class) and hasattr(part_class, "inner_parts"):
+            for name, (inner_class, fixed) in part_class.inner_parts(completed).items():
+                inner_options = _options(name, completed[name] or {})
+                completed[name] = FrozenDict(
+                    cls._completed(inner_class, inner_options, part_defaults, f"{key}.") | fixed
+                )
+        return completed
+
+    def build(self, name: str, *args: Any) -> Any:
+        """Construct the part that the setting ``name`` chooses."""
+        return checks.build_part(name, self[name], self[f"{name}_kwargs"], PARTS[name], *args)
+
+    def following(self, attributes: Mapping[str, Any]) -> Self:
+        """These settings, with the live ones that someone has assigned to on the agent since."""
+        live = (field.name for field in self._fields() if field.metadata["live"])
+        changed = {name: attributes[name] for name in live if attributes[name] is not self[name]}
+        return dataclasses.replace(self, given=self.given | changed.keys(), **changed) if changed else self
+
+    @classmethod
+    def _fields(cls) -> list[dataclasses.Field]:
+        return [field for field in dataclasses.fields(cls) if field.metadata]
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "given":
+            raise KeyError(name)
+        return vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (field.name for field in self._fields())
+
+    def __len__(self) -> int:
+        return len(self._fields())
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{name}: {self[name]}{' (given)' * (name in self.given)}" for name in sorted(self))
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class PcmlpSettings(Settings):
+    """``docs/parameters.md`` explains each."""
+
+    steps_per_iteration: int = setting(DEFAULT_STEPS_PER_ITERATION, checks.integer, live=True)
+    bonus_coef: float = setting(15.0, checks.number, live=True)
+    normalize_bonus: bool = setting(True, checks.flag)
+    bonus_cap: float | None = setting(None, partial(checks.number, exclusive=True))
+    cover_reg: float = setting(0.01, partial(checks.number, exclusive=True))
+    recent_share: float = setting(0.0, partial(checks.number, high=1), live=True)
+    reward_free: bool = setting(False, checks.flag, live=True)
+    feature_map: str | type = setting("rff")
+    feature_map_kwargs: dict[str, Any] = setting({}, _options)
+    planner: str | type = setting("trpo")
+    planner_kwargs: dict[str, Any] = setting({}, _options)
+
+    @classmethod
+    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
+        super()._reconcile(values, setup, part_defaults)
+        if values["reward_free"] and values["bonus_coef"] == 0:
+            raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
+        values["steps_per_iteration"] = _iteration_size(values["steps_per_iteration"], values["train_freq"], setup)
+        planner_class = checks.part_class("planner", values["planner"], PLANNERS)
+        if checks.is_ours(planner_class) and values["planner_kwargs"].get("terminal_value", True):
+            defaults = policy_defaults(setup.policy_class, values["policy_kwargs"])
+            values["policy_kwargs"] = part_defaults.setdefault("policy", defaults) | values["policy_kwargs"]
+
+
+def _paths(name: str, options: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in options.items():
+        yield f"{name}.{key}"
+        if isinstance(value, Mapping):
+            yield from _paths(f"{name}.{key}", value)
+
+
+def _fitted_noise(noise: Any, setup: Setup) -> ActionNoise:
+    action = setup.codec.action
+    if not (isinstance(noise, ActionNoise) and action.is_continuous):
+        raise ValueError("`action_noise` must be one of SB3's ActionNoise objects, and needs a Box action space.")
+    if isinstance(noise, VectorizedActionNoise) and noise.n_envs != setup.n_envs:
+        # It was saved with another number of envs. SB3 makes one copy for each env again.
+        noise = noise.base_noise
+    shape = np.shape(copy.deepcopy(getattr(noise, "base_noise", noise))())
+    if np.prod(shape) not in (1, action.size):
+        raise ValueError(f"`action_noise` has shape {shape}. Give it the actions' shape, {action.shape}.")
+    return noise
+
+
+def _iteration_size(size: int, train_freq: TrainFreq | None, setup: Setup) -> int:
+    if train_freq is not None and train_freq.unit == TrainFrequencyUnit.STEP:
+        size = train_freq.frequency * setup.n_envs
+    elif train_freq is not None and setup.n_envs > 1:
+        raise ValueError("`train_freq` in episodes needs a single env. Give `steps_per_iteration` instead.")
+    if size < _FEW_STEPS:
+        warnings.warn(
+            f"The model will be refitted and the policies replanned every {size} real steps, "
+            "which takes seconds each time. Remove `train_freq` and `gradient_steps` from a SAC script, or raise "
+            f"`steps_per_iteration` (default {DEFAULT_STEPS_PER_ITERATION}).",
+            stacklevel=7,
+        )
+    return size

@@ -1,0 +1,1 @@
+"""Spaces, scaling, networks and maths: what every other part is built from."""

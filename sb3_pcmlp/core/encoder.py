@@ -1,0 +1,70 @@
+"""From observations to *states*, the flat and standardised vectors that every network sees."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core.codec import Codec
+
+# Keeps every observed value within this many scales of the mean, even in a column that seldom moves.
+_MAX_SCALES_IN_RANGE = 8.0
+# Networks have to adapt to every change of scale, so smaller drifts than this are not followed.
+_TOLERATED_DRIFT = 0.2
+STATE_LIMIT = 100.0
+
+
+class Scaler(nn.Module):
+    """
+    Standardises flat observations to float32 *states*. It works in float64, so large offsets lose nothing.
+
+    A column that has never moved has scale 0 and state 0. The statistics change only in :meth:`follow`.
+    """
+
+    mean: th.Tensor
+    scale: th.Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", th.zeros(size, dtype=th.float64))
+        self.register_buffer("scale", th.zeros(size, dtype=th.float64))
+
+    def forward(self, obs: np.ndarray | th.Tensor) -> th.Tensor:
+        return self.difference(th.as_tensor(obs, device=self.mean.device) - self.mean).clamp(-STATE_LIMIT, STATE_LIMIT)
+
+    def difference(self, difference: np.ndarray | th.Tensor) -> th.Tensor:
+        """A difference of observations, in the units of states."""
+        inverse = th.where(self.scale > 0, 1 / self.scale, 0.0)
+        return (th.as_tensor(difference, device=self.mean.device) * inverse).float()
+
+    def restore(self, state: th.Tensor) -> np.ndarray:
+        """The flat observations that ``state`` stands for."""
+        return (state.double() * self.scale + self.mean).cpu().numpy()
+
+    def follow(self, obs: np.ndarray, weights: np.ndarray) -> bool:
+        """Adopt the weighted statistics of ``obs`` if they have drifted from the current ones, and say so."""
+        spread = np.ptp(obs, axis=0)
+        offsets = obs - obs[0]
+        mean_offset = np.average(offsets, axis=0, weights=weights)
+        std = np.sqrt(np.average((offsets - mean_offset) ** 2, axis=0, weights=weights))
+        mean = th.as_tensor(obs[0] + mean_offset).to(self.mean)
+        scale = th.as_tensor(np.maximum(std, spread / _MAX_SCALES_IN_RANGE)).to(self.scale)
+        drift = th.maximum((mean - self.mean).abs(), (scale - self.scale).abs())
+        if (drift <= _TOLERATED_DRIFT * scale).all():
+            return False
+        self.mean.copy_(mean)
+        self.scale.copy_(scale)
+        return True
+
+
+class Encoder(Scaler):
+    """An agent's one way from the env's observations to states and back: the codec's flattening, then the scaling."""
+
+    def __init__(self, codec: Codec) -> None:
+        super().__init__(codec.obs.size)
+        self.codec = codec
+
+    def encode(self, observations: Any) -> th.Tensor:
+        """The states of a batch in the env's own format and units."""
+        return self(self.codec.obs.encode(observations))

@@ -1,0 +1,1 @@
+"""Where the policies so far have been, and the bonus for going elsewhere."""

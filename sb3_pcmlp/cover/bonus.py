@@ -1,0 +1,79 @@
+"""The exploration bonus, made from the cover."""
+
+import math
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core import linalg
+from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.interfaces import Simulator
+
+
+def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
+    """The rewards' standard deviation; their size if they are all the same; 1 if they are all 0."""
+    finite = np.isfinite(rewards)
+    if not finite.any():
+        return 1.0
+    rewards, weights = rewards[finite], weights[finite]
+    if np.ptp(rewards) == 0:
+        return abs(float(rewards[0])) or 1.0
+    return math.sqrt(np.average((rewards - np.average(rewards, weights=weights)) ** 2, weights=weights))
+
+
+class Bonus(nn.Module):
+    """
+    ``min(gain · sqrt(φᵀ Σ̂ₙ⁻¹ φ), cap) − offset``, for the cover as it stood at the last :meth:`calibrate`.
+
+    In the paper's form, the gain is ``coef`` and the offset 0. In the unit-free form, what was never seen earns about
+    ``coef`` reward scales, and less as the cover fills. Its mean on the data is 0, so that the bonus is no reason to
+    end or to prolong an episode.
+
+    :param cap: In the units of ``coef``; None for no cap
+    """
+
+    scaled_whitener: th.Tensor
+    limit: th.Tensor
+    offset: th.Tensor
+
+    def __init__(self, cover: Cover, coef: float, cap: float | None, is_unit_free: bool) -> None:
+        super().__init__()
+        # Not a submodule: the cover has a state dict of its own.
+        self._cover = (cover,)
+        self.coef, self.cap, self.is_unit_free = coef, cap, is_unit_free
+        self.register_buffer("scaled_whitener", th.zeros_like(cover.whitener, dtype=th.float32))
+        self.register_buffer("limit", cover.input_weights.new_zeros(()))
+        self.register_buffer("offset", cover.input_weights.new_zeros(()))
+
+    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        features = self._cover[0].embed(state, action)
+        return linalg.elliptical_norm(features, self.scaled_whitener).minimum(self.limit) - self.offset
+
+    def calibrate(self, reward_scale: float) -> dict[str, float]:
+        """Catch up with the cover, and return the size of the bonus on its data, before the offset."""
+        (cover,) = self._cover
+        steps, weights = cover.reservoir.read()
+        gain = self.coef * (reward_scale * math.sqrt(cover.reg) if self.is_unit_free else 1.0)
+        limit = math.inf if self.cap is None else self.cap * (reward_scale if self.is_unit_free else 1.0)
+        on_data = np.minimum(gain * cover.uncertainty(steps.obs, steps.action, th.float32), limit)
+        mean = float(np.average(on_data, weights=weights))
+        self.scaled_whitener.copy_(gain * cover.whitener)
+        self.limit.fill_(min(limit, th.finfo(th.float32).max))
+        self.offset.fill_(mean if self.is_unit_free else 0.0)
+        return {"bonus_mean": mean, "bonus_max": float(on_data.max())}
+
+
+class BonusSimulator(Simulator):
+    """Adds a bonus to a simulator's reward or, if ``reward_free``, pays the bonus alone."""
+
+    def __init__(self, simulator: Simulator, bonus: Bonus, reward_free: bool) -> None:
+        self.simulator, self.bonus, self.reward_free = simulator, bonus, reward_free
+
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return self.simulator.advance(state, action)
+
+    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        reward, terminated = self.simulator.outcome(state, action, next_state)
+        bonus = self.bonus(state, action)
+        return bonus if self.reward_free else reward + bonus, terminated

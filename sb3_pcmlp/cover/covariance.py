@@ -1,0 +1,131 @@
+"""The policy cover: the feature covariance ``Σ̂ₙ`` of all past policies."""
+
+import math
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core import linalg
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.data.reservoir import Reservoir, thin
+from sb3_pcmlp.data.transitions import Transitions, concatenate, surprise
+from sb3_pcmlp.interfaces import FeatureMap
+
+# Bounds the temporaries, which would otherwise cost page faults.
+_CHUNK_ROWS = 2048
+# In standard deviations a step.
+_SLOWEST_SPEED = 0.01
+# Any action can be tried at once, while a state has to be reached.
+_ACTION_WEIGHT = 0.5
+# Claims on the reservoir, against 1 for a fair sample. Leverage keeps Σ̂ₙ accurate, and few steps are surprising.
+_LEVERAGE_CLAIM = 2
+_SURPRISE_CLAIM = 0.2
+
+
+class Cover(nn.Module):
+    """
+    ``Σ̂ₙ = λI + (1/K) Σ φ(s, a) φ(s, a)ᵀ`` over every step added (Lemma 20).
+
+    The sum is exact while ``φ`` stays as it is. When the scaling under ``φ`` moves, it is rebuilt from the reservoir.
+
+    :param reg: λ
+    :param steps_per_policy: K
+    :param reservoir: Is kept up to date with the steps added, and saved with the cover; a new one if None
+    """
+
+    gram: th.Tensor
+    whitener: th.Tensor
+    input_weights: th.Tensor
+
+    def __init__(
+        self,
+        codec: Codec,
+        scaler: Scaler,
+        features: FeatureMap,
+        reg: float,
+        steps_per_policy: int,
+        reservoir: Reservoir | None = None,
+    ) -> None:
+        super().__init__()
+        self.scaler = scaler
+        self.features = features
+        self.reg = reg
+        self.steps_per_policy = steps_per_policy
+        self._codec = codec
+        self.reservoir = reservoir or Reservoir(codec.obs.size, codec.action.size)
+        self.register_buffer("gram", th.zeros(features.n_features, features.n_features, dtype=th.float64))
+        self.register_buffer("whitener", linalg.whitener(self.covariance))
+        self.register_buffer("input_weights", th.ones(codec.obs.size + codec.action.size))
+
+    @property
+    def covariance(self) -> th.Tensor:
+        return self.gram / self.steps_per_policy + self.reg * th.eye(len(self.gram)).to(self.gram)
+
+    def information_gain(self) -> float:
+        return linalg.information_gain(self.covariance, self.reg)
+
+    def embed(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """``φ(s, a)``."""
+        return self.features(th.cat([state, action], dim=-1) * self.input_weights)
+
+    def uncertainty(self, obs: np.ndarray, action: np.ndarray, dtype: th.dtype = th.float64) -> np.ndarray:
+        """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)`` for flat observations and action vectors."""
+        whitener = self.whitener.to(dtype)
+        norms = [linalg.elliptical_norm(features, whitener) for features in self._embed_chunks(obs, action)]
+        return th.cat(norms).double().cpu().numpy()
+
+    def add(self, steps: Transitions) -> None:
+        """Count new steps. The scaling is left alone, unless they are the first."""
+        held, weights = self.reservoir.read()
+        merged, weights = concatenate([held, steps]), np.concatenate([weights, np.ones(steps.size)])
+        if held.size == 0:
+            self._follow(merged, weights)
+        self._set_gram(self.gram + self._gram_of(steps, weights[held.size :]))
+        if merged.size > self.reservoir.capacity:
+            # Steps in thinly covered directions and rare rewards survive; crowds merge into heavier steps.
+            leverage = weights * self.uncertainty(merged.obs, merged.action, th.float32) ** 2 + 1e-30
+            importance = _LEVERAGE_CLAIM * leverage / leverage.sum() + weights / weights.sum()
+            importance += _SURPRISE_CLAIM * surprise(merged)
+            rows, probability = thin(importance, self.reservoir.capacity)
+            kept_weights = weights[rows] / probability
+            merged, weights = merged.take(rows), kept_weights * (weights.sum() / kept_weights.sum())
+        self.reservoir.write(merged, weights)
+        self.reservoir.add_episode_starts(steps.obs[steps.first])
+
+    def rescale(self) -> None:
+        """Let the scaler follow the data, and ``Σ̂ₙ`` follow the scaler."""
+        held, weights = self.reservoir.read()
+        if self._follow(held, weights):
+            self._set_gram(self._gram_of(held, weights))
+
+    def _follow(self, steps: Transitions, weights: np.ndarray) -> bool:
+        if not self.scaler.follow(np.concatenate([steps.obs, steps.next_obs]), np.tile(weights, 2)):
+            return False
+        # Visiting a new goal or context is not the policy's doing, so only what moves within an episode counts.
+        moves = (steps.obs != steps.next_obs).any(axis=0) & ~self._codec.obs.is_goal
+        # A slow column, such as a position, takes many steps to change and so deserves a finer look than a fast one.
+        speed = self.scaler.difference(steps.next_obs - steps.obs).square().mean(dim=0).sqrt().cpu().numpy()
+        slowness = moves / np.sqrt(speed.clip(min=_SLOWEST_SPEED))
+        typical = np.sqrt(np.mean(slowness[moves] ** 2)) if moves.any() else 1.0
+        weights = np.concatenate([slowness / typical, np.full(self._codec.action.size, _ACTION_WEIGHT)])
+        # Idle columns must not widen the kernel, whose length grows with the number of inputs.
+        self.input_weights.copy_(th.as_tensor(weights * math.sqrt(weights.size / (weights**2).sum())))
+        return True
+
+    def _embed_chunks(self, obs: np.ndarray, action: np.ndarray) -> "map[th.Tensor]":
+        actions = th.as_tensor(action, device=self.gram.device)
+        return map(self.embed, self.scaler(obs).split(_CHUNK_ROWS), actions.split(_CHUNK_ROWS))
+
+    def _gram_of(self, steps: Transitions, weights: np.ndarray) -> th.Tensor:
+        gram = th.zeros_like(self.gram)
+        roots = th.as_tensor(weights).to(gram).sqrt().split(_CHUNK_ROWS)
+        for features, root in zip(self._embed_chunks(steps.obs, steps.action), roots, strict=True):
+            weighted = features.double() * root[:, None]
+            gram.addmm_(weighted.T, weighted)
+        return gram
+
+    def _set_gram(self, gram: th.Tensor) -> None:
+        self.gram.copy_(gram)
+        self.whitener.copy_(linalg.whitener(self.covariance, self.reg))

@@ -1,0 +1,1 @@
+"""Real steps: how they are taken, checked and kept."""

@@ -1,0 +1,74 @@
+"""Real experience in flat form."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.core.codec import Codec
+
+
+class Transitions(NamedTuple):
+    """A batch of steps: observations as float64 rows in the env's units, and actions in vector form."""
+
+    obs: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    next_obs: np.ndarray
+    terminated: np.ndarray
+    #: Whether the step is the first of its episode.
+    first: np.ndarray
+    #: Whether the next row is the next step of the same episode.
+    continues: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.reward)
+
+    def take(self, rows: np.ndarray) -> "Transitions":
+        """The given rows, as single steps."""
+        taken = Transitions(*(field[rows] for field in self))
+        return taken._replace(continues=np.zeros(taken.size, dtype=bool))
+
+    def stretches(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """The ``(length, len(rows))`` rows that follow on from each, and whether its episode has lasted so far."""
+        followed, lasts = [rows], [np.ones(len(rows), dtype=bool)]
+        for _ in range(length - 1):
+            lasts.append(lasts[-1] & self.continues[followed[-1]])
+            followed.append(followed[-1] + lasts[-1])
+        return np.stack(followed), np.stack(lasts)
+
+
+def concatenate(batches: Sequence[Sequence[np.ndarray]]) -> Transitions:
+    return Transitions(*(np.concatenate(fields) for fields in zip(*batches, strict=True)))
+
+
+def encode(
+    codec: Codec, obs: Any, action: np.ndarray, reward: Any, next_obs: Any, terminated: Any, first: Any
+) -> Transitions:
+    """Flatten single steps whose observations are in env form and whose actions are in policy form."""
+    return Transitions(
+        codec.obs.encode(obs),
+        codec.action.to_vector(th.as_tensor(action)).numpy(),
+        np.array(reward, dtype=np.float64),
+        codec.obs.encode(next_obs),
+        np.array(terminated, dtype=bool),
+        np.array(first, dtype=bool),
+        np.zeros(len(action), dtype=bool),
+    )
+
+
+def first_non_finite(fields: dict[str, np.ndarray]) -> tuple[str, int] | None:
+    """The name and row of the first NaN or infinity, if there is one."""
+    for name, values in fields.items():
+        if not np.isfinite(values).all():
+            return name, int(np.argwhere(~np.isfinite(values))[0, 0])
+    return None
+
+
+def surprise(data: Transitions) -> np.ndarray:
+    """A distribution over the rows that favours terminations and unusual rewards, however rare they are."""
+    deviation = (data.reward - np.median(data.reward)) ** 2
+    parts = [part / part.sum() for part in (deviation, data.terminated.astype(np.float64)) if part.any()]
+    return np.mean(parts, axis=0) if parts else np.full(data.size, 1 / data.size)

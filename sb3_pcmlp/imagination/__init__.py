@@ -1,0 +1,1 @@
+"""Steps in the learned world: rollouts, episodes and where they start."""

@@ -1,0 +1,162 @@
+"""
+Planning on a route map, for envs that take hundreds of steps to cross.
+
+There a network does not learn walls from rare collisions, and a discounted reward is too faint for a critic to carry
+far. So imagined steps are kept where real ones have been, and are paid for their progress along the roads.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.cover.bonus import BonusSimulator
+from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.routes.map import RouteMap
+from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.world_model.model import WorldModel
+
+# A reward is sparse if this share of the steps get the same.
+_SPARSE_SHARE = 0.75
+# A reward belongs to a place if this share of its steps keep it in other contexts.
+_PAID_SHARE = 0.75
+# The pay for a step of progress at full speed, as a share of the prize.
+_PROGRESS_PAY = 0.3
+# With fewer real steps than this near a landmark, the explorer may leave the map there.
+_KNOWN_VISITS = 40
+# The explorer heads for this share of the landmarks: those with the fewest visits within about this length of road.
+_FRONTIER_SHARE = 0.2
+_FRONTIER_RADIUS = 12.0
+# Keeps one long stay from making a whole region look known.
+_MAX_VISITS = 60
+# Imagined goals are drawn mostly within about this length of road.
+_NEAR_GOAL = 20.0
+
+
+class Destination(NamedTuple):
+    #: From states to the length of the road from each landmark: one row, or one for each state.
+    lengths: Callable[[th.Tensor], th.Tensor]
+    #: By how much the reward there exceeds the usual one.
+    prize: float
+    #: Whether the way goes on from there, off the map.
+    leads_on: bool = False
+    #: Whether it is each state's ``desired_goal``.
+    is_goal: bool = False
+
+
+class RoutedSimulator(Simulator):
+    """
+    Confines steps to the map, and pays for progress towards the destination.
+
+    :param is_open: The landmarks at which the map may be left
+    """
+
+    def __init__(
+        self, simulator: Simulator, routes: RouteMap, is_open: th.Tensor, destination: Destination | None
+    ) -> None:
+        self.simulator, self.routes, self.is_open, self.destination = simulator, routes, is_open, destination
+
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        next_state, drift = self.simulator.advance(state, action)
+        return self.routes.confine(state, next_state, self.is_open), drift
+
+    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        reward, terminated = self.simulator.outcome(state, action, next_state)
+        if self.destination is None:
+            return reward, terminated
+        lengths, leads_on = self.destination.lengths(state), self.destination.leads_on
+        before, after = (self.routes.road_ahead(end, lengths, leads_on=leads_on) for end in (state, next_state))
+        # Where no road leads to the destination, both are infinite.
+        progress = (before - after).nan_to_num(0.0, 0.0, 0.0)
+        return reward + _PROGRESS_PAY * self.destination.prize * progress, terminated
+
+
+class Router:
+    """Puts an agent's simulators on the map of its cover's steps. It keeps nothing, so there is nothing to save."""
+
+    def __init__(self, world_model: WorldModel, exploring: BonusSimulator, cover: Cover) -> None:
+        self.world_model, self.exploring, self.cover = world_model, exploring, cover
+
+    def simulator(self, *, explores: bool) -> RoutedSimulator | None:
+        """The task's, or the explorer's, as things stand; None if the steps make no map."""
+        steps, weights = self.cover.reservoir.read()
+        if not (steps.size and self.world_model.is_fitted):
+            return None
+        state = self.cover.scaler(steps.obs)
+        if (routes := RouteMap.of(state, self.cover.scaler(steps.next_obs))) is None:
+            return None
+        if not explores:
+            is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
+            return RoutedSimulator(
+                self.world_model, routes, is_open, _task_destination(routes, self.world_model, steps)
+            )
+        nearest = routes.locate(state)
+        visits = state.new_zeros(len(routes.states)).index_add_(0, nearest, th.as_tensor(weights).to(state))
+        crowding = (-routes.distances / _FRONTIER_RADIUS).exp() @ visits.clamp(max=_MAX_VISITS)
+        lengths = routes.distances[:, crowding <= crowding.quantile(_FRONTIER_SHARE)].amin(dim=1)
+        bonuses = _landmark_means(routes, nearest, self.exploring.bonus(state, th.as_tensor(steps.action).to(state)))
+        frontier = Destination(lambda _: lengths, max(float(bonuses.max()), 0.0), leads_on=True)
+        return RoutedSimulator(self.exploring, routes, visits < _KNOWN_VISITS, frontier)
+
+    def problem(self, plain: Problem, simulator: RoutedSimulator) -> Problem:
+        """``plain`` on the map. Its starts are spread evenly over it, since most real steps are in a few corners."""
+        routes, scaler, codec = simulator.routes, self.cover.scaler, self.world_model.codec.obs
+        obs = self.cover.reservoir.read()[0].obs
+        nearest = routes.locate(scaler(obs))
+        rows = th.multinomial(1 / th.bincount(nearest)[nearest], len(plain.starts), replacement=True)
+        starts = obs[rows.cpu().numpy()]
+        if simulator.destination and simulator.destination.is_goal:
+            # The env's one goal an episode is too few to generalise from, and all far goals begin alike.
+            goals = th.multinomial((routes.distances[nearest[rows]] + _NEAR_GOAL) ** -2, 1)[:, 0]
+            starts[:, codec.is_goal] = scaler.restore(routes.states[goals])[:, codec.fields["achieved_goal"].columns]
+        else:
+            starts[:, codec.is_goal] = scaler.restore(plain.starts)[:, codec.is_goal]
+        return Problem(simulator, scaler(starts), plain.reward_scale)
+
+
+def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transitions) -> Destination | None:
+    """Where a sparse reward is paid: in a fixed place, or at a goal env's goal. None for any other reward."""
+    rewards = world_model.task_rewards(steps)
+    usual = float(np.median(rewards))
+    gains = np.nan_to_num(rewards - usual, posinf=0, neginf=0)
+    prize = float(gains.max())
+    if (rewards == usual).mean() < _SPARSE_SHARE or prize <= 0:
+        return None
+    if _is_paid_in_any_context(world_model, steps, np.flatnonzero(gains >= prize / 2), usual + prize / 2):
+        next_state = world_model.scaler(steps.next_obs)
+        means = _landmark_means(routes, routes.locate(next_state), th.as_tensor(gains.clip(min=0)).to(next_state))
+        lengths = routes.distances[:, means >= means.max() / 2].amin(dim=1)
+        return Destination(lambda _: lengths, prize)
+    codec, scaler = world_model.codec.obs, world_model.scaler
+    if not codec.has_goal:
+        return None
+    achieved, desired = codec.fields["achieved_goal"], codec.fields["desired_goal"]
+    if achieved.shape != desired.shape or not routes.is_place[achieved.columns].all():
+        return None
+    goals = th.as_tensor(scaler.restore(routes.states)[:, achieved.columns])
+
+    def lengths_to_goal(state: th.Tensor) -> th.Tensor:
+        gaps = th.cdist(th.as_tensor(scaler.restore(state)[:, desired.columns]), goals)
+        return routes.distances[gaps.min(dim=1).indices]
+
+    return Destination(lengths_to_goal, prize, is_goal=True)
+
+
+def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: np.ndarray, least: float) -> bool:
+    """Whether the given steps would still earn ``least`` with other episodes' values in the columns that never move."""
+    is_context = (steps.obs == steps.next_obs).all(axis=0) | world_model.codec.obs.is_goal
+    if not np.ptp(steps.obs[:, is_context], axis=0).any():
+        return True
+    others = steps.obs[np.linspace(0, steps.size - 1, len(rows) + 2, dtype=int)[1:-1]]
+    ends = tuple(np.where(is_context, others, obs[rows]) for obs in (steps.obs, steps.next_obs))
+    state, next_state = map(world_model.scaler, ends)
+    with th.no_grad():
+        rewards, _ = world_model.outcome(state, th.as_tensor(steps.action[rows]).to(state), next_state, ends)
+    return bool((rewards >= least).float().mean() > _PAID_SHARE)
+
+
+def _landmark_means(routes: RouteMap, nearest: th.Tensor, values: th.Tensor) -> th.Tensor:
+    return values.new_zeros(len(routes.states)).scatter_reduce(0, nearest, values, "mean", include_self=False)

@@ -1,0 +1,58 @@
+"""The problems that an iteration plans for, and the real states that their imagined episodes start from."""
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.cover.bonus import BonusSimulator, reward_scale
+from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.cover.sampling import favouring_recent
+from sb3_pcmlp.data.experience import reservoir_ages
+from sb3_pcmlp.data.transitions import surprise
+from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.world_model.model import WorldModel
+
+# Enough that the episodes of an update seldom share one.
+_N_START_STATES = 8192
+# Evaluation begins where episodes do, however few of the real steps are there.
+_EPISODE_START_SHARE = 0.2
+# Of the other start states: the task policy has to practise near rare rewards, and the explorer at the frontier.
+_RARE_REWARD_SHARE = 0.1
+_FRONTIER_SHARE = 0.7
+
+
+def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0) -> Problem:
+    steps, weights = cover.reservoir.read()
+    rewards = world_model.task_rewards(steps)
+    focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
+    starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
+    return Problem(world_model, starts, reward_scale(rewards, weights))
+
+
+def exploration_problem(
+    task: Problem, simulator: BonusSimulator, cover: Cover, codec: Codec, recent_share: float = 0.0
+) -> tuple[Problem, dict[str, float]]:
+    """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
+    scale = 1.0 if simulator.reward_free else task.reward_scale
+    metrics = simulator.bonus.calibrate(scale)
+    steps, weights = cover.reservoir.read()
+    frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
+    problem = Problem(simulator, _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share), scale)
+    return problem, {f"cover/{name}": value for name, value in metrics.items()}
+
+
+def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:
+    """Real states to imagine from: episode starts, a fair sample, and a ``share`` drawn by ``focus``."""
+    steps, weights = cover.reservoir.read()
+    probability = (1 - share) * weights / weights.sum() + share * focus / max(focus.sum(), 1e-300)
+    probability = favouring_recent(probability, weights, reservoir_ages(weights) / cover.steps_per_policy, recent_share)
+    obs = steps.obs[th.multinomial(th.as_tensor(probability), _N_START_STATES, replacement=True).numpy()]
+    episode_starts = cover.reservoir.read_episode_starts()
+    if len(episode_starts):
+        n_resets = int(_N_START_STATES * _EPISODE_START_SHARE * (1 - recent_share))
+        obs[:n_resets] = episode_starts[th.randint(len(episode_starts), (n_resets,)).numpy()]
+    if codec.obs.has_goal:
+        # A goal does not affect the dynamics, so any goal that the env has set may go with any state. Half keep
+        # their own, since the env may choose goals by the state.
+        obs[::2, codec.obs.is_goal] = obs[th.randperm(len(obs)).numpy()][::2, codec.obs.is_goal]
+    return cover.scaler(obs)

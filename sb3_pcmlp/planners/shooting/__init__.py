@@ -1,0 +1,1 @@
+"""Planning anew at every step, by MPPI or CEM."""

@@ -1,0 +1,71 @@
+"""The policy that shoots at every step."""
+
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.utils import get_device
+
+from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.imagination.routes.router import RoutedSimulator
+from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.planners.base import Memory, PlannerContext
+from sb3_pcmlp.planners.shooting.shooter import Shooter
+
+
+class ShootingPolicy(BasePolicy):
+    """Plans in the world model at every ``predict``. The plan travels in ``state``."""
+
+    acts_on_bonus: th.Tensor
+
+    def __init__(self, context: PlannerContext, shooter: Shooter, critic: Any) -> None:
+        super().__init__(context.front.codec.obs.space, context.front.codec.action.space)
+        self.front, self.shooter, self.critic = context.front, shooter, critic
+        # In a tuple, the simulators stay out of the state dict: the agent saves them itself.
+        self.simulators = context.task_simulator, context.exploration_simulator
+        self._router = context.router
+        self._routed: dict[bool, RoutedSimulator | None] = {}
+        self.register_load_state_dict_post_hook(ShootingPolicy.forget_routes)
+        self.register_buffer("acts_on_bonus", th.zeros(()))
+        self.optimizer = th.optim.SGD([th.zeros(1)]) if critic is None else critic.optimizer
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Policies that were saved before route maps existed have neither.
+        super().__setstate__({"_router": None, "_routed": {}} | state)
+
+    def forget_routes(self, *_: Any) -> None:
+        """Have the map made anew when it is next needed."""
+        self._routed.clear()
+
+    def guidance(self, explores: bool, critic: Any) -> tuple[Simulator, Any]:
+        """What to plan in, and the critic, unless pay for progress on a route map takes its place."""
+        if explores not in self._routed:
+            self._routed[explores] = self._router.simulator(explores=explores) if self._router else None
+        routed = self._routed[explores]
+        return routed or self.simulators[explores], None if routed and routed.destination else critic
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
+        raise NotImplementedError("A shooting policy has no network to call. Use `predict`.")
+
+    def predict(
+        self,
+        observation: Any,
+        state: Memory = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, Memory]:
+        states, batched = self.front.observe(observation)
+        simulator, critic = self.guidance(bool(self.acts_on_bonus), self.critic)
+        with seeded(states.device, 0 if deterministic else int(th.randint(2**31, ()))):
+            actions, state = self.shooter.act(simulator, critic, states, state, episode_start, deterministic)
+        return self.front.env_action(actions.cpu().numpy() if batched else actions[0].cpu().numpy(), batched), state
+
+    def save(self, path: str) -> None:
+        """Save the policy together with the world model that it plans in."""
+        th.save(self, path, pickle_module=cloudpickle)
+
+    @classmethod
+    def load(cls, path: str, device: th.device | str = "auto") -> Any:
+        return th.load(path, map_location=get_device(device), weights_only=False)

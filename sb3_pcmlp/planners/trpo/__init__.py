@@ -1,0 +1,1 @@
+"""Planning a policy network with sb3-contrib's TRPO."""

@@ -1,0 +1,155 @@
+"""The way of exploring: one policy for the task, and an explorer that is planned anew in each iteration."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.routes.map import RouteMap
+from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
+
+# `plan` starts from nothing, so by default it gets the updates of this many iterations.
+_ITERATIONS_IN_A_PLAN = 10
+# Rewards that spread this much more widely than an iteration before mean that a new one has been found.
+_DISCOVERY_FACTOR = 3.0
+# The explorer's least noise, as it starts and from then on, in units of `min_std`.
+_EXPLORER_START_NOISE = 2.5
+_EXPLORER_NOISE = 1.5
+
+
+class Learner:
+    """Improves one policy network on the problems that it is given."""
+
+    policy: Any
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether some actions did better than others in the last problem."""
+        raise NotImplementedError
+
+    def improve(self, problem: Problem, n_updates: int, min_std: float) -> dict[str, float]:
+        """Update the policy, with its noise held above ``min_std``, and return metrics."""
+        raise NotImplementedError
+
+    def restart(self, source: "Learner | None") -> None:
+        """Go on from a copy of another learner's policy, or from fresh weights."""
+        raise NotImplementedError
+
+    def raise_noise(self, min_std: float) -> None:
+        raise NotImplementedError
+
+    def prepare_for(self, routes: RouteMap) -> None:
+        """The next problem is set on this map."""
+
+    def sample(self, state: th.Tensor) -> th.Tensor:
+        """Actions in policy form, with the policy's noise."""
+        raise NotImplementedError
+
+
+class TwoPolicyPlanner(Planner):
+    """
+    Each iteration improves the task policy, and then plans a new explorer on reward plus bonus.
+
+    :param learners: The task's and the explorer's
+
+    :class:`~sb3_pcmlp.planners.trpo.planner.TrpoPlanner` describes the options.
+    """
+
+    n_explorers: th.Tensor
+    reward_scale: th.Tensor
+    task_steps_left: th.Tensor
+
+    def __init__(
+        self,
+        context: PlannerContext,
+        learners: tuple[Learner, Learner],
+        /,
+        *,
+        n_updates: int,
+        min_std: float,
+        explorer_start: str,
+        task_share: float,
+        single_policy: bool,
+        follow_routes: bool,
+    ) -> None:
+        super().__init__()
+        self.n_updates = checks.integer("n_updates", n_updates, low=0)
+        self.min_std = checks.number("min_std", min_std, exclusive=True)
+        self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task"])
+        self.task_share = checks.number("task_share", task_share, high=1)
+        self.single_policy = checks.flag("single_policy", single_policy)
+        self._router = context.router if checks.flag("follow_routes", follow_routes) else None
+        self._task_steps = self.task_share * context.steps_per_iteration
+        self.register_buffer("task_steps_left", th.zeros(()))
+        self.register_buffer("n_explorers", th.zeros(()))
+        self.register_buffer("reward_scale", th.zeros(()))
+        self.task_learner, self.explore_learner = learners
+        self.policy, self.explorer = self.task_learner.policy, self.explore_learner.policy
+
+    def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        if task is not None and not (self.single_policy and exploration):
+            metrics |= self._improve_task(task)
+        if exploration is None:
+            self.explore_learner.restart(self.task_learner)
+        elif self.single_policy:
+            metrics |= self._improve(self.task_learner, exploration, self.n_updates, explores=True)
+            self.explore_learner.restart(self.task_learner)
+        else:
+            is_tasks_turn = self.explorer_start == "alternate" and self.n_explorers % 2 == 1
+            from_task = task is not None and (self.explorer_start == "task" or is_tasks_turn)
+            self.explore_learner.restart(self.task_learner if from_task else None)
+            self.explore_learner.raise_noise(_EXPLORER_START_NOISE * self.min_std)
+            self.n_explorers += 1
+            metrics |= self._improve(self.explore_learner, exploration, self.n_updates, explores=True)
+            if task is None:
+                self.task_learner.restart(self.explore_learner)
+        return metrics
+
+    def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
+        if is_new:
+            self.task_learner.restart(None)
+        self.reward_scale.fill_(task.reward_scale)
+        n_updates = _ITERATIONS_IN_A_PLAN * self.n_updates if n_updates is None else n_updates
+        return self._improve(self.task_learner, task, n_updates, explores=False)
+
+    @th.no_grad()
+    def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
+        n_envs = len(state)
+        # The task policy takes over some envs as their episodes start, until it has had its share of the iteration.
+        is_tasks = np.where(episode_start, np.arange(n_envs) < self.task_share * n_envs, memory[0] if memory else False)
+        is_tasks &= bool(self.task_steps_left > 0)
+        actions = self.explore_learner.sample(state)
+        if is_tasks.any():
+            self.task_steps_left -= int(is_tasks.sum())
+            rows = th.as_tensor(is_tasks)
+            actions[rows] = self.task_learner.sample(state)[rows]
+        return actions, (is_tasks,)
+
+    def _improve_task(self, task: Problem) -> dict[str, float]:
+        is_discovery = 0 < _DISCOVERY_FACTOR * self.reward_scale < task.reward_scale
+        self.reward_scale.fill_(task.reward_scale)
+        if is_discovery:
+            # The task policy has settled on small change, while the explorer knows the way to the new reward.
+            self.task_learner.restart(self.explore_learner)
+        metrics = self._improve(self.task_learner, task, self.n_updates * (2 if is_discovery else 1), explores=False)
+        self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
+        return metrics
+
+    def _improve(self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool) -> dict[str, float]:
+        routed = self._router.simulator(explores=explores) if self._router and n_updates else None
+        if self._router and routed:
+            problem = self._router.problem(problem, routed)
+            learner.prepare_for(routed.routes)
+        name, min_std = ("explore", _EXPLORER_NOISE * self.min_std) if explores else ("task", self.min_std)
+        metrics = learner.improve(problem, n_updates, min_std) | {"follows_routes": int(routed is not None)}
+        if n_updates and metrics["skipped_updates"] == n_updates:
+            warnings.warn(
+                f"Every update of the {name} policy was skipped, because imagined rewards or values were NaN or "
+                "infinite. If you gave a `reward_fn`, make it finite for all inputs.",
+                stacklevel=2,
+            )
+        return {f"{name}/{key}": value for key, value in metrics.items()}

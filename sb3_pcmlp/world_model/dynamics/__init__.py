@@ -1,0 +1,8 @@
+"""Dynamics models, by the name that ``dynamics=`` takes."""
+
+from sb3_pcmlp.interfaces import Dynamics
+from sb3_pcmlp.world_model.dynamics.ensemble import Ensemble
+from sb3_pcmlp.world_model.dynamics.gaussian import GaussianEnsemble
+from sb3_pcmlp.world_model.dynamics.knr import Knr
+
+DYNAMICS: dict[str, type[Dynamics]] = {"ensemble": Ensemble, "gaussian": GaussianEnsemble, "knr": Knr}

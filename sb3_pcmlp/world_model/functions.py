@@ -1,0 +1,69 @@
+"""What the user or the env knows of the task: ``reward_fn``, ``termination_fn`` and the like."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.core.codec import Codec
+
+#: ``f(obs, action, next_obs) -> (B,)``, on NumPy batches in the env's own format and units.
+TaskFunction = Callable[[Any, np.ndarray, Any], np.ndarray]
+#: ``f(obs, action) -> next_obs``, likewise.
+DynamicsFunction = Callable[[Any, np.ndarray], Any]
+
+
+def resolve(name: str, function: Any) -> Callable[..., Any] | None:
+    """Turn a callable, a ``"module:name"`` or None into a callable or None."""
+    if isinstance(function, str):
+        try:
+            function = pkgutil.resolve_name(function)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"`{name}={function!r}` cannot be imported ({error}). Write it as 'module:name', with the module on "
+                "the Python path."
+            ) from error
+    if function is not None and not callable(function):
+        signature = "f(obs, action)" if name == "dynamics_fn" else "f(obs, action, next_obs)"
+        raise ValueError(f"`{name}` must be a function {signature} or 'module:name', got {function!r}.")
+    return function
+
+
+def evaluate(
+    name: str, function: TaskFunction, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray
+) -> np.ndarray:
+    """Call ``function`` on flat observations and action vectors, and check the shape of its result."""
+    result = np.asarray(function(codec.obs.decode(obs), _env_action(codec, action), codec.obs.decode(next_obs)))
+    if result.shape != (len(obs),) or result.dtype.kind not in "biuf":
+        raise ValueError(
+            f"`{name}` must return one number for each row of its batch: expected shape ({len(obs)},), got "
+            f"{result.dtype} of shape {result.shape}. Index columns as obs[:, i], and sum over axis 1."
+        )
+    return result.astype(np.float64)
+
+
+def advance(function: DynamicsFunction, codec: Codec, obs: np.ndarray, action: th.Tensor) -> np.ndarray:
+    """Call ``dynamics_fn`` likewise, and return flat observations."""
+    result = function(codec.obs.decode(obs), _env_action(codec, action))
+    try:
+        return codec.obs.encode(result).reshape(obs.shape)
+    except ValueError as error:
+        raise ValueError(
+            f"`dynamics_fn` must return the next observation for each row of its batch. {error}"
+        ) from error
+
+
+def _env_action(codec: Codec, action: th.Tensor) -> np.ndarray:
+    return codec.action.to_env(codec.action.from_vector(action).cpu().numpy())
+
+
+class LostFunction:
+    """Stands in for a saved function that could not be restored, so that nothing silently takes its place."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+
+    def __call__(self, *_: Any) -> np.ndarray:
+        raise ValueError(self.message)

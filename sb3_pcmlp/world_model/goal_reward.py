@@ -1,0 +1,78 @@
+"""A goal env's own ``compute_reward``, as a reward function."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import cloudpickle
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.world_model import functions
+
+# Rounding moves a few steps across a sparse reward's threshold.
+_TOLERATED_MISMATCHES = 0.02
+
+
+class GoalRecord(TypedDict):
+    """What is known of the env's ``compute_reward``. It is saved in the agent's zip as plain data."""
+
+    #: Whether it gives the rewards that were paid; None until there are steps to tell.
+    is_true: bool | None
+    #: For an agent that is loaded without its env.
+    pickled: bytes
+
+
+class GoalReward:
+    """Calls ``compute_reward(achieved_goal, desired_goal, infos)`` on batches."""
+
+    def __init__(self, compute_reward: Callable[..., np.ndarray]) -> None:
+        self.compute_reward = compute_reward
+
+    def __call__(self, obs: Any, action: np.ndarray, next_obs: Any) -> np.ndarray:
+        infos = np.full(len(action), {}, dtype=object)
+        return self.compute_reward(next_obs["achieved_goal"], obs["desired_goal"], infos)
+
+    @classmethod
+    def of_env(cls, env: VecEnv, codec: Codec) -> "GoalReward | None":
+        if not (codec.obs.has_goal and env.has_attr("compute_reward")):
+            return None
+        return cls(lambda *arguments: env.env_method("compute_reward", *arguments, indices=[0])[0])
+
+    @classmethod
+    def of_pickle(cls, pickled: bytes) -> "GoalReward | None":
+        try:
+            return cls(cloudpickle.loads(pickled))
+        except Exception:
+            warnings.warn(
+                "The env's `compute_reward` could not be kept with the agent, so the learned reward is used. "
+                "Pass the env to `load`.",
+                stacklevel=2,
+            )
+            return None
+
+    def explains(self, steps: Transitions, codec: Codec) -> bool:
+        """Whether it gives the rewards that were really paid. A reward wrapper, for one, makes it wrong."""
+        try:
+            action = th.as_tensor(steps.action)
+            rewards = functions.evaluate("compute_reward", self, codec, steps.obs, action, steps.next_obs)
+            close = np.isclose(rewards, steps.reward, rtol=1e-3, atol=1e-4 * np.abs(steps.reward).max())
+            if 1 - close.mean() <= _TOLERATED_MISMATCHES:
+                return True
+            problem = "differs from the rewards that the env paid"
+        except Exception as error:
+            problem = f"fails on a batch with empty infos ({error!r})"
+        warnings.warn(f"The env's `compute_reward` {problem}, so the reward is learned instead.", stacklevel=2)
+        return False
+
+
+def pickle_compute_reward(env: VecEnv) -> bytes:
+    """``compute_reward`` with its env, for an agent that is loaded without one; empty where that cannot be done."""
+    try:
+        # A worker process would die of a failure to pickle, so only an env in this process is tried.
+        return cloudpickle.dumps(env.get_attr("compute_reward")[0]) if isinstance(env.unwrapped, DummyVecEnv) else b""
+    except Exception:
+        return b""

@@ -1,0 +1,80 @@
+"""Learned reward and termination."""
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize
+from sb3_pcmlp.data.transitions import Transitions, surprise
+
+# Rewards are far simpler than dynamics, and these run at every imagined step.
+_HIDDEN_WIDTHS = (64, 64)
+# As for the dynamics.
+_WEIGHT_DECAY = 0.01
+# The share of each batch that goes to terminations and unusual rewards, so that one visit to a goal is learned.
+_RARE_SHARE = 0.15
+# Predicted rewards may leave the range seen by this share of it.
+_REWARD_ROOM = 0.1
+# Most goals are places. Relying on anything but the next state costs this much, or a few visits would tie a goal to
+# the actions that happened to reach it.
+_RELIANCE_COST = 1e-3
+
+
+class Heads(nn.Module):
+    """
+    One network for the termination and the reward of a step, from its next state, state, action and change.
+
+    Terminal and other steps have a reward output each, on its own scale: a goal's prize then does not blur into the
+    small rewards around it.
+    """
+
+    #: Rows: centre, scale, lowest, highest. Columns: other steps, terminal steps.
+    reward_stats: th.Tensor
+    has_terminated: th.Tensor
+
+    def __init__(self, state_size: int, action_size: int) -> None:
+        super().__init__()
+        self._state_size = state_size
+        self.net = StackedMlp(1, [3 * state_size + action_size, *_HIDDEN_WIDTHS, 3])
+        self.register_buffer("reward_stats", th.zeros(4, 2))
+        self.register_buffer("has_terminated", th.zeros(()))
+
+    def forward(self, inputs: th.Tensor, terminated: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
+        """Reward and termination. ``terminated``, if known, replaces the prediction."""
+        outputs = self.net(inputs)[0]
+        if terminated is None:
+            terminated = outputs[:, 2] * self.has_terminated > 0
+        centre, scale, lowest, highest = self.reward_stats.unbind()
+        rewards = th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest)
+        return th.where(terminated, rewards[:, 1], rewards[:, 0]), terminated
+
+    def fit(
+        self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
+    ) -> dict[str, float]:
+        probability = (1 - _RARE_SHARE) / steps.size + _RARE_SHARE * surprise(steps)
+        self._measure(steps, probability)
+        terminated = th.as_tensor(steps.terminated, device=inputs.device)
+        centre, scale = self.reward_stats[:2, terminated.long()]
+        target = (th.as_tensor(steps.reward).to(centre) - centre) / th.where(scale > 0, scale, 1.0)
+        if not (target.any() or terminated.any()):
+            return {"heads_loss": 0.0}
+
+        def loss_on(rows: th.Tensor) -> th.Tensor:
+            other, terminal, logit = self.net(inputs[rows])[0].unbind(1)
+            ends = terminated[rows]
+            reward_loss = nn.functional.mse_loss(th.where(ends, terminal, other), target[rows])
+            termination_loss = nn.functional.binary_cross_entropy_with_logits(logit, ends.float())
+            reliance = self.net.weights[0][0, :, self._state_size :].norm(dim=0).sum()
+            return reward_loss + termination_loss + _RELIANCE_COST * reliance
+
+        batches = draw_batches(th.as_tensor(probability, device=inputs.device), gradient_steps, (batch_size,))
+        return {"heads_loss": minimize(self, map(loss_on, batches), gradient_steps, learning_rate, _WEIGHT_DECAY)}
+
+    def _measure(self, steps: Transitions, probability: np.ndarray) -> None:
+        self.has_terminated.fill_(float(steps.terminated.any()))
+        for column, rows in enumerate([~steps.terminated, steps.terminated]):
+            rows = rows if rows.any() else ~rows
+            rewards, room = steps.reward[rows], _REWARD_ROOM * np.ptp(steps.reward[rows])
+            centre = np.median(rewards)
+            scale = np.sqrt(np.average((rewards - centre) ** 2, weights=probability[rows]))
+            self.reward_stats[:, column] = th.tensor([centre, scale, rewards.min() - room, rewards.max() + room])

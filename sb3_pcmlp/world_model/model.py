@@ -1,0 +1,159 @@
+"""The learned world: dynamics, reward and termination."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
+from sb3_pcmlp.world_model.functions import TaskFunction
+from sb3_pcmlp.world_model.heads import Heads
+from sb3_pcmlp.world_model.task import Task
+
+# An imagined state has diverged once it leaves the range seen by this many times that range.
+_STATE_ROOM = 1.0
+#: A fit on much new data at once, such as a log or a warm-up, gets the gradient steps of at most this many fits.
+MAX_FITS_AT_ONCE = 10
+
+
+class WorldModel(nn.Module, Simulator):
+    """A simulator of the env: learned dynamics, held near the states seen, and the :class:`Task` on top of them."""
+
+    change_scale: th.Tensor
+    #: Lowest and highest state: those that the env can reach, and those that the model is trusted with.
+    space_bounds: th.Tensor
+    trusted_bounds: th.Tensor
+    is_physical: th.Tensor
+    is_fitted: th.Tensor
+
+    def __init__(self, codec: Codec, scaler: Scaler, dynamics: Dynamics) -> None:
+        super().__init__()
+        self.codec = codec
+        self.scaler = scaler
+        self.dynamics = dynamics
+        self.heads = Heads(codec.obs.size, codec.action.size)
+        self.task = Task(codec, self.heads)
+        self.register_buffer("change_scale", th.zeros(codec.obs.size))
+        self.register_buffer("space_bounds", th.zeros(2, codec.obs.size))
+        self.register_buffer("trusted_bounds", th.zeros(2, codec.obs.size))
+        self.register_buffer("is_fitted", th.zeros(()))
+        # The goal is hidden from the dynamics, which would only overfit to it.
+        self.register_buffer("is_physical", th.as_tensor(~codec.obs.is_goal).float(), persistent=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "task" not in state:
+            # In a shooting policy that 0.1.0 saved, the model held the functions itself.
+            self.task = Task(self.codec, self.heads)
+            self.task.reward_fn, self.task.termination_fn = state["reward_fn"], state["termination_fn"]
+
+    @property
+    def reward_fn(self) -> TaskFunction | None:
+        return self.task.reward_fn
+
+    @property
+    def termination_fn(self) -> TaskFunction | None:
+        return self.task.termination_fn
+
+    def set_task(self, reward_fn: TaskFunction | str | None, termination_fn: TaskFunction | str | None) -> None:
+        """Use these functions in place of the heads; None leaves a head in use."""
+        self.task.bind(reward_fn, termination_fn)
+
+    def fit(
+        self, steps: Transitions, probability: np.ndarray, gradient_steps: int, batch_size: int, learning_rate: float
+    ) -> dict[str, float]:
+        """Train on real steps, which the dynamics draw with the given probabilities."""
+        state, next_state = self.scaler(steps.obs), self.scaler(steps.next_obs)
+        action = th.as_tensor(steps.action, device=state.device)
+        difference = self.scaler.difference(steps.next_obs - steps.obs) * self.is_physical
+        self._measure(th.cat([state, next_state]), difference)
+        self.is_fitted.fill_(1.0)
+        if gradient_steps == 0:
+            return {}
+        change = self._as_change(difference)
+        continues, weights = (th.as_tensor(array, device=state.device) for array in (steps.continues, probability))
+        data = FitData(state * self.is_physical, action, change, self.change_scale, continues, weights)
+        metrics = self.dynamics.fit(data, gradient_steps, batch_size, learning_rate)
+        inputs = th.cat([next_state, state, action, change], dim=1)
+        return metrics | self.heads.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
+
+    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        change, doubt = self.dynamics.sample(state * self.is_physical, action)
+        next_state, escape = self._apply_change(state, change)
+        return next_state, th.linalg.vector_norm(doubt * self.change_scale, dim=1) + escape.masked_fill(
+            escape > 0, th.inf
+        )
+
+    def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        return self._apply_change(state, self.dynamics(state * self.is_physical, action))[0]
+
+    def moved(self, obs: np.ndarray, state: th.Tensor, next_state: th.Tensor) -> np.ndarray:
+        """``obs`` after a step. Adding the difference keeps what the scaler cannot represent, such as a new goal."""
+        return obs + ((next_state - state).double() * self.scaler.scale).cpu().numpy()
+
+    @th.no_grad()
+    def predict(self, obs: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean next observation, the reward and the termination, for flat observations and action vectors."""
+        state = self.scaler(obs)
+        actions = th.as_tensor(action, device=state.device)
+        next_state = self.mean_next_state(state, actions)
+        next_obs = self.moved(obs, state, next_state)
+        reward, terminated = self.outcome(state, actions, next_state, (obs, next_obs))
+        return next_obs, reward.cpu().numpy(), terminated.cpu().numpy()
+
+    def outcome(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, ends: tuple[np.ndarray, ...] | None = None
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """
+        The reward and the termination of a step.
+
+        :param ends: The flat observations before and after it, where they are known exactly
+        """
+        return self.task.outcome(
+            action,
+            ends=lambda: ends or (self.scaler.restore(state), self.scaler.restore(next_state)),
+            inputs=lambda: th.cat([next_state, state, action, self._as_change(next_state - state)], dim=1),
+        )
+
+    def task_rewards(self, steps: Transitions) -> np.ndarray:
+        """What the current task pays for real steps."""
+        return self.task.rewards(steps)
+
+    def errors(self, steps: Transitions) -> dict[str, float]:
+        """How well real steps are predicted. A dynamics error of 1 is no better than predicting no change."""
+        next_obs, reward, terminated = self.predict(steps.obs, steps.action)
+        error, change = (
+            self._as_change(self.scaler.difference(steps.next_obs - other)).norm(dim=1).mean().item()
+            for other in (next_obs, steps.obs)
+        )
+        return {
+            "dynamics_error": error / change if change > 0 else error,
+            "reward_error": float(np.abs(reward - steps.reward).mean()),
+            "termination_error": float((terminated != steps.terminated).mean()),
+        }
+
+    def _as_change(self, difference: th.Tensor) -> th.Tensor:
+        return difference * th.where(self.change_scale > 0, 1 / self.change_scale, 0.0)
+
+    def _apply_change(self, state: th.Tensor, change: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The next state within the bounds, and by how much it would have left the trusted ones."""
+        possible = th.addcmul(state, change, self.change_scale).clamp(self.space_bounds[0], self.space_bounds[1])
+        next_state = possible.nan_to_num().clamp(self.trusted_bounds[0], self.trusted_bounds[1])
+        escape = th.linalg.vector_norm(next_state - possible, dim=1)
+        next_state = th.where(self.change_scale > 0, next_state, state)
+        if self.codec.obs.has_discrete:
+            next_state = self.scaler(self.codec.obs.snap(self.scaler.restore(next_state)))
+        return next_state, escape
+
+    def _measure(self, states: th.Tensor, difference: th.Tensor) -> None:
+        self.change_scale.copy_(difference.square().mean(dim=0).sqrt())
+        lowest, highest = states.aminmax(dim=0)
+        low, high = self.scaler(np.stack([self.codec.obs.low, self.codec.obs.high]).clip(-1e300, 1e300))
+        # Some envs leave the space that they declare.
+        self.space_bounds.copy_(th.stack([low.minimum(lowest), high.maximum(highest)]))
+        room = _STATE_ROOM * (highest - lowest)
+        self.trusted_bounds.copy_(th.stack([lowest - room, highest + room]))

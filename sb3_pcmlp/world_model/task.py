@@ -1,0 +1,75 @@
+"""What the agent is asked to do: reward, termination and goals, each given or learned."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.world_model import functions
+from sb3_pcmlp.world_model.functions import TaskFunction
+from sb3_pcmlp.world_model.goal_reward import GoalRecord, GoalReward, pickle_compute_reward
+from sb3_pcmlp.world_model.heads import Heads
+
+
+class Task:
+    """The reward is the user's function, else a goal env's own, else the heads'. Termination is given or the heads'."""
+
+    def __init__(self, codec: Codec, heads: Heads) -> None:
+        self.codec, self.heads = codec, heads
+        self.reward_fn: TaskFunction | None = None
+        self.termination_fn: TaskFunction | None = None
+        self.goal_record = GoalRecord(is_true=None, pickled=b"")
+        self._goal_reward: GoalReward | None = None
+
+    def bind(
+        self, reward_fn: TaskFunction | str | None, termination_fn: TaskFunction | str | None, env: VecEnv | None = None
+    ) -> None:
+        """Use these functions; None leaves one to the env or the heads."""
+        if reward_fn is None and self.goal_record["is_true"]:
+            live = env and GoalReward.of_env(env, self.codec)
+            self._goal_reward = live or self._goal_reward or GoalReward.of_pickle(self.goal_record["pickled"])
+            reward_fn = self._goal_reward
+        self.reward_fn = functions.resolve("reward_fn", reward_fn)
+        self.termination_fn = functions.resolve("termination_fn", termination_fn)
+
+    def check_goal_reward(self, env: VecEnv, steps: Transitions) -> None:
+        """Find out whether the env has a ``compute_reward`` that is still true of these new steps."""
+        record = self.goal_record
+        if record["is_true"] is not False:
+            goal_reward = GoalReward.of_env(env, self.codec)
+            record["is_true"] = goal_reward is not None and goal_reward.explains(steps, self.codec)
+            if record["is_true"] and not record["pickled"]:
+                record["pickled"] = pickle_compute_reward(env)
+
+    def outcome(
+        self, action: th.Tensor, ends: Callable[[], tuple[np.ndarray, ...]], inputs: Callable[[], th.Tensor]
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """
+        The reward and the termination of steps. Each view of them is made only if it is needed.
+
+        :param ends: Gives the flat observations before and after, for functions
+        :param inputs: Gives the heads' inputs
+        """
+        reward = terminated = None
+        if self.reward_fn is not None or self.termination_fn is not None:
+            obs, next_obs = ends()
+            if self.reward_fn is not None:
+                given = functions.evaluate("reward_fn", self.reward_fn, self.codec, obs, action, next_obs)
+                reward = th.as_tensor(given).to(action)
+            if self.termination_fn is not None:
+                given = functions.evaluate("termination_fn", self.termination_fn, self.codec, obs, action, next_obs)
+                terminated = th.as_tensor(given > 0, device=action.device)
+        if reward is None or terminated is None:
+            learned_reward, terminated = self.heads(inputs(), terminated)
+            reward = learned_reward if reward is None else reward
+        return reward, terminated
+
+    def rewards(self, steps: Transitions) -> np.ndarray:
+        """What it pays for real steps."""
+        if self.reward_fn is None:
+            return steps.reward
+        action = th.as_tensor(steps.action)
+        return functions.evaluate("reward_fn", self.reward_fn, self.codec, steps.obs, action, steps.next_obs)

@@ -1,0 +1,25 @@
+import numpy as np
+import pytest
+from stable_baselines3.common.vec_env import DummyVecEnv
+
+from sb3_pcmlp.cover.sampling import fitting_set
+from sb3_pcmlp.imagination.starts import task_problem
+from tests.envs import Counter, tiny
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_recent_share_of_the_draws_decay_with_age_over_three_iterations(share, n_envs):
+    agent = tiny(DummyVecEnv([lambda: Counter(999)] * n_envs), learning_starts=999, steps_per_iteration=10).learn(200)
+    agent.plan(n_updates=0)
+    codec, newest = agent.world_model.codec, 170 / n_envs
+
+    def shares_of_the_newest(recent_share):
+        steps, probability = fitting_set(agent.replay_buffer, agent.cover, codec, recent_share)
+        starts = agent.cover.scaler.restore(task_problem(agent.world_model, agent.cover, recent_share).starts)
+        return probability[steps.obs[:, 0] >= newest].sum(), (starts > newest - 0.5).mean()
+
+    fitted, started = shares_of_the_newest(share)
+    recent = 1 - np.exp(-1)
+    assert fitted == pytest.approx((1 - share) * shares_of_the_newest(0)[0] + share * recent, abs=0.002)
+    assert started == pytest.approx((1 - 0.2 * (1 - share)) * ((1 - share) * 0.15 + share * recent), abs=0.02)
