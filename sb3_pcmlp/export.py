@@ -1,28 +1,38 @@
-"""The task policy as one plain module, for deployment."""
+"""A policy as one plain module or one ONNX file, for deployment."""
 
 import copy
+import importlib.util
+import os
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from torch import nn
 
+from sb3_pcmlp.core import files
 from sb3_pcmlp.pcmlp import PCMLP
 
-__all__ = ["export_policy"]
+__all__ = ["export_onnx", "export_policy"]
 
 
-class _DeterministicPolicy(nn.Module):
-    def __init__(self, policy: Any) -> None:
+class _PlainPolicy(nn.Module):
+    def __init__(self, policy: Any, is_noisy: bool) -> None:
         super().__init__()
-        self.policy = policy
+        self.policy, self.is_noisy = policy, is_noisy
 
     def forward(self, obs: th.Tensor | dict[str, th.Tensor]) -> th.Tensor:
         policy, codec = self.policy, self.policy.front.codec
         observation = codec.obs.for_policy(policy.front(codec.obs.encode_tensor(obs)))
-        # SB3's distributions check their arguments, which cannot be traced. Their mode is all that is needed.
+        # SB3's distributions check their arguments, which cannot be traced. They are simple to do without.
         features = BaseModel.extract_features(policy, observation, policy.pi_features_extractor)
         outputs = policy.action_net(policy.mlp_extractor.forward_actor(features))
+        if self.is_noisy and codec.action.is_continuous:
+            outputs = outputs + policy.log_std.exp() * th.randn_like(outputs)
+        elif self.is_noisy:
+            # The largest logit plus Gumbel noise is a draw from the softmax.
+            outputs = outputs - (-th.rand_like(outputs).log()).log()
         return codec.action.to_env_tensor(codec.action.from_vector(outputs))
 
 
@@ -32,7 +42,39 @@ def export_policy(model: PCMLP) -> nn.Module:
 
     It takes a batch of observations as a tensor, or a dict of them, and passes through ``torch.export`` and ONNX.
     """
-    policy = model.policy
+    return _plain(model, explore=False)
+
+
+def export_onnx(model: PCMLP, path: str | os.PathLike, *, explore: bool = False) -> None:
+    """
+    Write one ONNX file that equals ``model.predict(obs, deterministic=True)`` on a batch of any size.
+
+    Its input is named ``obs``, or it has one for each key of a Dict. Its output is named ``action``, so a
+    key of that name becomes ``obs.action``.
+
+    :param explore: Write the current explorer instead, which draws its actions at random as collection does
+    """
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ModuleNotFoundError("export_onnx needs the 'onnx' extra: pip install 'PATH/TO/sb3_pcmlp[onnx]'")
+    module, codec = _plain(model, explore), model.world_model.codec.obs
+    # The exporter would take a batch of one for a constant.
+    example = {key: th.as_tensor(np.zeros((2, *f.shape), f.space.dtype)) for key, f in codec.fields.items()}
+    batch = th.export.Dim("batch")
+    program = th.onnx.export(
+        module,
+        kwargs={"obs": codec.join(example)},
+        input_names=[f"obs.{key}" if key == "action" else key for key in example] if codec.is_dict else ["obs"],
+        output_names=["action"],
+        dynamic_shapes={"obs": codec.join({key: {0: batch} for key in example})},
+        dynamo=True,
+        verbose=False,
+    )
+    assert program is not None
+    files.save_atomically(Path(path), None, lambda file: file.write(program.model_proto.SerializeToString()))
+
+
+def _plain(model: PCMLP, explore: bool) -> nn.Module:
+    policy = getattr(model._planner, "explorer", None) if explore else model.policy
     if not isinstance(policy, ActorCriticPolicy):
         raise ValueError("A shooting planner has no policy network to export. Use planner='trpo'.")
     for name in ("get_distribution", "_get_action_dist_from_latent", "_predict"):
@@ -41,4 +83,4 @@ def export_policy(model: PCMLP) -> nn.Module:
     model._copy_wrapper_statistics()
     # The distribution and the optimiser hold the last update's graph and state, which cannot be copied or traced.
     clone = copy.deepcopy(policy, {id(policy.action_dist): None, id(policy.optimizer): None})
-    return _DeterministicPolicy(clone).cpu().eval().requires_grad_(False)
+    return _PlainPolicy(clone, is_noisy=explore).cpu().eval().requires_grad_(False)

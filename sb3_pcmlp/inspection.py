@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from sb3_pcmlp import MBPO, PCMLP, PETS
-from sb3_pcmlp.agent import files
+from sb3_pcmlp.agent.zips import read_attributes
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.plotting import plot_diagnostics
 
@@ -47,7 +47,7 @@ def _agent_file(path: Path) -> Path:
 
 
 def _load(path: Path) -> PCMLP | MBPO:
-    saved_by = files.read_attributes(path).get("format_name")
+    saved_by = read_attributes(path).get("format_name")
     if saved_by not in _ALGORITHMS:
         raise ValueError(f"{path} was not saved by {' or '.join(_ALGORITHMS)}. Use `enjoy` or `plot` on it.")
     return _ALGORITHMS[saved_by].load(path, device="cpu")

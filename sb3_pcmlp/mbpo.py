@@ -27,12 +27,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_pcmlp.agent import arguments
-from sb3_pcmlp.agent.files import Location
 from sb3_pcmlp.agent.settings import PartDefaults, Settings, Setup, frequency, rate, setting
 from sb3_pcmlp.agent.stepping import SteppingAlgorithm
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import collector, logged, replay
 from sb3_pcmlp.imagination import branches
 from sb3_pcmlp.interfaces import Dynamics
@@ -72,8 +72,11 @@ class MbpoSettings(Settings):
     }
 
     @classmethod
-    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
-        super()._reconcile(values, setup, part_defaults)
+    def _reconcile(cls, values: dict[str, Any], given: set[str], setup: Setup, part_defaults: PartDefaults) -> None:
+        super()._reconcile(values, given, setup, part_defaults)
+        ensemble = values["dynamics_kwargs"]
+        if ensemble.get("n_elites") and "dynamics_kwargs.n_elites" not in given and "n_members" in ensemble:
+            ensemble["n_elites"] = min(ensemble["n_elites"], checks.integer("n_members", ensemble["n_members"]))
         # As SAC settles them.
         values["replay_buffer_class"] = values["replay_buffer_class"] or replay.plain_class(setup.codec)
         if values["target_entropy"] == "auto":
@@ -178,6 +181,7 @@ class MBPO(SteppingAlgorithm[MbpoSettings], SAC):
         progress_bar: bool = False,
     ) -> Self:
         total_timesteps = self._checked_timesteps(total_timesteps)
+        self._n_steps_seen = max(self._n_steps_seen, replay.count(self.replay_buffer))
         if self._n_steps_seen and not replay.count(self.replay_buffer):
             warnings.warn(
                 "The replay buffer is empty, so training waits for `learning_starts` new steps. To go on at once, "
@@ -185,9 +189,33 @@ class MBPO(SteppingAlgorithm[MbpoSettings], SAC):
                 stacklevel=2,
             )
         with self._collecting():
-            return super().learn(
-                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
+            callback.on_training_start(locals(), globals())
+            # SAC's loop would wait for `num_timesteps` to pass `learning_starts`, and so warm up in every call.
+            while self.num_timesteps < total_timesteps and self._collect_and_train(callback, log_interval):
+                pass
+            callback.on_training_end()
+        return self
+
+    def _collect_and_train(self, callback: BaseCallback, log_interval: int) -> bool:
+        """Return whether to go on."""
+        assert self.env is not None
+        settings = self.settings
+        rollout = self.collect_rollouts(
+            self.env,
+            callback,
+            settings.train_freq,
+            self.replay_buffer,
+            self.action_noise,
+            self.learning_starts,
+            log_interval,
+        )
+        gradient_steps = settings.gradient_steps if settings.gradient_steps >= 0 else rollout.episode_timesteps
+        if rollout.continue_training and gradient_steps and self._n_steps_seen > settings.learning_starts:
+            self.train(gradient_steps, settings.batch_size)
+        return rollout.continue_training
 
     def collect_rollouts(
         self,

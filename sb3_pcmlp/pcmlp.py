@@ -15,12 +15,12 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 
 from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.agent.diagnosis import forecast_errors
-from sb3_pcmlp.agent.files import Location
 from sb3_pcmlp.agent.loop import IterativeAlgorithm, PhaseTimer
-from sb3_pcmlp.agent.saving import undone_on_failure
+from sb3_pcmlp.agent.parameters import undone_on_failure
 from sb3_pcmlp.agent.settings import PcmlpSettings
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
@@ -28,19 +28,24 @@ from sb3_pcmlp.cover.sampling import fitting_set
 from sb3_pcmlp.data import logged, replay
 from sb3_pcmlp.data.collector import RealStep
 from sb3_pcmlp.data.experience import Experience, new_ledger
+from sb3_pcmlp.data.front import Front
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.episodes import Episodes
 from sb3_pcmlp.imagination.routes.router import Router
-from sb3_pcmlp.imagination.starts import exploration_problem, task_problem
+from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
-from sb3_pcmlp.policies import Front, MlpPolicy, MultiInputPolicy
-from sb3_pcmlp.world_model.functions import TaskFunction
+from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
+from sb3_pcmlp.world_model.functions import LostFunction, TaskFunction
 from sb3_pcmlp.world_model.goal_reward import GoalRecord
 from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 
 FORMAT_VERSION = 3
+_SHAPE_THE_BONUS = {
+    *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
+    *("gamma", "reward_free", "reward_fn"),
+}
 
 
 class _Purpose(IntEnum):
@@ -240,7 +245,7 @@ class PCMLP(IterativeAlgorithm):
             )
             self.policy.front.copy_statistics(self._vec_normalize_env)
             self._run_iterations(total_timesteps, callback, log_interval)
-            self.policy.front.copy_statistics(self._vec_normalize_env)
+            self._copy_wrapper_statistics()
             callback.on_training_end()
         return self
 
@@ -301,7 +306,7 @@ class PCMLP(IterativeAlgorithm):
         if gradient_steps < 0:
             gradient_steps = min(n_new, settings.steps_per_iteration)
         gradient_steps *= min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
-        learning_rate = self.lr_schedule(self._current_progress_remaining)
+        learning_rate = self.lr_schedule(self._progress_remaining_before(n_new))
         metrics = {"learning_rate": learning_rate}
         # A model that cannot adapt must keep the scaling that it was fitted under.
         if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
@@ -323,6 +328,11 @@ class PCMLP(IterativeAlgorithm):
         has_task = self._has_planned_task or not settings.reward_free
         return metrics | self._planner.update(task if has_task else None, exploration)
 
+    def _calibrate_bonus(self) -> None:
+        """Outside an iteration, let the bonus catch up with the cover, the task and the settings."""
+        self._bonus.coef = self.settings.bonus_coef
+        self._bonus.calibrate(bonus_scale(self._exploring, self.world_model, self.cover))
+
     # What users ask of a trained agent.
 
     def predict(
@@ -338,7 +348,7 @@ class PCMLP(IterativeAlgorithm):
 
     def _copy_wrapper_statistics(self) -> None:
         if self._vec_normalize_env is not None:
-            self.policy.front.copy_statistics(self._vec_normalize_env)
+            self.policy.front.copy_statistics(self._vec_normalize_env, self._experience.reservoir)
 
     def uncertainty(self, obs: Any, action: np.ndarray) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)``, from which the bonus is made, for a batch in the env's own units."""
@@ -359,6 +369,7 @@ class PCMLP(IterativeAlgorithm):
             world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
             problem = task_problem(world_model, cover)
             if bonus and self.settings.bonus_coef > 0:
+                exploring.bonus.coef = self.settings.bonus_coef
                 problem, _ = exploration_problem(problem, exploring, cover, self._codec)
             episodes = Episodes(checks.integer("n_envs", n_envs))
             episodes.begin(problem)
@@ -393,6 +404,7 @@ class PCMLP(IterativeAlgorithm):
                     self._fit_model(self.gradient_steps, self.batch_size)
                 # The newest steps were taken for the old task.
                 task = task_problem(self.world_model, self.cover, 0.0 if is_new else self.settings.recent_share)
+                self._calibrate_bonus()
                 self._planner.plan_task(task, n_updates, is_new=is_new)
         finally:
             # After a failure, the world model has to go back to the old task too.
@@ -405,10 +417,15 @@ class PCMLP(IterativeAlgorithm):
         self, obs: Any, action: np.ndarray, reward: np.ndarray, next_obs: Any, terminated: Any, truncated: Any
     ) -> None:
         """Add logged steps, in order and in the env's own units. ``plan`` and ``learn`` then fit the model on them."""
-        raw = logged.checked_steps(self._codec, obs, action, reward, next_obs, terminated, truncated)
-        steps = raw.encode(self._codec)
+        flags = {"terminated": terminated, "truncated": truncated}
+        log = logged.Log(self._codec, self.n_envs, obs=obs, action=action, reward=reward, next_obs=next_obs, **flags)
+        self.cover.begin_with(log.sample())
+        for raw, steps in log.chunks():
+            self._count_logged(steps)
+            replay.write(self.replay_buffer, raw)
+
+    def _count_logged(self, steps: Transitions) -> None:
         self._count(steps)
-        replay.write(self.replay_buffer, raw)
         self._ledger["n_seen"] += steps.size
 
     def _require_data(self) -> None:
@@ -435,6 +452,12 @@ class PCMLP(IterativeAlgorithm):
         kwargs = ({"train_freq": None} if "steps_per_iteration" in kwargs else {}) | kwargs
         return super()._attributes_to_load(data, custom_objects, kwargs)
 
+    def _finish_loading(self, changed: set[str]) -> None:
+        super()._finish_loading(changed)
+        has_reward = not isinstance(self.settings.reward_fn, LostFunction)
+        if changed & _SHAPE_THE_BONUS and self.world_model.is_fitted and has_reward:
+            self._calibrate_bonus()
+
     def save_replay_buffer(self, path: Location) -> None:
         self._experience.sign_buffer()
         super().save_replay_buffer(path)
@@ -442,9 +465,9 @@ class PCMLP(IterativeAlgorithm):
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
         """Load our own buffer or another off-policy algorithm's. The cover counts the steps that are new to it."""
         buffer = logged.read_buffer(path, self._codec)
-        new_steps = self._experience.uncounted_steps(buffer)
-        if new_steps.size:
-            self._count(new_steps)
-            self._ledger["n_seen"] += new_steps.size
+        if n_new := self._experience.n_uncounted(buffer):
+            self.cover.begin_with(logged.newest_steps(buffer, self._codec, n_new, replay.chunk_size(self._codec, 1)))
+            for steps in logged.newest_chunks(buffer, self._codec, n_new):
+                self._count_logged(steps)
             self._experience.mark_counted(buffer)
         self._adopt_buffer(buffer)

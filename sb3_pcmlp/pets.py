@@ -40,10 +40,10 @@ class PetsSettings(PcmlpSettings):
     }
 
     @classmethod
-    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
+    def _reconcile(cls, values: dict[str, Any], given: set[str], setup: Setup, part_defaults: PartDefaults) -> None:
         if values["bonus_coef"] != 0 or values["reward_free"]:
             raise ValueError("PETS has no bonus. Remove `bonus_coef` and `reward_free`, or use PCMLP(planner='cem').")
-        super()._reconcile(values, setup, part_defaults)
+        super()._reconcile(values, given, setup, part_defaults)
 
 
 class _NothingToLearn(Dynamics):

@@ -8,47 +8,11 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.utils import get_device
-from stable_baselines3.common.vec_env import VecNormalize
-from torch import nn
 
+from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Encoder, Scaler
-
-
-class Front(nn.Module):
-    """Turns what ``predict`` is given into states. It keeps a copy of ``VecNormalize``'s statistics, to undo them."""
-
-    wrapper_mean: th.Tensor
-    wrapper_std: th.Tensor
-
-    def __init__(self, codec: Codec, scaler: Scaler) -> None:
-        super().__init__()
-        self.codec = codec
-        self.scaler = scaler
-        self.register_buffer("wrapper_mean", th.zeros(codec.obs.size, dtype=th.float64))
-        self.register_buffer("wrapper_std", th.ones(codec.obs.size, dtype=th.float64))
-
-    def forward(self, rows: np.ndarray | th.Tensor) -> th.Tensor:
-        return self.scaler(th.as_tensor(rows, device=self.wrapper_std.device) * self.wrapper_std + self.wrapper_mean)
-
-    def copy_statistics(self, wrapper: VecNormalize | None) -> None:
-        self.wrapper_mean.zero_()
-        self.wrapper_std.fill_(1.0)
-        if wrapper is not None and wrapper.norm_obs:
-            for key, stats in (wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {"": wrapper.obs_rms}).items():
-                columns = self.codec.obs.fields[key].columns
-                self.wrapper_mean[columns] = th.as_tensor(stats.mean.ravel())
-                self.wrapper_std[columns] = th.as_tensor(np.sqrt(stats.var + wrapper.epsilon).ravel())
-
-    def observe(self, observation: Any) -> tuple[th.Tensor, bool]:
-        """The states of one observation or a batch, and whether it was a batch."""
-        batch, batched = self.codec.obs.as_batch(observation)
-        return self(self.codec.obs.encode(batch)), batched
-
-    def env_action(self, actions: np.ndarray, batched: bool) -> np.ndarray:
-        """Policy form to env form, for one action or a batch."""
-        env_actions = self.codec.action.to_env(actions if batched else actions[None])
-        return env_actions if batched else env_actions.squeeze(axis=0)
+from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.data.front import Front
 
 
 class EnvFacing(BasePolicy):
@@ -88,6 +52,9 @@ class EnvFacing(BasePolicy):
         codec = self.front.codec
         ours = {"network_class": self.network_class, "env_spaces": (codec.obs.space, codec.action.space)}
         return super()._get_constructor_parameters() | ours
+
+    def save(self, path: str) -> None:
+        files.save_atomically(path, None, super().save)
 
     @classmethod
     def load(cls, path: str, device: th.device | str = "auto") -> Any:

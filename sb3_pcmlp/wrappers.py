@@ -101,7 +101,7 @@ class VecCoverBonus(VecEnvWrapper):
             self._cover.add(transitions.concatenate(self._fresh))
         self._fresh = []
         self._cover.rescale()
-        held, weights = self._cover.reservoir.read()
+        held, weights = self._cover.reservoir.view()
         self._bonus.calibrate(reward_scale(held.reward, weights))
 
     def state_dict(self) -> dict[str, th.Tensor]:

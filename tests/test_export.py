@@ -4,7 +4,7 @@ import pytest
 import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_pcmlp.export import export_policy
+from sb3_pcmlp.export import export_onnx, export_policy
 from tests.agent.test_spaces import ACTIONS, OBSERVATIONS
 from tests.core.test_codec import sample
 from tests.envs import VARIANTS, AnySpaces, Slider, tiny
@@ -20,7 +20,7 @@ ENVS = {
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", ENVS)
 @pytest.mark.slow
-def test_the_module_equals_predict_also_through_torch_export_and_onnx(name):
+def test_the_module_and_the_onnx_file_equal_predict_on_any_batch(name, tmp_path):
     agent = tiny(ENVS[name]()).learn(60)
     obs = sample(agent.observation_space, 16)
     obs = obs + 1e9 if name == "odd-units" else obs
@@ -30,12 +30,28 @@ def test_the_module_equals_predict_also_through_torch_export_and_onnx(name):
 
     module = export_policy(agent)
     program = th.export.export(module, (tensors,))
-    session = onnxruntime.InferenceSession(th.onnx.export(program, verbose=False).model_proto.SerializeToString())
-    arrays = list(obs.values()) if name == "dict" else [obs]
-    feed = {entry.name: array for entry, array in zip(session.get_inputs(), arrays, strict=True)}
-    for actions in (module(tensors).numpy(), program.module()(tensors).numpy(), session.run(None, feed)[0]):
+    export_onnx(agent, tmp_path / "policy.onnx")
+    assert [file.name for file in tmp_path.iterdir()] == ["policy.onnx"]
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    feed = dict(obs) if name == "dict" else {"obs": obs}
+    rows = [session.run(["action"], {key: array[part] for key, array in feed.items()})[0] for part in np.s_[:1, 1:]]
+    for actions in (module(tensors).numpy(), program.module()(tensors).numpy(), np.concatenate(rows)):
         assert actions.dtype == expected.dtype
         np.testing.assert_allclose(actions, expected, rtol=1e-4, atol=1e-2 * (name == "odd-units"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("action_space", [ACTIONS["float64"], ACTIONS["discrete"]])
+def test_the_exported_explorer_draws_as_collection_does(action_space, tmp_path):
+    agent, obs = tiny(AnySpaces(action_space=action_space)).learn(20), np.zeros((4000, 2), dtype=np.float32)
+    agent._planner.explorer.action_net.bias.data[0] += 1
+    export_onnx(agent, tmp_path / "explorer.onnx", explore=True)
+    (actions,) = onnxruntime.InferenceSession(tmp_path / "explorer.onnx").run(["action"], {"obs": obs})
+    expected, task = (policy.predict(obs)[0] for policy in (agent._planner.explorer, agent))
+    for statistic in (np.mean, np.std):
+        np.testing.assert_allclose(statistic(actions, axis=0), statistic(expected, axis=0), atol=0.2)
+    assert np.abs(actions.mean(axis=0) - task.mean(axis=0)).max() > 0.2
 
 
 def test_a_shooting_planner_is_refused():

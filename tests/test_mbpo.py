@@ -131,7 +131,8 @@ def test_spaces(observation_space, action_space):
         (Slider(), {"rollout_length": [[9, 1], [3, 5]]}, "increase"),
         (Slider(), {"rollout_length": 0}, "rollout_length"),
         (Slider(), {"rollouts_per_step": 10**9}, "rollouts_per_step"),
-        (Slider(), {"dynamics_kwargs": {"n_members": 2}}, "n_elites"),
+        (Slider(), {"dynamics_kwargs": {"n_members": 2, "n_elites": 3}}, "n_elites"),
+        (Slider(), {"policy_kwargs": {"net_arch": {"pi": [8], "qf": [100000]}}}, "net_arch"),
         (Slider(), {"reward_fn": "no.such:thing"}, "cannot be imported"),
     ],
 )
@@ -174,3 +175,22 @@ def test_saving_and_resuming(tmp_path):
     with warnings.catch_warnings(action="error"):
         resumed.learn(10, reset_num_timesteps=False)
     assert (stored(resumed).size, resumed._n_updates, len(resumed._imagined)) == (40, 25, 1)
+
+
+@pytest.mark.parametrize(("n_members", "n_elites"), [(3, 3), (6, 5)])
+def test_the_default_number_of_elites_fits_the_number_of_members(n_members, n_elites):
+    assert mbpo(Slider(), dynamics_kwargs={"n_members": n_members}).world_model.dynamics.n_elites == n_elites
+
+
+def test_it_warms_up_once_in_its_life_and_a_loaded_buffer_counts(tmp_path):
+    agent = mbpo(Slider())
+    assert [agent.learn(10)._n_updates for _ in range(3)] == [0, 10, 20]
+    agent.save_replay_buffer(tmp_path / "buffer")
+    agent = mbpo(Slider())
+    agent.load_replay_buffer(tmp_path / "buffer")
+    assert agent.learn(8)._n_updates == 8
+
+
+def test_with_several_envs_it_makes_as_many_updates_as_sac():
+    sac = SAC("MlpPolicy", make_vec_env(Slider, 4), learning_starts=10, policy_kwargs={"net_arch": [8]}, buffer_size=99)
+    assert mbpo(make_vec_env(Slider, 4)).learn(40)._n_updates == sac.learn(40)._n_updates == 8

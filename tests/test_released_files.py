@@ -97,3 +97,14 @@ def test_a_released_state_of_the_wrapper_pays_the_same_bonus():
     env.reset()
     bonus = env.step(np.array([[1.0]]))[3][0]["bonus"]
     assert bonus == pytest.approx(np.load(RELEASE / "cover-bonus.npz")["bonus"], rel=1e-3)
+
+
+def test_released_agents_keep_the_options_that_they_ran_with():
+    trpo, mppi = (PCMLP.load(FIXTURES / "format-1" / name, device="cpu").settings for name in ("trpo", "mppi"))
+    assert not trpo.planner_kwargs["follow_routes"] and not mppi.planner_kwargs["follow_routes"]
+    # These files do not hold the defaults of nested parts. Changing one of those takes a migration.
+    critic = PCMLP.load(RELEASE / "mppi", device="cpu").settings.planner_kwargs["critic_kwargs"]
+    outer = PCMLP.load(RELEASE / "named-reward", device="cpu").settings.planner_kwargs
+    assert critic == outer | {"follow_routes": False}
+    features = PCMLP.load(RELEASE / "knr", device="cpu").settings.dynamics_kwargs["feature_map_kwargs"]
+    assert features == {"n_features": 16, "bandwidth": 1.0}

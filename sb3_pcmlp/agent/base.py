@@ -5,12 +5,14 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import save_to_pkl
 
-from sb3_pcmlp.agent import arguments, files
-from sb3_pcmlp.agent.files import Location
+from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.agent.saving import SavedAlgorithm
 from sb3_pcmlp.agent.settings import PartDefaults, Settings, Setup
+from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -51,6 +53,7 @@ class ConfiguredAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         self._settings = self.settings_class.resolve(vars(self), self._given, setup, self._part_defaults)
         for name, value in self._settings.items():
             setattr(self, name, (getattr(self, name) or {}) if name.endswith("_kwargs") else value)
+        self._warn_of_unpicklable()
         if self.verbose >= 1:
             print(self._settings)
         return self._settings
@@ -74,15 +77,29 @@ class ConfiguredAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         """Replace the replay buffer by one of the agent's own kind with these steps. It grows if it has to."""
         size = max(self.buffer_size, replay.count(buffer) + self.n_envs - 1)
         self.replay_buffer = replay.moved(buffer, self._new_buffer(size))
+        self.replay_buffer.device = self.device
 
     def save_replay_buffer(self, path: Location) -> None:
-        files.save_atomically(path, "pkl", super().save_replay_buffer)
+        """Save as SB3 does, but atomically, and without the part of the buffer that is still empty."""
+        files.save_atomically(path, "pkl", lambda file: save_to_pkl(file, replay.compact(self.replay_buffer)))
+
+    def _stand_ins(self) -> dict[str, Any]:
+        # For `save(include=["replay_buffer"])`.
+        return super()._stand_ins() | {"replay_buffer": replay.compact(self.replay_buffer)}
 
     def _prepare_to_save(self) -> None:
         self._given = [name for name in self.settings if name in self.settings.given]
 
-    def _finish_loading(self) -> None:
+    def _finish_loading(self, changed: set[str]) -> None:
         self._bind_task()
+
+    def _completed_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
+        # 0.1.0 had no residual heads. New ones predict nothing.
+        saved, own = parameters.get("world_model"), self.world_model.state_dict()
+        missing = {key: value for key, value in own.items() if key.startswith("residual_heads.")}
+        if saved is not None and not missing.keys() & saved.keys():
+            parameters = parameters | {"world_model": missing | saved}
+        return super()._completed_parameters(parameters)
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_settings", "_codec"]

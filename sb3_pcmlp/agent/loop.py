@@ -76,10 +76,12 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
             n_iterations += 1
             for name, seconds in timer.metrics.items():
                 self.logger.record(name, seconds)
-            if log_interval and (n_iterations % log_interval == 0 or self.num_timesteps >= total_timesteps):
-                self.dump_logs()
             goes_on = callback.on_step()
             _end_rollout(callback, cover_callback)
+            if log_interval and (
+                n_iterations % log_interval == 0 or not goes_on or self.num_timesteps >= total_timesteps
+            ):
+                self.dump_logs()
 
     def _collect_batch(self, callback: BaseCallback, timer: PhaseTimer) -> bool:
         """Take steps until the batch is complete, unless a callback stops that. They have yet to hear of the last."""
@@ -105,6 +107,11 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
         # Several envs overshoot K. Carrying the excess keeps the number of updates the same as with one.
         self._batch_progress = self._batch_progress % size if self._batch_progress >= size else 0
         return True
+
+    def _progress_remaining_before(self, n_steps: int) -> float:
+        """For schedules: a fit gets the value from the start of its batch, or the last one would have a rate of 0."""
+        done = max(self.num_timesteps - n_steps, 0)
+        return max(1 - done / self._total_timesteps, 0.0) if self._total_timesteps else 1.0
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(

@@ -65,6 +65,8 @@ def _infer_given(attributes: Attributes, defaults: Attributes) -> None:
 def _from_pcmlp_1(attributes: Attributes) -> None:
     if "recent_share" not in attributes["_given"]:
         attributes["recent_share"] = 0.0
+    for name in ("TrpoPlanner", "MppiPlanner", "CemPlanner"):
+        attributes["_part_defaults"].setdefault(name, {}).setdefault("follow_routes", False)
 
 
 def _from_pcmlp_2(attributes: Attributes) -> None:

@@ -1,23 +1,23 @@
 """The one way in which our algorithms save and load. ``docs/saving.md`` describes the formats."""
 
 import base64
-import copy
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import cloudpickle
 import torch as th
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_pcmlp.agent import files, migrations
-from sb3_pcmlp.agent.files import Location
+from sb3_pcmlp.agent import migrations
+from sb3_pcmlp.agent.parameters import SharingAlgorithm
+from sb3_pcmlp.agent.zips import read_checked
+from sb3_pcmlp.core import files
+from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.world_model import functions
 
 
-class SavedAlgorithm(BaseAlgorithm):
+class SavedAlgorithm(SharingAlgorithm):
     """SB3's zip, with a format name and version, written atomically and checked before it is read."""
 
     format_name: str
@@ -25,6 +25,8 @@ class SavedAlgorithm(BaseAlgorithm):
     format_version: int
     #: The attributes that hold a user's functions, which may no longer be importable.
     _function_names: ClassVar[tuple[str, ...]] = ()
+    #: Other attributes that hold such functions.
+    _users_code: tuple[str, ...] = ()
 
     def _adopt_format(self) -> None:
         """Bring the attributes up to this release's format. ``_setup_model`` starts with it."""
@@ -34,8 +36,38 @@ class SavedAlgorithm(BaseAlgorithm):
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does, but atomically: a failure leaves the previous file whole."""
         self._prepare_to_save()
+        exclude, include = list(exclude or []), list(include or [])
+        stand_ins = self._stand_ins()
+        attributes = {name: getattr(self, name) for name in stand_ins}
         save = super().save
-        files.save_atomically(path, "zip", lambda file: save(file, exclude, include))
+        try:
+            vars(self).update(stand_ins)
+            files.save_atomically(path, "zip", lambda file: save(file, exclude, include))
+        except files.PICKLING_ERRORS as error:
+            unsaved = {*exclude, *self._excluded_save_params(), *self._get_torch_save_params()[0]} - set(include)
+            if names := [name for name in vars(self) if name not in unsaved and _pickling_error(vars(self)[name])]:
+                raise TypeError(
+                    f"The agent's {names} cannot be pickled ({error}). Save the rest with `exclude={names}`."
+                ) from error
+            raise
+        finally:
+            vars(self).update(attributes)
+
+    def _stand_ins(self) -> dict[str, Any]:
+        """What is saved in place of some attributes."""
+        return {name: functions.LostFunction(message) for name, message in self._warn_of_unpicklable().items()}
+
+    def _warn_of_unpicklable(self) -> dict[str, str]:
+        """Return the names of the user's functions that cannot be saved, with what to say when each is missed."""
+        names = *self._function_names, *self._users_code
+        errors = {name: error for name in names if (error := _pickling_error(getattr(self, name)))}
+        for name, error in errors.items():
+            warnings.warn(
+                f"`{name}` cannot be pickled ({error}), so `save` leaves it out. Pass it again to `load`: "
+                f"load(path, {name}=...).",
+                stacklevel=4,
+            )
+        return {name: _lost_message(name, error) for name, error in errors.items()}
 
     @classmethod
     def load(
@@ -53,11 +85,16 @@ class SavedAlgorithm(BaseAlgorithm):
 
         Loading runs pickled code, so load only files that you trust.
         """
-        data = files.read_checked(path, cls.format_name, cls.format_version)
+        data = read_checked(path, cls.format_name, cls.format_version)
         kwargs = cls._attributes_to_load(data, custom_objects or {}, kwargs)
         replaced = replacements(data, cls._function_names, custom_objects, kwargs)
         agent = super().load(path, env, device, replaced, print_system_info, force_reset, **kwargs)
-        agent._finish_loading()
+        changed = {
+            name
+            for name in data
+            if isinstance(data[name], int | float | None) and getattr(agent, name, None) != data[name]
+        }
+        agent._finish_loading(changed | (set(cls._function_names) & {*kwargs, *(custom_objects or {})}))
         return agent
 
     @classmethod
@@ -70,20 +107,23 @@ class SavedAlgorithm(BaseAlgorithm):
     def _prepare_to_save(self) -> None:
         """Bring up to date whatever is copied only now and then."""
 
-    def _finish_loading(self) -> None:
-        """Runs once the attributes and the parameters are in place."""
+    def _finish_loading(self, changed: set[str]) -> None:
+        """:param changed: The numbers and functions among the attributes that are not as they were saved"""
 
 
-@contextmanager
-def undone_on_failure(agent: BaseAlgorithm) -> Iterator[None]:
-    """After an error or Ctrl-C in the block, put the agent back as it was, so that what is saved next is whole."""
-    attributes, parameters = dict(vars(agent)), copy.deepcopy(agent.get_parameters())
+def _pickling_error(value: Any) -> Exception | None:
     try:
-        yield
-    except BaseException:
-        vars(agent).update(attributes)
-        agent.set_parameters(parameters)  # type: ignore[arg-type]
-        raise
+        cloudpickle.dumps(value)
+    except Exception as error:
+        return error
+    return None
+
+
+def _lost_message(name: str, error: Exception) -> str:
+    return (
+        f"The saved `{name}` cannot be restored ({error}), so the agent cannot plan or imagine. "
+        f"Pass it again: load(path, {name}=...)."
+    )
 
 
 def replacements(
@@ -97,10 +137,8 @@ def replacements(
             function = cloudpickle.loads(base64.b64decode(saved[":serialized:"])) if isinstance(saved, dict) else saved
             functions.resolve(name, function)
         except Exception as error:
-            message = (
-                f"The saved `{name}` cannot be restored ({error}), so the agent cannot plan or imagine. "
-                f"Pass it again: load(path, {name}=...)."
-            )
-            warnings.warn(message, stacklevel=3)
-            replaced[name] = functions.LostFunction(message)
+            function = functions.LostFunction(_lost_message(name, error))
+        if isinstance(function, functions.LostFunction):
+            warnings.warn(function.message, stacklevel=3)
+            replaced[name] = function
     return replaced

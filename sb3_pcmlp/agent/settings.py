@@ -129,15 +129,16 @@ class Settings(Mapping[str, Any]):
         for name in PARTS.keys() & values.keys():
             part_class = checks.part_class(name, values[name], PARTS[name])
             values[f"{name}_kwargs"] = cls._completed(part_class, values[f"{name}_kwargs"], part_defaults)
-        cls._reconcile(values, setup, part_defaults)
+        cls._reconcile(values, names, setup, part_defaults)
         values |= {name: FrozenDict(value) for name, value in values.items() if name.endswith("_kwargs")}
         return cls(given=frozenset(names), **values)
 
     @classmethod
-    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
+    def _reconcile(cls, values: dict[str, Any], given: set[str], setup: Setup, part_defaults: PartDefaults) -> None:
         """Check and settle the values that depend on each other or on the env."""
         if values["action_noise"] is not None:
             values["action_noise"] = _fitted_noise(values["action_noise"], setup)
+        checks.policy_layers(values["policy_kwargs"].get("net_arch"))
         buffer = (values[name] for name in ("buffer_size", "replay_buffer_class", "replay_buffer_kwargs"))
         replay.check_settings(setup.codec, *buffer)
 
@@ -204,8 +205,8 @@ class PcmlpSettings(Settings):
     planner_kwargs: dict[str, Any] = setting({}, _options)
 
     @classmethod
-    def _reconcile(cls, values: dict[str, Any], setup: Setup, part_defaults: PartDefaults) -> None:
-        super()._reconcile(values, setup, part_defaults)
+    def _reconcile(cls, values: dict[str, Any], given: set[str], setup: Setup, part_defaults: PartDefaults) -> None:
+        super()._reconcile(values, given, setup, part_defaults)
         if values["reward_free"] and values["bonus_coef"] == 0:
             raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
         values["steps_per_iteration"] = _iteration_size(values["steps_per_iteration"], values["train_freq"], setup)

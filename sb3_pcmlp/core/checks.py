@@ -1,12 +1,15 @@
 """Checks on what users pass in, with errors that name the cause and the remedy."""
 
 import inspect
+import itertools
 import math
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 MAX_LAYER_WIDTH = 8192
+# With gradients and an optimiser's state, this many take 4 GB.
+MAX_WEIGHTS = 2**28
 
 
 def integer(name: str, value: Any, low: float = 1, high: float = math.inf) -> int:
@@ -37,7 +40,24 @@ def flag(name: str, value: Any) -> bool:
 def layer_widths(name: str, value: Any) -> list[int]:
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise ValueError(f"`{name}` must be a list of layer widths such as [128, 128], got {value!r}.")
-    return [integer(name, width, high=MAX_LAYER_WIDTH) for width in value]
+    widths = [integer(name, width, high=MAX_LAYER_WIDTH) for width in value]
+    network_size(name, widths)
+    return widths
+
+
+def network_size(name: str, widths: Sequence[int], n_networks: int = 1) -> None:
+    if (n_weights := n_networks * sum(a * b for a, b in itertools.pairwise(widths))) > MAX_WEIGHTS:
+        raise ValueError(f"`{name}` makes {n_weights:,} weights, and {MAX_WEIGHTS:,} are supported. Make it smaller.")
+
+
+def policy_layers(net_arch: Any) -> None:
+    """Check the lists of widths in a policy's ``net_arch``. What else it holds is the policy class's business."""
+    if isinstance(net_arch, Mapping):
+        net_arch = list(net_arch.values())
+    if isinstance(net_arch, list | tuple):
+        layer_widths("policy_kwargs' net_arch", [entry for entry in net_arch if isinstance(entry, numbers.Real)])
+        for entry in net_arch:
+            policy_layers(entry)
 
 
 def choice(name: str, value: Any, valid: Sequence[str]) -> str:

@@ -10,7 +10,13 @@ from stable_baselines3.common.utils import is_vectorized_observation
 
 MAX_OBSERVATION_SIZE = 4096
 MAX_ACTION_SIZE = 1024
+# Logs often keep three or four digits, so an action may pass its bounds by this share of their range.
+_ROUNDED_SHARE = 1e-3
 GOAL_KEYS = ("achieved_goal", "desired_goal")
+
+
+def is_reset_result(observation: Any) -> bool:
+    return isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
 
 
 def _categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
@@ -37,10 +43,32 @@ def _as_rows(name: str, batch: Any, shape: tuple[int, ...]) -> np.ndarray:
     return batch.reshape(len(batch), int(np.prod(shape)))
 
 
+class OutsideSpaceError(ValueError):
+    """A value in a batch lies outside its space. Whoever passed on just a part of a batch corrects ``row``."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row, self.problem = row, problem
+
+    def __str__(self) -> str:
+        return f"In row {self.row}, {self.problem}"
+
+
+def _refuse_outside(name: str, rows: np.ndarray, is_inside: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    if not is_inside.all():
+        row, column = np.argwhere(~is_inside)[0]
+        raise OutsideSpaceError(
+            int(row),
+            f"column {column} of the {name} is {rows[row, column]:g}, outside its space of {low[column]:g} to "
+            f"{high[column]:g}. Give the {name}s that really occurred, in the env's own units.",
+        )
+
+
 def _indices(name: str, rows: np.ndarray, sizes: np.ndarray, starts: np.ndarray) -> np.ndarray:
     indices = rows - starts
-    if not ((indices >= 0) & (indices < sizes) & (indices == np.round(indices))).all():
-        raise ValueError(f"A discrete {name} lies outside its space: expected {starts} to {starts + sizes - 1}.")
+    _refuse_outside(
+        name, rows, (indices >= 0) & (indices < sizes) & (indices == np.round(indices)), starts, starts + sizes - 1
+    )
     return indices.astype(np.int64)
 
 
@@ -81,7 +109,9 @@ class _Field:
             sizes, starts = self.categories
             rows = np.stack([part.argmax(1) for part in np.split(rows, np.cumsum(sizes)[:-1], axis=1)], 1) + starts
         elif self.is_whole:
-            rows = rows.round()
+            dtype: Any = np.dtype(self.space.dtype)
+            # Declared bounds are often too narrow, so only those of the type count.
+            rows = rows.round().clip(*((0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)))
         elif isinstance(self.space, spaces.Box):
             # Rounding must not put a state outside the space, but an env that leaves its own space is followed.
             low, high = self.space.low.ravel().astype(np.float64), self.space.high.ravel().astype(np.float64)
@@ -122,6 +152,8 @@ class ObservationCodec:
 
     def split(self, observation: Any) -> dict[str, Any]:
         """The observation's arrays by field, whether or not the space is a Dict."""
+        if is_reset_result(observation):
+            raise ValueError("Got the tuple (obs, info) that Gymnasium's `reset` returns. Pass obs alone.")
         if isinstance(observation, dict) != self.is_dict or (self.is_dict and self.fields.keys() - observation.keys()):
             got = f"a dict with keys {list(observation)}" if isinstance(observation, dict) else type(observation)
             raise ValueError(f"Expected observations of {self.space}, got {got}.")
@@ -153,10 +185,7 @@ class ObservationCodec:
         rows = rows.copy()
         for field in self.fields.values():
             if field.is_whole:
-                valid = rows[:, field.columns]
-                if field.categories is None:
-                    valid = valid.clip(self.low[field.columns], self.high[field.columns])
-                rows[:, field.columns] = field.encode(field.decode(valid))
+                rows[:, field.columns] = field.encode(field.decode(rows[:, field.columns]))
         return rows
 
     def for_policy(self, state: th.Tensor) -> Any:
@@ -209,6 +238,16 @@ class ActionCodec:
                 f"An action has {self.size} values (categories count one each), and 1 to {MAX_ACTION_SIZE} are "
                 "supported. Reduce the action space in an ActionWrapper."
             )
+
+    def refuse_out_of_bounds(self, batch: Any, *, is_policy_form: bool = False) -> None:
+        """Raise for actions that cannot have been executed as they stand. Rounding is forgiven."""
+        rows = _as_rows("action", batch, self.shape).astype(np.float64)
+        if self.categories is not None:
+            _indices("action", rows + is_policy_form * self.categories[1], *self.categories)
+            return
+        low, high = (np.full(self.size, -1.0), np.ones(self.size)) if is_policy_form else (self.low, self.high)
+        room = _ROUNDED_SHARE * (high - low) + np.finfo(np.float32).eps * np.maximum(-low, high)
+        _refuse_outside("action", rows, (rows >= low - room) & (rows <= high + room), low, high)
 
     def from_env(self, batch: Any) -> np.ndarray:
         """Env form to policy form, clipped to the bounds."""

@@ -40,7 +40,11 @@ class Scaler(nn.Module):
 
     def restore(self, state: th.Tensor) -> np.ndarray:
         """The flat observations that ``state`` stands for."""
-        return (state.double() * self.scale + self.mean).cpu().numpy()
+        return self.unscale(state).cpu().numpy()
+
+    def unscale(self, state: th.Tensor) -> th.Tensor:
+        """:meth:`restore` on the device."""
+        return state.double() * self.scale + self.mean
 
     def follow(self, obs: np.ndarray, weights: np.ndarray) -> bool:
         """Adopt the weighted statistics of ``obs`` if they have drifted from the current ones, and say so."""

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 import torch as th
 from torch import nn
 
+from sb3_pcmlp.core import checks
+
 _WARM_UP_STEPS = 10
 # The rate starts to fall after a third of a fit.
 _DECAY_SLOPE = 1.5
@@ -17,6 +19,7 @@ class StackedMlp(nn.Module):
 
     def __init__(self, n_members: int, widths: Sequence[int]) -> None:
         super().__init__()
+        checks.network_size("net_arch", widths, n_members)
         self.n_members = n_members
         shapes = list(itertools.pairwise(widths))
         # Stored as (out, in), a narrow output layer runs four times faster than as (in, out).

@@ -53,7 +53,7 @@ class Bonus(nn.Module):
     def calibrate(self, reward_scale: float) -> dict[str, float]:
         """Catch up with the cover, and return the size of the bonus on its data, before the offset."""
         (cover,) = self._cover
-        steps, weights = cover.reservoir.read()
+        steps, weights = cover.reservoir.view()
         gain = self.coef * (reward_scale * math.sqrt(cover.reg) if self.is_unit_free else 1.0)
         limit = math.inf if self.cap is None else self.cap * (reward_scale if self.is_unit_free else 1.0)
         on_data = np.minimum(gain * cover.uncertainty(steps.obs, steps.action, th.float32), limit)

@@ -1,6 +1,8 @@
 """The policy cover: the feature covariance ``Σ̂ₙ`` of all past policies."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -56,7 +58,7 @@ class Cover(nn.Module):
         self._codec = codec
         self.reservoir = reservoir or Reservoir(codec.obs.size, codec.action.size)
         self.register_buffer("gram", th.zeros(features.n_features, features.n_features, dtype=th.float64))
-        self.register_buffer("whitener", linalg.whitener(self.covariance))
+        self.register_buffer("whitener", linalg.whitener(self.covariance), persistent=False)
         self.register_buffer("input_weights", th.ones(codec.obs.size + codec.action.size))
 
     @property
@@ -76,27 +78,37 @@ class Cover(nn.Module):
         norms = [linalg.elliptical_norm(features, whitener) for features in self._embed_chunks(obs, action)]
         return th.cat(norms).double().cpu().numpy()
 
+    def begin_with(self, sample: Transitions) -> None:
+        """Choose the first scaling, unless there is one, from a sample of the steps that are about to be added."""
+        if self.reservoir.is_empty and not self.scaler.scale.any():
+            self._follow(sample, np.ones(sample.size))
+
     def add(self, steps: Transitions) -> None:
         """Count new steps. The scaling is left alone, unless they are the first."""
-        held, weights = self.reservoir.read()
-        merged, weights = concatenate([held, steps]), np.concatenate([weights, np.ones(steps.size)])
-        if held.size == 0:
-            self._follow(merged, weights)
-        self._set_gram(self.gram + self._gram_of(steps, weights[held.size :]))
-        if merged.size > self.reservoir.capacity:
+        self.begin_with(steps)
+        held, weights = self.reservoir.view()
+        self._set_gram(self.gram + self._gram_of(steps, np.ones(steps.size)))
+        weights = np.concatenate([weights, np.ones(steps.size)])
+        rows = np.arange(len(weights))
+        if len(rows) > self.reservoir.capacity:
             # Steps in thinly covered directions and rare rewards survive; crowds merge into heavier steps.
-            leverage = weights * self.uncertainty(merged.obs, merged.action, th.float32) ** 2 + 1e-30
+            uncertainty = np.concatenate(
+                [self.uncertainty(part.obs, part.action, th.float32) for part in (held, steps)]
+            )
+            leverage = weights * uncertainty**2 + 1e-30
             importance = _LEVERAGE_CLAIM * leverage / leverage.sum() + weights / weights.sum()
-            importance += _SURPRISE_CLAIM * surprise(merged)
-            rows, probability = thin(importance, self.reservoir.capacity)
+            outcomes = [part._replace(obs=part.obs[:, :0], next_obs=part.obs[:, :0]) for part in (held, steps)]
+            rows, probability = thin(
+                importance + _SURPRISE_CLAIM * surprise(concatenate(outcomes)), self.reservoir.capacity
+            )
             kept_weights = weights[rows] / probability
-            merged, weights = merged.take(rows), kept_weights * (weights.sum() / kept_weights.sum())
-        self.reservoir.write(merged, weights)
+            weights = kept_weights * (weights.sum() / kept_weights.sum())
+        self.reservoir.merge(steps, rows, weights)
         self.reservoir.add_episode_starts(steps.obs[steps.first])
 
     def rescale(self) -> None:
         """Let the scaler follow the data, and ``Σ̂ₙ`` follow the scaler."""
-        held, weights = self.reservoir.read()
+        held, weights = self.reservoir.view()
         if self._follow(held, weights):
             self._set_gram(self._gram_of(held, weights))
 
@@ -114,9 +126,9 @@ class Cover(nn.Module):
         self.input_weights.copy_(th.as_tensor(weights * math.sqrt(weights.size / (weights**2).sum())))
         return True
 
-    def _embed_chunks(self, obs: np.ndarray, action: np.ndarray) -> "map[th.Tensor]":
-        actions = th.as_tensor(action, device=self.gram.device)
-        return map(self.embed, self.scaler(obs).split(_CHUNK_ROWS), actions.split(_CHUNK_ROWS))
+    def _embed_chunks(self, obs: np.ndarray, action: np.ndarray) -> Iterator[th.Tensor]:
+        for chunks in zip(*(th.as_tensor(array).split(_CHUNK_ROWS) for array in (obs, action)), strict=True):
+            yield self.embed(self.scaler(chunks[0]), chunks[1].to(self.gram.device))
 
     def _gram_of(self, steps: Transitions, weights: np.ndarray) -> th.Tensor:
         gram = th.zeros_like(self.gram)
@@ -129,3 +141,9 @@ class Cover(nn.Module):
     def _set_gram(self, gram: th.Tensor) -> None:
         self.gram.copy_(gram)
         self.whitener.copy_(linalg.whitener(self.covariance, self.reg))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # 0.1.0 saved the whitener, but it has to follow from the sum and from the λ and K now in force.
+        state_dict.pop(f"{prefix}whitener", None)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._set_gram(self.gram)

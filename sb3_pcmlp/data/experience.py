@@ -62,11 +62,11 @@ class Experience:
         """Mark the buffer, so that loading a copy of it counts no step twice."""
         self.buffer.pcmlp_origin = self.ledger["lineage"], self.n_seen  # type: ignore[attr-defined]
 
-    def uncounted_steps(self, buffer: ReplayBuffer) -> Transitions:
-        """The steps of a loaded buffer that are new to this agent."""
+    def n_uncounted(self, buffer: ReplayBuffer) -> int:
+        """How many of the newest steps of a loaded buffer are new to this agent."""
         origin, n_steps = logged.origin(buffer)
         n_counted = (self.ledger["buffers_counted"] | {self.ledger["lineage"]: self.n_seen}).get(origin, 0)
-        return logged.newest_steps(buffer, self.codec, max(n_steps - n_counted, 0))
+        return min(max(n_steps - n_counted, 0), replay.count(buffer))
 
     def mark_counted(self, buffer: ReplayBuffer) -> None:
         origin, n_steps = logged.origin(buffer)
@@ -77,7 +77,7 @@ def aged_steps(buffer: ReplayBuffer, reservoir: Reservoir, codec: Codec) -> tupl
     """A bounded sample of the real steps, and for each about how many came after it."""
     steps = replay.sample(buffer, codec, min(_MAX_READ_STEPS, _MAX_READ_VALUES // codec.obs.size))
     ages = np.tile(np.arange(steps.size, 0, -buffer.n_envs), buffer.n_envs)
-    held, weights = reservoir.read()
+    held, weights = reservoir.view()
     if weights.sum() <= steps.size + 0.5:
         return steps, ages
     # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.

@@ -1,9 +1,9 @@
 """Steps that the agent did not take itself: arrays from the user, and saved replay buffers."""
 
 import hashlib
-import io
-import pathlib
 import pickle
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,13 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl
 
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import Codec, OutsideSpaceError
+from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import replay, transitions
 from sb3_pcmlp.data.replay import RawSteps
 from sb3_pcmlp.data.transitions import Transitions
+
+_NUMBERS = "obs", "action", "reward", "next_obs"
 
 
 def checked_inputs(codec: Codec, obs: Any, action: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -26,36 +29,91 @@ def checked_inputs(codec: Codec, obs: Any, action: Any) -> tuple[np.ndarray, np.
     return rows, vectors
 
 
+class Log:
+    """
+    The arguments of ``add_transitions``, checked whole. It is read in chunks, since flat steps can be far larger.
+
+    :param n_envs: Those of the buffer that it will go to
+    """
+
+    def __init__(self, codec: Codec, n_envs: int, **fields: Any) -> None:
+        self.codec, self._chunk_size = codec, replay.chunk_size(codec, n_envs)
+        self._observations = {
+            name: {key: np.asarray(codec.obs.split(fields[name])[key]) for key in codec.obs.fields}
+            for name in ("obs", "next_obs")
+        }
+        self._action = np.asarray(fields["action"])
+        self._columns = {name: np.asarray(fields[name]) for name in ("reward", "terminated", "truncated")}
+        self.size = self._checked_size()
+        for name in ("terminated", "truncated"):
+            if not np.isin(self._columns[name], (0, 1)).all():
+                raise ValueError(f"`{name}` must hold only True and False. Check the order of the arguments.")
+        refuse_non_finite(
+            {"action": self._action.astype(np.float64), "reward": self._columns["reward"].astype(np.float32)}
+        )
+        codec.action.refuse_out_of_bounds(self._action)
+        for start in range(0, self.size, self._chunk_size):
+            try:
+                refuse_non_finite(self._flat(slice(start, start + self._chunk_size)), start)
+            except OutsideSpaceError as error:
+                raise OutsideSpaceError(start + error.row, error.problem) from None
+
+    def sample(self) -> Transitions:
+        """One chunk's worth of steps from all over the log."""
+        return self._raw(_spread(self.size, self._chunk_size)).encode(self.codec)
+
+    def chunks(self) -> Iterator[tuple[RawSteps, Transitions]]:
+        """The steps in the form that replay holds, and flat."""
+        starts_episode = True
+        for start in range(0, self.size, self._chunk_size):
+            raw = self._raw(slice(start, start + self._chunk_size))
+            steps = raw.encode(self.codec)
+            steps.first[0], starts_episode = starts_episode, raw.done[-1]
+            yield raw, steps
+
+    def _checked_size(self) -> int:
+        arrays = {f"{name} {key}".strip(): a for name, parts in self._observations.items() for key, a in parts.items()}
+        lengths = {name: array.shape[:1] for name, array in (arrays | {"action": self._action}).items()}
+        shapes = {name: column.shape for name, column in self._columns.items()}
+        if {*lengths.values(), *shapes.values()} != {lengths["action"]} or lengths["action"] in ((), (0,)):
+            raise ValueError(
+                f"Logged data needs the same number B > 0 of steps in every argument, with rewards and flags of shape "
+                f"(B,). Got lengths {lengths} and shapes {shapes}."
+            )
+        return len(self._action)
+
+    def _flat(self, rows: slice | np.ndarray) -> dict[str, np.ndarray]:
+        codec = self.codec.obs
+        return {
+            name: codec.encode(codec.join({key: array[rows] for key, array in parts.items()}))
+            for name, parts in self._observations.items()
+        }
+
+    def _raw(self, rows: slice | np.ndarray) -> RawSteps:
+        obs, next_obs = map(self.codec.obs.decode, self._flat(rows).values())
+        reward, ends, timeouts = (column[rows] for column in self._columns.values())
+        ends, timeouts = ends.astype(bool), timeouts.astype(bool)
+        action = self.codec.action.from_env(self._action[rows])
+        return RawSteps(obs, action, reward, next_obs, ends | timeouts, timeouts & ~ends)
+
+    def whole(self) -> RawSteps:
+        return self._raw(slice(None))
+
+
 def checked_steps(
     codec: Codec, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
 ) -> RawSteps:
-    """The arguments of ``add_transitions`` in the form that replay holds."""
-    columns = {"reward": np.asarray(reward), "terminated": np.asarray(terminated), "truncated": np.asarray(truncated)}
-    flat = {"obs": codec.obs.encode(obs), "next_obs": codec.obs.encode(next_obs), "action": np.asarray(action)}
-    policy_action = codec.action.from_env(action)
-    lengths = {name: len(rows) for name, rows in flat.items()}
-    shapes = {name: column.shape for name, column in columns.items()}
-    n_steps = lengths["obs"]
-    if n_steps == 0 or set(lengths.values()) != {n_steps} or set(shapes.values()) != {(n_steps,)}:
-        raise ValueError(
-            f"Logged data needs the same number B > 0 of steps in every argument, with rewards and flags of shape "
-            f"(B,). Got lengths {lengths} and shapes {shapes}."
-        )
-    for name in ("terminated", "truncated"):
-        if not np.isin(columns[name], (0, 1)).all():
-            raise ValueError(f"`{name}` must hold only True and False. Check the order of the arguments.")
-    refuse_non_finite(flat | {"reward": columns["reward"].astype(np.float32)})
-    ends, timeouts = columns["terminated"].astype(bool), columns["truncated"].astype(bool)
-    obs, next_obs = codec.obs.decode(flat["obs"]), codec.obs.decode(flat["next_obs"])
-    return RawSteps(obs, policy_action, columns["reward"], next_obs, ends | timeouts, timeouts & ~ends)
+    """A short log at once, in the form that replay holds."""
+    flags = {"terminated": terminated, "truncated": truncated}
+    return Log(codec, 1, obs=obs, action=action, reward=reward, next_obs=next_obs, **flags).whole()
 
 
-def refuse_non_finite(fields: dict[str, np.ndarray]) -> None:
+def refuse_non_finite(fields: dict[str, np.ndarray], first_row: int = 0) -> None:
     if found := transitions.first_non_finite(fields):
-        raise ValueError(f"`{found[0]}` is NaN or infinite in row {found[1]}. Remove or repair that row.")
+        raise ValueError(f"`{found[0]}` is NaN or infinite in row {first_row + found[1]}. Remove or repair that row.")
 
 
-def read_buffer(path: str | pathlib.Path | io.BufferedIOBase, codec: Codec) -> ReplayBuffer:
+def read_buffer(path: Location, codec: Codec) -> ReplayBuffer:
     """Unpickle a replay buffer, and check that it belongs to the same spaces."""
     try:
         buffer = load_from_pkl(path)
@@ -73,7 +131,27 @@ def read_buffer(path: str | pathlib.Path | io.BufferedIOBase, codec: Codec) -> R
             f"The buffer holds steps of {buffer.observation_space} and {buffer.action_space}, but the agent has "
             f"{codec.obs.space} and {codec.action.space}. Load a buffer from the same env."
         )
+    if not buffer.handle_timeout_termination:
+        warnings.warn(
+            "This buffer was filled with `handle_timeout_termination=False`, so it cannot tell time limits from "
+            "terminations, and the model will learn both as terminations. Collect it without that option.",
+            stacklevel=3,
+        )
+    _check_content(buffer, codec)
     return buffer
+
+
+def _check_content(buffer: ReplayBuffer, codec: Codec) -> None:
+    for steps in newest_chunks(buffer, codec, replay.count(buffer)):
+        if found := transitions.first_non_finite({name: getattr(steps, name) for name in _NUMBERS}):
+            raise ValueError(f"`{found[0]}` is NaN or infinite in this buffer. Repair it, or collect it again.")
+    try:
+        codec.action.refuse_out_of_bounds(replay.actions(buffer, codec), is_policy_form=True)
+    except OutsideSpaceError as error:
+        raise ValueError(
+            f"The buffer's actions must be scaled to [-1, 1], as SB3's own are, but its step {error.row} has one "
+            "outside. Give steps in the env's own units to `add_transitions`."
+        ) from None
 
 
 def origin(buffer: ReplayBuffer) -> tuple[str, int]:
@@ -83,8 +161,20 @@ def origin(buffer: ReplayBuffer) -> tuple[str, int]:
     return hashlib.sha256(buffer.actions.tobytes() + buffer.rewards.tobytes()).hexdigest(), replay.count(buffer)
 
 
-def newest_steps(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Transitions:
+def newest_chunks(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[Transitions]:
+    """At least the newest ``n_steps`` of a buffer, oldest first."""
     n_rows = min(buffer.size(), -(-n_steps // buffer.n_envs))
-    steps = replay.read(buffer, codec, np.arange(buffer.size() - n_rows, buffer.size()))
-    refuse_non_finite({name: getattr(steps, name) for name in ("obs", "action", "reward", "next_obs")})
-    return steps
+    for ages in replay.age_chunks(buffer, buffer.size() - n_rows, replay.chunk_size(codec, buffer.n_envs)):
+        yield replay.read(buffer, codec, ages)
+
+
+def newest_steps(buffer: ReplayBuffer, codec: Codec, n_steps: int, max_steps: int | None = None) -> Transitions:
+    """The same at once; if they are more than ``max_steps``, a sample of about that many."""
+    n_rows = min(buffer.size(), -(-n_steps // buffer.n_envs))
+    rows = np.arange(n_rows) if max_steps is None else _spread(n_rows, max(max_steps // buffer.n_envs, 1))
+    return replay.read(buffer, codec, buffer.size() - n_rows + rows)
+
+
+def _spread(n_rows: int, n_chosen: int) -> np.ndarray:
+    """Ascending rows. Evenly spaced ones could all fall on the same phase of the episodes."""
+    return np.sort(np.random.default_rng(0).choice(n_rows, min(n_chosen, n_rows), replace=False))

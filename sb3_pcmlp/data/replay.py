@@ -1,6 +1,7 @@
 """The one module that knows the layout of SB3's replay buffer: arrays of ``(time, env, ...)`` in a ring."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,9 @@ from sb3_pcmlp.data.transitions import Transitions
 
 # A sample takes stretches of this many steps, which the L-step loss can follow.
 _BLOCK_LENGTH = 16
+# Much data is flattened this many values at a time, which keeps all the copies of a chunk near 100 MB.
+_CHUNK_VALUES = 2**20
+_ARRAY_NAMES = "observations", "actions", "rewards", "next_observations", "dones", "timeouts"
 
 
 class RawSteps(NamedTuple):
@@ -87,15 +91,47 @@ def count(buffer: ReplayBuffer) -> int:
     return buffer.size() * buffer.n_envs
 
 
+def chunk_size(codec: Codec, n_envs: int) -> int:
+    """How many steps to flatten at once: whole rows of a buffer with that many envs."""
+    return max(_CHUNK_VALUES // (codec.obs.size + codec.action.size) // n_envs, 1) * n_envs
+
+
+def age_chunks(buffer: ReplayBuffer, first_age: int, n_steps: int) -> Iterator[np.ndarray]:
+    """The ages from ``first_age`` to the newest, about ``n_steps`` steps at a time."""
+    n_rows = max(n_steps // buffer.n_envs, 1)
+    return (np.arange(age, min(age + n_rows, buffer.size())) for age in range(first_age, buffer.size(), n_rows))
+
+
+def actions(buffer: ReplayBuffer, codec: Codec) -> np.ndarray:
+    """Every stored action, in policy form and in no order."""
+    return buffer.actions[: buffer.size()].reshape(count(buffer), *codec.action.shape)
+
+
+class _FilledPart:
+    """Unpickles as the whole array, with NumPy alone, from just its first rows. The others are zero."""
+
+    def __init__(self, array: np.ndarray, n_rows: int) -> None:
+        self.array, self.rows = array, slice(n_rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.zeros, (self.array.shape, self.array.dtype), None, None, iter([(self.rows, self.array[self.rows])])
+
+
+def compact(buffer: ReplayBuffer) -> ReplayBuffer:
+    """A stand-in to pickle, whose size follows the steps stored. It unpickles as an ordinary buffer."""
+    stand_in = copy.copy(buffer)
+    parts = _arrays(buffer).map(lambda array: _FilledPart(array, buffer.size()))  # type: ignore[arg-type, return-value]
+    vars(stand_in).update(zip(_ARRAY_NAMES, parts, strict=True))
+    return stand_in
+
+
 def _arrays(buffer: ReplayBuffer) -> RawSteps:
     if buffer.optimize_memory_usage:
         raise ValueError(
             "This replay buffer was filled with `optimize_memory_usage=True`, which overwrites the last observation "
             "of each episode. Collect it without that option."
         )
-    return RawSteps(
-        buffer.observations, buffer.actions, buffer.rewards, buffer.next_observations, buffer.dones, buffer.timeouts
-    )
+    return RawSteps._make(getattr(buffer, name) for name in _ARRAY_NAMES)
 
 
 def _gather(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[RawSteps, np.ndarray]:
@@ -137,6 +173,8 @@ def write(buffer: ReplayBuffer, steps: RawSteps) -> None:
 
 def moved(source: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
     """Fill the empty ``target`` with the steps of ``source``, which may have another size and number of envs."""
-    if source.size():
-        write(target, _gather(source, np.arange(source.size()))[0])
+    # A multiple of both numbers of envs, so that no step repeats to fill a row before the last.
+    n_steps = chunk_size(Codec(source.observation_space, source.action_space), source.n_envs * target.n_envs)
+    for ages in age_chunks(source, 0, n_steps):
+        write(target, _gather(source, ages)[0])
     return target

@@ -6,9 +6,12 @@ from torch import nn
 
 from sb3_pcmlp.data.transitions import Transitions
 
+# These bound the size of the zip, and the time that rebuilding Σ̂ₙ takes.
 _MAX_ROWS = 8192
 _MAX_VALUES = 2**23
 _MAX_EPISODE_STARTS = 256
+# Keeps temporaries small.
+_MOVED_ROWS = 1024
 
 
 def thin(importance: np.ndarray, n_kept: int) -> tuple[np.ndarray, np.ndarray]:
@@ -50,21 +53,42 @@ class Reservoir(nn.Module):
         return not (self.weights > 0).any()
 
     def read(self) -> tuple[Transitions, np.ndarray]:
-        """The steps held, oldest first, and their weights."""
+        """A copy of the steps held, oldest first, and their weights."""
+        return self._read(self.weights > 0)
+
+    def view(self) -> tuple[Transitions, np.ndarray]:
+        """:meth:`read` without the copy. It must not be changed, and holds only until steps are added."""
         used = self.weights > 0
-        obs, action, reward, next_obs, terminated = (p.cpu().numpy() for p in self.table[used].split(self._widths, 1))
+        n_used = int(used.sum())
+        return self._read(slice(n_used) if used[:n_used].all() else used)
+
+    def _read(self, rows: th.Tensor | slice) -> tuple[Transitions, np.ndarray]:
+        obs, action, reward, next_obs, terminated = (p.cpu().numpy() for p in self.table[rows].split(self._widths, 1))
         unknown = np.zeros(len(obs), dtype=bool)
         steps = Transitions(
             obs, action.astype(np.float32), reward[:, 0], next_obs, terminated[:, 0] > 0.5, unknown, unknown
         )
-        return steps, self.weights[used].cpu().numpy()
+        return steps, self.weights[rows].cpu().numpy()
+
+    def merge(self, steps: Transitions, rows: np.ndarray, weights: np.ndarray) -> None:
+        """Of the steps held followed by the new ``steps``, keep the ascending ``rows``, with these weights."""
+        held = (self.weights > 0).nonzero()[:, 0]
+        old, new = held[rows[rows < len(held)]], steps.take(rows[rows >= len(held)] - len(held))
+        # Rows only move up, so they can do that in place, a few at a time.
+        for start in range(0, len(old), _MOVED_ROWS):
+            moved = old[start : start + _MOVED_ROWS]
+            self.table[start : start + len(moved)] = self.table[moved]
+        self._write_from(len(old), new, weights)
 
     def write(self, steps: Transitions, weights: np.ndarray) -> None:
         """Replace the content with at most ``capacity`` steps."""
+        self._write_from(0, steps, weights)
+
+    def _write_from(self, row: int, steps: Transitions, weights: np.ndarray) -> None:
         table = np.column_stack([steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated])
-        self.table[: steps.size] = th.as_tensor(table)
+        self.table[row : len(weights)] = th.as_tensor(table)
         self.weights.zero_()
-        self.weights[: steps.size] = th.as_tensor(weights)
+        self.weights[: len(weights)] = th.as_tensor(weights)
 
     def read_episode_starts(self) -> np.ndarray:
         return self.episode_starts[: max(0, int(self.n_episode_starts))].cpu().numpy()

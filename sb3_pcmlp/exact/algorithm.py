@@ -51,6 +51,7 @@ class ExactPCMLP(SavedAlgorithm):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"ExactPolicy": ExactPolicy}
     format_name, format_version = FORMAT_NAME, FORMAT_VERSION
+    _users_code = ("problem",)
     policy: ExactPolicy
 
     def __init__(
@@ -106,6 +107,7 @@ class ExactPCMLP(SavedAlgorithm):
         if not hasattr(self, "observation_space"):
             raise ValueError("ExactPCMLP needs an env. Only load() works without one.")
         self._adopt_format()
+        self._warn_of_unpicklable()
         self._oracle = self._make_oracle()
         self.policy = ExactPolicy(
             self.observation_space, self.action_space, self._oracle, self.bonus_coef, self.cover_reg
@@ -247,6 +249,10 @@ class ExactPCMLP(SavedAlgorithm):
         self.logger.record("time/time_elapsed", int(elapsed), exclude="tensorboard")
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(step=self.num_timesteps)
+
+    def _stand_ins(self) -> dict[str, Any]:
+        # `load` asks for a problem that is missing.
+        return dict.fromkeys(self._warn_of_unpicklable())
 
     def _excluded_save_params(self) -> list[str]:
         # An unfinished iteration's data is not saved.

@@ -9,6 +9,8 @@ import torch as th
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
 
+#: The most values that planners may ask of one rollout: a gigabyte.
+MAX_VALUES = 2**28
 # Larger temporaries would cost page faults.
 _SCORED_ROWS = 8192
 

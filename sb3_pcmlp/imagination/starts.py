@@ -22,11 +22,17 @@ _FRONTIER_SHARE = 0.7
 
 
 def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0) -> Problem:
-    steps, weights = cover.reservoir.read()
+    steps, weights = cover.reservoir.view()
     rewards = world_model.task_rewards(steps)
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
     starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
     return Problem(world_model, starts, reward_scale(rewards, weights))
+
+
+def bonus_scale(simulator: BonusSimulator, world_model: WorldModel, cover: Cover) -> float:
+    """The size of reward that the bonus is measured against."""
+    steps, weights = cover.reservoir.view()
+    return 1.0 if simulator.reward_free else reward_scale(world_model.task_rewards(steps), weights)
 
 
 def exploration_problem(
@@ -35,7 +41,7 @@ def exploration_problem(
     """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
     scale = 1.0 if simulator.reward_free else task.reward_scale
     metrics = simulator.bonus.calibrate(scale)
-    steps, weights = cover.reservoir.read()
+    steps, weights = cover.reservoir.view()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
     problem = Problem(simulator, _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share), scale)
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
@@ -43,7 +49,7 @@ def exploration_problem(
 
 def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:
     """Real states to imagine from: episode starts, a fair sample, and a ``share`` drawn by ``focus``."""
-    steps, weights = cover.reservoir.read()
+    steps, weights = cover.reservoir.view()
     probability = (1 - share) * weights / weights.sum() + share * focus / max(focus.sum(), 1e-300)
     probability = favouring_recent(probability, weights, reservoir_ages(weights) / cover.steps_per_policy, recent_share)
     obs = steps.obs[th.multinomial(th.as_tensor(probability), _N_START_STATES, replacement=True).numpy()]

@@ -8,10 +8,10 @@ from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
 from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.data.front import Front
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.routes.router import Router
 from sb3_pcmlp.interfaces import Simulator
-from sb3_pcmlp.policies import Front
 
 #: What a policy carries from one step to the next, as in the ``state`` of ``predict``.
 Memory = tuple[np.ndarray, ...] | None

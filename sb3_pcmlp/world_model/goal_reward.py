@@ -13,8 +13,10 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model import functions
 
-# Rounding moves a few steps across a sparse reward's threshold.
+# If it is wrong more often than this, the whole reward is learned, and not just what it leaves out.
 _TOLERATED_MISMATCHES = 0.02
+# A short batch is no evidence of how often that is.
+_FEW_MISMATCHES = 5
 
 
 class GoalRecord(TypedDict):
@@ -54,13 +56,21 @@ class GoalReward:
             )
             return None
 
+    def residuals(self, steps: Transitions, codec: Codec) -> np.ndarray:
+        """What real steps were paid on top of it; exactly 0 where the difference is rounding."""
+        rewards = functions.evaluate(
+            "compute_reward", self, codec, steps.obs, th.as_tensor(steps.action), steps.next_obs
+        )
+        # The median, because a rare large reward must not widen what counts as rounding.
+        is_close = np.isclose(rewards, steps.reward, rtol=1e-3, atol=1e-4 * np.median(np.abs(steps.reward)))
+        return np.where(is_close, 0.0, steps.reward - rewards)
+
     def explains(self, steps: Transitions, codec: Codec) -> bool:
-        """Whether it gives the rewards that were really paid. A reward wrapper, for one, makes it wrong."""
+        """Whether it gives nearly all the rewards that were paid. A reward wrapper, for one, makes it wrong."""
         try:
-            action = th.as_tensor(steps.action)
-            rewards = functions.evaluate("compute_reward", self, codec, steps.obs, action, steps.next_obs)
-            close = np.isclose(rewards, steps.reward, rtol=1e-3, atol=1e-4 * np.abs(steps.reward).max())
-            if 1 - close.mean() <= _TOLERATED_MISMATCHES:
+            residuals = self.residuals(steps, codec)
+            n_tolerated = max(_TOLERATED_MISMATCHES * steps.size, _FEW_MISMATCHES)
+            if np.isfinite(residuals).all() and np.count_nonzero(residuals) <= n_tolerated:
                 return True
             problem = "differs from the rewards that the env paid"
         except Exception as error:

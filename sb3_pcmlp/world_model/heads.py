@@ -39,6 +39,11 @@ class Heads(nn.Module):
         self.register_buffer("reward_stats", th.zeros(4, 2))
         self.register_buffer("has_terminated", th.zeros(()))
 
+    @property
+    def predicts_rewards(self) -> bool:
+        """Whether it can give any reward but 0."""
+        return bool(self.reward_stats.any())
+
     def forward(self, inputs: th.Tensor, terminated: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
         """Reward and termination. ``terminated``, if known, replaces the prediction."""
         outputs = self.net(inputs)[0]

@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
 from sb3_pcmlp.world_model.functions import TaskFunction
@@ -16,6 +16,8 @@ from sb3_pcmlp.world_model.task import Task
 
 # An imagined state has diverged once it leaves the range seen by this many times that range.
 _STATE_ROOM = 1.0
+# In the units of states: by this much, rounding may put a real state outside its space.
+_BOUND_ROUNDING = 1e-3
 #: A fit on much new data at once, such as a log or a warm-up, gets the gradient steps of at most this many fits.
 MAX_FITS_AT_ONCE = 10
 
@@ -36,7 +38,9 @@ class WorldModel(nn.Module, Simulator):
         self.scaler = scaler
         self.dynamics = dynamics
         self.heads = Heads(codec.obs.size, codec.action.size)
-        self.task = Task(codec, self.heads)
+        #: Learns what a goal env pays on top of its ``compute_reward``, such as the cost of a crash.
+        self.residual_heads = Heads(codec.obs.size, codec.action.size) if codec.obs.has_goal else None
+        self.task = Task(codec, self.heads, self.residual_heads)
         self.register_buffer("change_scale", th.zeros(codec.obs.size))
         self.register_buffer("space_bounds", th.zeros(2, codec.obs.size))
         self.register_buffer("trusted_bounds", th.zeros(2, codec.obs.size))
@@ -79,7 +83,7 @@ class WorldModel(nn.Module, Simulator):
         data = FitData(state * self.is_physical, action, change, self.change_scale, continues, weights)
         metrics = self.dynamics.fit(data, gradient_steps, batch_size, learning_rate)
         inputs = th.cat([next_state, state, action, change], dim=1)
-        return metrics | self.heads.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
+        return metrics | self.task.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         change, doubt = self.dynamics.sample(state * self.is_physical, action)
@@ -153,7 +157,11 @@ class WorldModel(nn.Module, Simulator):
         self.change_scale.copy_(difference.square().mean(dim=0).sqrt())
         lowest, highest = states.aminmax(dim=0)
         low, high = self.scaler(np.stack([self.codec.obs.low, self.codec.obs.high]).clip(-1e300, 1e300))
-        # Some envs leave the space that they declare.
+        # SB3 ignores declared bounds, so they are often wrong. Those of a Box that the env has left say nothing.
+        is_outside = (lowest < low - _BOUND_ROUNDING) | (highest > high + _BOUND_ROUNDING)
+        for field in self.codec.obs.fields.values():
+            if is_outside[field.columns].any():
+                low[field.columns], high[field.columns] = -STATE_LIMIT, STATE_LIMIT
         self.space_bounds.copy_(th.stack([low.minimum(lowest), high.maximum(highest)]))
         room = _STATE_ROOM * (highest - lowest)
         self.trusted_bounds.copy_(th.stack([lowest - room, highest + room]))

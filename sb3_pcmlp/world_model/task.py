@@ -15,10 +15,14 @@ from sb3_pcmlp.world_model.heads import Heads
 
 
 class Task:
-    """The reward is the user's function, else a goal env's own, else the heads'. Termination is given or the heads'."""
+    """
+    The reward is the user's function, else a goal env's own, else the heads'. Termination is given or the heads'.
 
-    def __init__(self, codec: Codec, heads: Heads) -> None:
-        self.codec, self.heads = codec, heads
+    :param residual_heads: Learn what a goal env's own function leaves out
+    """
+
+    def __init__(self, codec: Codec, heads: Heads, residual_heads: Heads | None = None) -> None:
+        self.codec, self.heads, self.residual_heads = codec, heads, residual_heads
         self.reward_fn: TaskFunction | None = None
         self.termination_fn: TaskFunction | None = None
         self.goal_record = GoalRecord(is_true=None, pickled=b"")
@@ -44,6 +48,19 @@ class Task:
             if record["is_true"] and not record["pickled"]:
                 record["pickled"] = pickle_compute_reward(env)
 
+    def fit(
+        self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
+    ) -> dict[str, float]:
+        """Learn from real steps, with the heads' ``inputs`` for them."""
+        metrics = self.heads.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
+        if self.residual_heads is not None and isinstance(self.reward_fn, GoalReward):
+            residuals = self.reward_fn.residuals(steps, self.codec)
+            if residuals.any() or self.residual_heads.predicts_rewards:
+                # They tell the steps with a residual from the rest as they would terminal ones: the rest get exactly 0.
+                marked = steps._replace(reward=residuals, terminated=residuals != 0)
+                self.residual_heads.fit(inputs, marked, gradient_steps, batch_size, learning_rate)
+        return metrics
+
     def outcome(
         self, action: th.Tensor, ends: Callable[[], tuple[np.ndarray, ...]], inputs: Callable[[], th.Tensor]
     ) -> tuple[th.Tensor, th.Tensor]:
@@ -65,11 +82,13 @@ class Task:
         if reward is None or terminated is None:
             learned_reward, terminated = self.heads(inputs(), terminated)
             reward = learned_reward if reward is None else reward
+        if self.residual_heads is not None and isinstance(self.reward_fn, GoalReward):
+            reward = reward + self.residual_heads(inputs())[0]
         return reward, terminated
 
     def rewards(self, steps: Transitions) -> np.ndarray:
         """What it pays for real steps."""
-        if self.reward_fn is None:
+        if self.reward_fn is None or isinstance(self.reward_fn, GoalReward):
             return steps.reward
         action = th.as_tensor(steps.action)
         return functions.evaluate("reward_fn", self.reward_fn, self.codec, steps.obs, action, steps.next_obs)

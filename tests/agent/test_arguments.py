@@ -48,6 +48,11 @@ from tests.envs import Reach, Slider, distance_to_half, same_weights, tiny, weig
         ({"feature_map_kwargs": {"n_features": 15}}, "even"),
         ({"policy_kwargs": {"n_critics": 2}}, "n_critics.*Valid"),
         ({"policy_kwargs": {"net_arch": {"pi": [8], "qf": [8]}}}, "Rename 'qf' to 'vf'"),
+        ({"policy_kwargs": {"net_arch": [100000, 100000]}}, "net_arch.*1 to 8192"),
+        ({"policy_kwargs": {"net_arch": {"pi": [8], "vf": [100000]}}}, "net_arch.*1 to 8192"),
+        ({"policy_kwargs": {"net_arch": [8192] * 9}}, "weights"),
+        ({"dynamics_kwargs": {"net_arch": [8192] * 2, "n_members": 64}}, "weights"),
+        ({"planner": "cem", "planner_kwargs": {"n_samples": 2**16, "n_particles": 256}}, "n_samples . n_particles"),
         ({"policy": SACPolicy}, "ActorCriticPolicy"),
         ({"reward_fn": "no_such_module:f"}, "cannot be imported"),
         ({"termination_fn": 3}, "must be a function"),
@@ -157,3 +162,5 @@ def test_calls_that_come_too_early_or_with_the_wrong_shapes_say_so():
         agent.imagine(np.zeros((3, 1)), np.zeros((2, 1)))
     with pytest.raises(ValueError, match="tuple"):
         agent.predict(Slider().reset())
+    with pytest.raises(ValueError, match="Pass obs alone"):
+        agent.imagine(Slider().reset(), np.zeros((1, 1)))

@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_pcmlp import PCMLP, CoverCallback
-from tests.envs import Counter, Slider, same_weights, stored, tiny, weights
+from tests.envs import Counter, Slider, modelling, same_weights, stored, tiny, weights
 
 
 class Recorder(callbacks.BaseCallback):
@@ -52,7 +52,17 @@ def test_more_envs_neither_overshoot_nor_mean_fewer_updates(n_envs):
     agent.learn(110)
     assert 110 <= agent.num_timesteps < 110 + n_envs
     assert agent._n_updates == 6
-    assert rates == sorted(rates, reverse=True) and rates[-1] == 0
+    starts = np.array([-(-step // n_envs) * n_envs for step in range(0, 110, 20)])
+    assert rates[-6:] == pytest.approx(1 - starts / 110)
+
+
+def test_with_a_linear_schedule_a_single_iteration_and_a_later_plan_both_train_the_model():
+    agent = modelling(Slider(), learning_rate=lambda left: 1e-2 * left, gradient_steps=100).learn(100)
+    obs, action = np.zeros((2, 1)), np.array([[-1.0], [1.0]])
+    np.testing.assert_allclose(agent.imagine(obs, action)[0], 0.1 * action, atol=0.02)
+    before = agent.world_model.dynamics.net.weights[0].clone()
+    agent.add_transitions(obs, action, np.zeros(2), obs + 0.1 * action, np.zeros(2), np.zeros(2))
+    assert not th.equal(agent.plan(n_updates=0).world_model.dynamics.net.weights[0], before)
 
 
 def test_training_starts_above_learning_starts():
@@ -96,6 +106,23 @@ def test_every_iteration_is_logged_once(variant, tmp_path):
     assert np.isfinite(log[expected].iloc[1:]).all(axis=None)
     real_return = stored(agent).reward[:40].sum() / 2
     assert log["rollout/ep_rew_mean"].iloc[-1] == pytest.approx(real_return, rel=1e-4)
+
+
+def test_what_a_callback_records_at_the_end_of_a_rollout_is_in_that_rollouts_row(tmp_path):
+    class Noting(Recorder):
+        def _on_rollout_end(self):
+            self.logger.record("mine/steps", self.num_timesteps)
+
+    agent = tiny(Slider())
+    agent.set_logger(configure(str(tmp_path), ["csv"]))
+    agent.learn(50, Noting())
+    log = pd.read_csv(tmp_path / "progress.csv")
+    assert log["mine/steps"].tolist() == log["time/total_timesteps"].tolist() == [20, 40, 50]
+
+
+def test_the_result_of_gymnasiums_reset_gets_sb3s_message(any_variant):
+    with pytest.raises(ValueError, match="mixing Gym API with SB3 VecEnv API"):
+        tiny(Slider(), **any_variant).predict(Slider().reset())
 
 
 def test_tensorboard_and_the_progress_bar(tmp_path, capsys):
@@ -165,6 +192,23 @@ def test_under_vec_normalize_predict_takes_normalised_observations(variant, tmp_
     assert not np.allclose(agent.predict(raw, deterministic=True)[0], expected, atol=1e-4)
     for model in (agent, type(agent).load(tmp_path / "agent", device="cpu")):
         np.testing.assert_allclose(model.predict(env.normalize_obs(raw), deterministic=True)[0], expected, atol=1e-4)
+
+
+def test_a_rare_flag_that_vec_normalize_clips_reaches_the_policy_whole(variant, tmp_path):
+    env = VecNormalize(make_vec_env(Slider, env_kwargs={"extra": lambda step: step == 7}), clip_obs=3.3)
+    agent = tiny(env, **variant).learn(40)
+    raw = np.array([[0.1, 1.0], [0.1, 0.0]])
+    assert env.unnormalize_obs(env.normalize_obs(raw))[0, 1] < 0.6
+    agent.save(tmp_path / "agent")
+    loaded = type(agent).load(tmp_path / "agent", device="cpu")
+    for model in (agent, loaded):
+        th.testing.assert_close(model.policy.front.observe(env.normalize_obs(raw))[0], agent.cover.scaler(raw))
+
+
+def test_clipping_that_cannot_be_undone_gets_a_warning():
+    env = make_vec_env(Slider, env_kwargs={"extra": lambda step: {7: 1, 9: 2}.get(step, 0)})
+    with pytest.warns(UserWarning, match=r"columns \[1\].*clip_obs"):
+        tiny(VecNormalize(env, clip_obs=2.5)).learn(60)
 
 
 @pytest.mark.parametrize("n_envs", [1, 2])

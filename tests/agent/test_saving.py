@@ -1,5 +1,6 @@
 """Saving, loading and resuming."""
 
+import copy
 import io
 import json
 import os
@@ -7,6 +8,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 import warnings
 import zipfile
 from pathlib import Path
@@ -22,7 +24,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_pcmlp import PCMLP
 from tests.agent.test_numbers import PLANNING, slider_return
 from tests.data.test_true_data import StopAt
-from tests.envs import TINY, VARIANTS, Counter, Slider, modelling, same_weights, stored, tiny, weights
+from tests.envs import TINY, VARIANTS, Counter, Reach, Slider, modelling, same_weights, stored, tiny, weights
 
 ROOT = Path(__file__).parents[2]
 OBS, ACTION = np.linspace(-1, 1, 5)[:, None], np.linspace(1, -1, 5)[:, None]
@@ -151,7 +153,7 @@ def test_a_failed_save_leaves_the_previous_file(tmp_path, either):
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
     agent.unpicklable = agent.replay_buffer.unpicklable = (step for step in ())
     for save, name in ((agent.save, "agent"), (agent.save_replay_buffer, "buffer")):
-        with pytest.raises(TypeError):
+        with pytest.raises(TypeError, match="unpicklable.*exclude" if name == "agent" else "generator"):
             save(tmp_path / name)
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
@@ -274,3 +276,65 @@ def test_a_killed_run_resumes_from_its_last_checkpoint(tmp_path):
     steps = stored(agent.learn(30, reset_num_timesteps=False))
     assert agent.num_timesteps == steps.size == counted(agent) == 80 and agent._n_updates == 4
     np.testing.assert_allclose(steps.next_obs, steps.obs + 1, atol=1e-5)
+
+
+class Locked(Slider):
+    def __init__(self):
+        super().__init__()
+        self.lock = threading.Lock()
+
+    def batch_reward(self, obs, action, next_obs):
+        return next_obs[:, 0]
+
+
+def test_a_function_that_cannot_be_pickled_is_named_at_once_and_asked_for_by_load(any_variant, tmp_path):
+    env = Locked()
+    with pytest.warns(UserWarning, match="`reward_fn` cannot be pickled.*lock"):
+        agent = tiny(env, reward_fn=env.batch_reward, **any_variant)
+    with pytest.warns(UserWarning, match="`reward_fn` cannot be pickled"):
+        agent.learn(20).save(tmp_path / "agent")
+    assert agent.settings.reward_fn == env.batch_reward
+    with pytest.warns(UserWarning, match=r"load\(path, reward_fn=\.\.\.\)"):
+        lost = type(agent).load(tmp_path / "agent", Slider(), device="cpu")
+    assert same_weights(weights(lost), weights(agent))
+    with pytest.raises(ValueError, match="Pass it again"), warnings.catch_warnings(action="ignore"):
+        lost.learn(20)
+    loaded = type(agent).load(tmp_path / "agent", device="cpu", reward_fn=lambda obs, action, next_obs: next_obs[:, 0])
+    np.testing.assert_array_equal(*(model.predict(OBS, deterministic=True)[0] for model in (agent, loaded)))
+
+
+@pytest.mark.parametrize("env", [Slider, Reach])
+def test_each_tensor_has_one_owner_so_that_what_set_parameters_leaves_out_stays(any_variant, env):
+    agent = tiny(env(), **any_variant)
+    states = {name: state for name, state in agent.get_parameters().items() if "optimizer" not in name}
+    addresses = [tensor.data_ptr() for state in states.values() for tensor in state.values()]
+    assert len(set(addresses)) == len(addresses)
+    before = copy.deepcopy(states)
+    drawn = {name: {key: th.rand_like(state[key]) for key in list(state)[1:-1]} for name, state in states.items()}
+    agent.set_parameters(drawn, exact_match=False)
+    expected = {name: before[name] | drawn[name] for name in states}
+    th.testing.assert_close({name: dict(agent.get_parameters()[name]) for name in states}, expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="Missing key"):
+        agent.set_parameters(agent.get_parameters() | drawn)
+
+
+def paid_bonus(agent):
+    return agent._bonus(agent.cover.scaler(OBS), th.as_tensor(ACTION).float()).numpy()
+
+
+@pytest.mark.parametrize("change", [{"cover_reg": 1.0}, {"steps_per_iteration": 200}, {"bonus_coef": 0.5}])
+def test_uncertainty_and_bonus_follow_the_arguments_of_load(change, tmp_path):
+    tiny(Slider(), normalize_bonus=False, bonus_coef=2).learn(40).save(tmp_path / "agent")
+    agent = PCMLP.load(tmp_path / "agent", device="cpu", **change)
+    cover, settings = agent.cover, agent.settings
+    features = cover.embed(cover.scaler(OBS), th.as_tensor(ACTION).float()).double()
+    covariance = cover.gram / settings.steps_per_iteration + settings.cover_reg * th.eye(16)
+    expected = (features * th.linalg.solve(covariance, features.T).T).sum(dim=1).sqrt().numpy()
+    np.testing.assert_allclose(agent.uncertainty(OBS, ACTION), expected, rtol=1e-4)
+    np.testing.assert_allclose(paid_bonus(agent), settings.bonus_coef * expected, rtol=1e-3)
+
+
+def test_the_bonus_follows_a_plan_that_rescales_the_features():
+    agent, zeros = tiny(Slider(), normalize_bonus=False, bonus_coef=2).learn(20), np.zeros(5)
+    agent.add_transitions(30 * OBS, ACTION, zeros, 30 * OBS + 0.1 * ACTION, zeros, zeros)
+    np.testing.assert_allclose(paid_bonus(agent.plan(n_updates=0)), 2 * agent.uncertainty(OBS, ACTION), rtol=1e-3)

@@ -1,12 +1,13 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_pcmlp import PCMLP
-from tests.envs import AnySpaces, Reach, modelling, tiny
+from tests.envs import AnySpaces, Counter, Reach, modelling, tiny
 
 LARGEST = np.finfo(np.float32).max
 SPACES = {
@@ -105,3 +106,35 @@ def test_a_compute_reward_that_a_wrapper_has_outdated_is_not_used():
     with pytest.warns(UserWarning, match="differs from the rewards"):
         agent = modelling(gym.wrappers.TransformReward(Reach(), lambda reward: reward - 5)).learn(300)
     assert agent.imagine(goal_batch([0.0], [0.8]), np.zeros((1, 1)))[1] == pytest.approx(-5, abs=0.3)
+
+
+class Ladder(Counter):
+    """It counts to 9 in whole numbers, whatever it declares."""
+
+    def __init__(self, high, dtype):
+        super().__init__(length=9)
+        self.observation_space, self.count = spaces.Box(0, high, (1,), dtype), np.zeros(1, dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float32])
+def test_declared_bounds_that_the_env_leaves_do_not_hold_imagined_states(dtype):
+    obs, action = np.arange(10)[:, None].astype(dtype), np.zeros((10, 1))
+    narrow, true = (modelling(Ladder(high, dtype), gradient_steps=60).learn(50) for high in (3, 100))
+    np.testing.assert_allclose(narrow.imagine(obs, action)[0], obs + 1, atol=0.45)
+    assert th.equal(*(th.as_tensor(agent.policy.parameters_to_vector()) for agent in (narrow, true)))
+
+
+@pytest.mark.filterwarnings("error:The env's `compute_reward`")
+def test_what_compute_reward_leaves_out_is_learned(tmp_path):
+    rng = np.random.default_rng(0)
+    position, goal, action = rng.uniform(-0.8, 0.78, 600), rng.uniform(-1, 1, 600), rng.uniform(-1, 1, (600, 1))
+    position[:6], action[:6, 0] = np.linspace(0.9, 1.1, 6), np.linspace(1, 0.2, 6)
+    moved = position + 0.2 * action[:, 0]
+    reward = (np.abs(moved - goal) < 0.2) - 100.0 * (moved > 0.99)
+    agent = modelling(Reach(), steps_per_iteration=600)
+    agent.add_transitions(goal_batch(position, goal), action, reward, goal_batch(moved, goal), *np.zeros((2, 600)))
+    agent.plan(n_updates=0).save(tmp_path / "agent")
+    for model in (agent, PCMLP.load(tmp_path / "agent")):
+        rewards = model.imagine(goal_batch([0.95, -0.4, -0.4], [-0.5, -0.2, 0.5]), np.ones((3, 1)))[1]
+        assert rewards[0] == pytest.approx(-100, abs=10) and rewards[1] - rewards[2] == pytest.approx(1, abs=0.3)
+        assert rewards[2] == pytest.approx(0, abs=1)

@@ -2,6 +2,7 @@
 
 import csv
 import dataclasses
+import threading
 
 import gymnasium as gym
 import numpy as np
@@ -216,3 +217,14 @@ def test_bad_envs_and_policies_are_refused():
         ExactPCMLP("ExactPolicy", VecNormalize(make_vec_env(Upstream)), problem=Upstream().problem()).learn(1)
     with pytest.raises(ValueError, match="NaN or infinity at timestep 1"):
         agent(lambda: Lever(np.nan)).learn(1)
+
+
+def test_a_problem_that_cannot_be_pickled_is_left_out_and_asked_for(tmp_path):
+    problem, lock = Upstream().problem(), threading.Lock()
+    locked = dataclasses.replace(problem, reward_fn=lambda obs, action: lock and problem.reward_fn(obs, action))
+    with pytest.warns(UserWarning, match="`problem` cannot be pickled"):
+        model = agent(Upstream, problem=locked, **SMALL)
+        model.save(tmp_path / "agent")
+    with pytest.raises(ValueError, match="Pass problem="):
+        ExactPCMLP.load(tmp_path / "agent")
+    assert_same_cover(model, ExactPCMLP.load(tmp_path / "agent", problem=problem))

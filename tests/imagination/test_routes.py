@@ -141,7 +141,7 @@ def test_a_dense_reward_or_one_that_depends_on_a_context_has_no_destination():
     assert destination(lambda o, a, n: np.abs(n[:, 0] - n[:, 2]) < 0.2) is None
 
 
-def test_a_goal_env_heads_for_each_states_own_goal_and_gets_new_goals():
+def test_a_goal_env_heads_for_each_states_own_goal_and_gets_new_goals(monkeypatch):
     obs, action, next_obs = walk()
     goals = np.array([START, GOAL, [2.7, 1.5]])[np.arange(len(obs)) % 3]
     obs, next_obs = ({"achieved_goal": end, "desired_goal": goals} for end in (obs, next_obs))
@@ -152,6 +152,9 @@ def test_a_goal_env_heads_for_each_states_own_goal_and_gets_new_goals():
     state, next_state = (agent.cover.scaler(np.array([[x, 0.3, *START], [x, 0.3, *GOAL]])) for x in (1.5, 1.8))
     assert problem.simulator.outcome(state, th.zeros(2, 2), next_state)[0].sign().tolist() == [-1, 1]
     assert len(problem.starts[:, 2:].unique(dim=0)) > 30
+    # The way to a goal is found on the states' own device, whichever that is.
+    monkeypatch.setattr(th.Tensor, "cpu", lambda self: pytest.fail("left the device"))
+    assert problem.simulator.destination.lengths(state).shape == (2, len(problem.simulator.routes.states))
 
 
 def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_there():
@@ -162,3 +165,12 @@ def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_the
     places = agent.cover.scaler.restore(simulator.routes.states)
     assert (places[simulator.destination.lengths(None) == 0, 1] > 2.3).mean() > 0.9
     assert simulator.is_open[places[:, 1] > 2.6].all() and not simulator.is_open[places[:, 1] < 0.6].all()
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
+    sharpened = []
+    monkeypatch.setattr("sb3_pcmlp.planners.trpo.learner.sharpen", lambda policy, routes: sharpened.append(policy))
+    agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
+    agent.plan(n_updates=1).plan(n_updates=1)
+    assert sharpened == [agent.policy]

@@ -6,7 +6,7 @@ from sb3_pcmlp.interfaces import FitData
 from sb3_pcmlp.world_model.dynamics.ensemble import Ensemble
 from sb3_pcmlp.world_model.dynamics.gaussian import GaussianEnsemble
 from sb3_pcmlp.world_model.dynamics.knr import Knr
-from tests.envs import AnySpaces, Slider, modelling, stored, tiny
+from tests.envs import Slider, modelling
 
 
 def fit_data(state, action, change, continues=None):
@@ -85,21 +85,3 @@ def test_a_goal_seen_once_in_two_thousand_steps_is_learned():
     )
     assert terminated.tolist() == [True, True, False]
     np.testing.assert_allclose(reward, [100, 100, -0.1], atol=0.05)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"reward": np.zeros((3, 1))}, r"shape \(B,\)"),
-        ({"next_obs": np.zeros((2, 2))}, "same number"),
-        ({"obs": np.zeros((3, 5))}, "shape"),
-        ({"action": np.array([[0], [np.nan], [0]])}, "`action` is NaN or infinite in row 1"),
-        ({"terminated": np.full(3, 0.5)}, "True and False"),
-    ],
-)
-def test_bad_logged_data_is_refused_whole(change, message):
-    agent, zeros = tiny(AnySpaces()), np.zeros(3)
-    good = {"obs": np.zeros((3, 2)), "action": np.zeros((3, 1)), "reward": zeros, "next_obs": np.ones((3, 2))}
-    with pytest.raises(ValueError, match=message):
-        agent.add_transitions(**good | {"terminated": zeros, "truncated": zeros} | change)
-    assert stored(agent).size == 0 and agent.cover.reservoir.is_empty

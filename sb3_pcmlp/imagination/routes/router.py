@@ -82,7 +82,7 @@ class Router:
 
     def simulator(self, *, explores: bool) -> RoutedSimulator | None:
         """The task's, or the explorer's, as things stand; None if the steps make no map."""
-        steps, weights = self.cover.reservoir.read()
+        steps, weights = self.cover.reservoir.view()
         if not (steps.size and self.world_model.is_fitted):
             return None
         state = self.cover.scaler(steps.obs)
@@ -104,7 +104,7 @@ class Router:
     def problem(self, plain: Problem, simulator: RoutedSimulator) -> Problem:
         """``plain`` on the map. Its starts are spread evenly over it, since most real steps are in a few corners."""
         routes, scaler, codec = simulator.routes, self.cover.scaler, self.world_model.codec.obs
-        obs = self.cover.reservoir.read()[0].obs
+        obs = self.cover.reservoir.view()[0].obs
         nearest = routes.locate(scaler(obs))
         rows = th.multinomial(1 / th.bincount(nearest)[nearest], len(plain.starts), replacement=True)
         starts = obs[rows.cpu().numpy()]
@@ -136,10 +136,10 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
     achieved, desired = codec.fields["achieved_goal"], codec.fields["desired_goal"]
     if achieved.shape != desired.shape or not routes.is_place[achieved.columns].all():
         return None
-    goals = th.as_tensor(scaler.restore(routes.states)[:, achieved.columns])
+    goals = scaler.unscale(routes.states)[:, achieved.columns]
 
     def lengths_to_goal(state: th.Tensor) -> th.Tensor:
-        gaps = th.cdist(th.as_tensor(scaler.restore(state)[:, desired.columns]), goals)
+        gaps = th.cdist(scaler.unscale(state)[:, desired.columns], goals)
         return routes.distances[gaps.min(dim=1).indices]
 
     return Destination(lengths_to_goal, prize, is_goal=True)

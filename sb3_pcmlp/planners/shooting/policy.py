@@ -8,6 +8,8 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import get_device
 
+from sb3_pcmlp.core import files
+from sb3_pcmlp.core.codec import is_reset_result
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.imagination.routes.router import RoutedSimulator
 from sb3_pcmlp.interfaces import Simulator
@@ -32,8 +34,8 @@ class ShootingPolicy(BasePolicy):
         self.optimizer = th.optim.SGD([th.zeros(1)]) if critic is None else critic.optimizer
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Policies that were saved before route maps existed have neither.
-        super().__setstate__({"_router": None, "_routed": {}} | state)
+        # The oldest policies have no router. A map that 0.1.0 saved may have tensors on the wrong device.
+        super().__setstate__({"_router": None} | state | {"_routed": {}})
 
     def forget_routes(self, *_: Any) -> None:
         """Have the map made anew when it is next needed."""
@@ -56,6 +58,8 @@ class ShootingPolicy(BasePolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, Memory]:
+        if is_reset_result(observation):
+            super().predict(observation)  # Raises SB3's own error.
         states, batched = self.front.observe(observation)
         simulator, critic = self.guidance(bool(self.acts_on_bonus), self.critic)
         with seeded(states.device, 0 if deterministic else int(th.randint(2**31, ()))):
@@ -64,7 +68,14 @@ class ShootingPolicy(BasePolicy):
 
     def save(self, path: str) -> None:
         """Save the policy together with the world model that it plans in."""
-        th.save(self, path, pickle_module=cloudpickle)
+        self.forget_routes()
+        try:
+            files.save_atomically(path, None, lambda file: th.save(self, file, pickle_module=cloudpickle))
+        except files.PICKLING_ERRORS as error:
+            raise TypeError(
+                f"The policy plans with a function that cannot be pickled ({error}), such as a `reward_fn` that is a "
+                "method of the env. Save the agent instead, or give a plain function."
+            ) from error
 
     @classmethod
     def load(cls, path: str, device: th.device | str = "auto") -> Any:

@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.imagination.rollout import after_first, open_loop, outcomes
+from sb3_pcmlp.imagination.rollout import MAX_VALUES, after_first, open_loop, outcomes
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Memory
 from sb3_pcmlp.planners.trpo.fast import state_values
@@ -58,6 +58,8 @@ class Shooter(nn.Module):
         self.n_samples = checks.integer("n_samples", n_samples, 2, 2**16)
         self.n_iterations = checks.integer("n_iterations", n_iterations)
         self.n_particles = checks.integer("n_particles", n_particles, high=256)
+        n_values = self.horizon * self.n_samples * self.n_particles * (codec.obs.size + codec.action.size)
+        checks.integer("horizon * n_samples * n_particles * (observation + action size)", n_values, high=MAX_VALUES)
         self.noise_std = checks.number("noise_std", noise_std, exclusive=True)
         correlation = checks.number("noise_correlation", noise_correlation, high=0.999)
         time = th.arange(self.horizon, dtype=th.float64)

@@ -83,6 +83,9 @@ class TrpoLearner(Learner):
             elif self.episodes.n_invalid_rewards > n_invalid or not self._train():
                 self.policy.load_state_dict(weights)
                 n_skipped += 1
+            elif not isinstance(self.trpo, FastTRPO):
+                # Upstream's critic predicts returns as they are.
+                self.policy.value_scale[1] = 1.0
             self.raise_noise(min_std)
         logged = self.trpo.logger.name_to_value
         metrics = {key: logged[f"train/{key}"] for key in ("explained_variance", "std") if f"train/{key}" in logged}
@@ -101,8 +104,8 @@ class TrpoLearner(Learner):
             self.policy.log_std.data.clamp_(least, max(least, self.policy.log_std_init, 0.0))
 
     def prepare_for(self, routes: RouteMap) -> None:
-        # The critic's scale is 0 until a policy's first update.
-        if self.policy.value_scale[1] == 0:
+        # The critic's scale is 0 until a policy's first update. With `fast=False`, 0.1.0 left it so.
+        if self.policy.value_scale[1] == 0 and not self.policy.optimizer.state:
             sharpen(self.policy, routes)
 
     def sample(self, state: th.Tensor) -> th.Tensor:

@@ -4,12 +4,11 @@ from sb3_contrib import TRPO
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.imagination.episodes import Episodes
+from sb3_pcmlp.imagination.rollout import MAX_VALUES
 from sb3_pcmlp.planners.base import PlannerContext
 from sb3_pcmlp.planners.trpo.fast import FastTRPO
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.planners.two_policy import TwoPolicyPlanner
-
-_MAX_ROLLOUT_VALUES = 2**28
 
 
 class TrpoPlanner(TwoPolicyPlanner):
@@ -63,7 +62,7 @@ class TrpoPlanner(TwoPolicyPlanner):
     ) -> None:
         n_envs, n_steps = checks.integer("n_envs", n_envs, 2, 65536), checks.integer("n_steps", n_steps, 1, 4096)
         n_values = n_envs * n_steps * context.front.codec.obs.size
-        checks.integer("n_envs * n_steps * observation size", n_values, high=_MAX_ROLLOUT_VALUES)
+        checks.integer("n_envs * n_steps * observation size", n_values, high=MAX_VALUES)
         horizon, max_drift = checks.integer("horizon", horizon), checks.number("max_drift", max_drift, exclusive=True)
 
         def new_learner() -> TrpoLearner:

@@ -1,39 +1,17 @@
-"""Writing a file atomically, and checking one before it is loaded."""
+"""Checking a saved agent before it is loaded."""
 
-import io
 import json
-import os
-import pathlib
-import uuid
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
-Location = str | pathlib.Path | io.BufferedIOBase
+from sb3_pcmlp.core.files import Location
+
 _SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, OSError, RuntimeError
-
-
-def save_atomically(path: Location, suffix: str, write: Callable[[Any], None]) -> None:
-    """Call ``write(file)``, so that a failure or a kill leaves the previous file whole. The suffix rule is SB3's."""
-    if not isinstance(path, str | os.PathLike):
-        write(path)
-        return
-    target = pathlib.Path(path)
-    target = (target if target.suffix else pathlib.Path(f"{target}.{suffix}")).resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with scratch.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 @contextmanager
