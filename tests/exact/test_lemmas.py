@@ -129,18 +129,17 @@ def test_lemmas_12_and_18_bound_the_bonuses_of_policies_that_chase_them(reg):
     assert stale_bonuses > c * math.sqrt(2 * n * stale_gain)
 
 
-def test_lemma_18_fails_below_a_reg_of_one():
-    traces, gain = summed_traces_and_gain([np.ones((1, 1))], reg=0.01)
-    assert (traces, 2 * gain) == pytest.approx((100, 2 * math.log(101)))
-    assert traces > 2 * gain
-
-
-def test_lemma_12_fails_below_a_reg_of_one():
-    """Two policies, each with a unit feature of its own."""
-    reg, c = 0.01, 0.1
-    _, gain = summed_traces_and_gain([np.diag([1.0, 0]), np.diag([0, 1.0])], reg)
-    second_bonus = ideal_bonus(np.array([0, 1.0]), np.diag([1 + reg, reg]), c)
-    assert (second_bonus, c * math.sqrt(2 * 2 * gain)) == pytest.approx((10 * c, 6.076 * c), rel=1e-3)
+@pytest.mark.parametrize(("reg", "holds"), [(1.0, True), (0.01, False)])
+def test_lemmas_12_and_18_fail_below_a_reg_of_one(reg, holds):
+    """Two policies, each with a unit feature of its own. The second meets a cover that holds only the first."""
+    n, c, features = 2, 0.1, np.eye(2)
+    covariances = [reg * np.eye(2) + features[:count].T @ features[:count] for count in range(n + 1)]
+    # Below its cap, Lemma 13's bonus is √2 times that of these lemmas.
+    bonuses = np.array([product_bonus(features, covariances[i], c)[i] for i in range(n)]) / math.sqrt(2)
+    gain = float(information_gain(th.tensor(covariances[n]), reg))
+    assert [*bonuses, gain] == pytest.approx([c / math.sqrt(reg)] * n + [n * math.log1p(1 / reg)])
+    assert (((bonuses / c) ** 2).sum() <= 2 * gain) == holds
+    assert (bonuses[1] <= c * math.sqrt(2 * n * gain)) == holds
 
 
 def test_lemma_13_bonus_has_its_closed_form_and_cap():
