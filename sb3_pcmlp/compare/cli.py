@@ -12,8 +12,8 @@ from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.compare.suite import OPTIONS, expand
 from sb3_pcmlp.compare.sweep import sweep, unfinished
 from sb3_pcmlp.compare.table import markdown
+from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo.commands import StoreDict
-from sb3_pcmlp.zoo.yaml_file import read_yaml
 
 
 def benchmark() -> None:

@@ -15,7 +15,8 @@ from sb3_pcmlp.presets import PRESET_NAMES, load_preset
 from sb3_pcmlp.zoo import register
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.commands import ALGOS
-from sb3_pcmlp.zoo.settings import tuned_entry
+from sb3_pcmlp.zoo.env_ids import split_env_id
+from sb3_pcmlp.zoo.settings import as_typed, tuned_entry
 
 Options = dict[str, Any]
 
@@ -64,8 +65,8 @@ def expand(
     :param only_algos: Keep only the algorithms with these labels.
     """
     register()
-    _check(suite, "the suite", "envs", "algos")
-    _check(overrides, "the command line")
+    suite = _checked(suite, "the suite", "envs", "algos")
+    overrides = _checked(overrides, "the command line")
     envs = _entries(suite.get("envs"), "envs", "id")
     algos = _entries(suite.get("algos"), "algos", "algo", "envs")
     _require_known(only_envs or [], envs, "The suite has no env")
@@ -86,9 +87,11 @@ def expand(
 def _runs(env_label: str, label: str, options: Options) -> list[Run]:
     if "steps" not in options:
         raise ValueError(f"{label} on {env_label} has no budget. Give --steps, or 'steps' in the suite.")
-    algo, env_id = str(options.get("algo", label)).lower(), str(options.get("id", env_label))
+    algo = str(options.get("algo", label)).lower()
+    modules, env_id = split_env_id(str(options.get("id", env_label)))
+    gym_packages = [*options["gym_packages"], *modules]
     _require_known([algo], ALGOS, "There is no algorithm")
-    threshold = options.get("threshold", _env_spec(env_id, options["gym_packages"]).reward_threshold)
+    threshold = options.get("threshold", _env_spec(env_id, gym_packages).reward_threshold)
     if threshold is None and options["stop_when_solved"]:
         raise ValueError(f"{env_id} has no reward_threshold at which to stop. Give --threshold, or 'threshold'.")
     hyperparams, source = _settings(algo, env_id, options)
@@ -101,7 +104,7 @@ def _runs(env_label: str, label: str, options: Options) -> list[Run]:
             seed=seed,
             env_id=env_id,
             env_kwargs=_as_json(options["env_kwargs"], "env_kwargs"),
-            gym_packages=options["gym_packages"],
+            gym_packages=gym_packages,
             algo=algo,
             hyperparams=_as_json(hyperparams, "hyperparams"),
             source=source,
@@ -136,7 +139,7 @@ def _env_spec(env_id: str, gym_packages: list[str]) -> gym.envs.registration.Env
     except (gym.error.Error, ModuleNotFoundError) as error:
         raise ValueError(
             f"Cannot find the env {env_id}: {str(error).rstrip('.')}. "
-            "For an env of your own, name the module that registers it with --gym-packages."
+            "For an env of your own, name the module that registers it: --gym-packages my_envs, or my_envs:MyEnv-v0."
         ) from error
 
 
@@ -149,18 +152,18 @@ def _entries(section: Any, where: str, *other_keys: str) -> dict[str, Options]:
     entries: dict[str, Any] = {str(label): {} if options is None else options for label, options in section.items()}
     if len({file_name(label).lower() for label in entries}) < len(section):
         raise ValueError(f"Two of {list(entries)} would share a folder. Make them differ in a letter or a digit.")
-    for label, options in entries.items():
-        _check(options, f"'{label}'", *other_keys)
-    return entries
+    return {label: _checked(options, f"'{label}'", *other_keys) for label, options in entries.items()}
 
 
-def _check(options: Any, where: str, *other_keys: str) -> None:
+def _checked(options: Any, where: str, *other_keys: str) -> Options:
     if not isinstance(options, dict):
         raise ValueError(f"{where} should hold options as 'name: value', not {options!r}.")
     _require_known(options, [*OPTIONS, *other_keys], f"In {where}, there is no option")
+    typed = options | {key: as_typed(options[key]) for key in OPTIONS if isinstance(options.get(key), str)}
     for key, (expected, is_valid) in OPTIONS.items():
-        if key in options and not is_valid(options[key]):
+        if key in typed and not is_valid(typed[key]):
             raise ValueError(f"In {where}, {key} should be {expected}, not {options[key]!r}.")
+    return typed
 
 
 def _require_known(names: Iterable[Any], known: Iterable[str], complaint: str) -> None:

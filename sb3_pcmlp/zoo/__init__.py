@@ -4,6 +4,7 @@ Importing RL Zoo replaces Gymnasium's ``TimeLimit`` for the whole process.
 """
 
 try:
+    import rl_zoo3.enjoy
     import rl_zoo3.train
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -16,6 +17,7 @@ from rl_zoo3.utils import ALGOS
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.manager import Manager
+from sb3_pcmlp.zoo.playback import create_playback_env
 
 __all__ = ["register"]
 
@@ -29,5 +31,6 @@ def register() -> None:
         ALGOS[name] = algorithm.cls
         HYPERPARAMS_SAMPLER[name] = algorithm.sample
         HYPERPARAMS_CONVERTER[name] = algorithm.convert
-    # RL Zoo has no hook for another package's YAML files.
+    # RL Zoo has no hook for another package's YAML files or wrappers.
     rl_zoo3.train.ExperimentManager = Manager  # type: ignore[misc]
+    rl_zoo3.enjoy.create_test_env = rl_zoo3.utils.create_test_env = create_playback_env  # type: ignore[assignment]

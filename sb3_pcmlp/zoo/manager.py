@@ -13,7 +13,14 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_pcmlp.presets import PRESET_NAMES, preset_file
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
-from sb3_pcmlp.zoo.settings import packaged_file, read_entry, with_proper_types
+from sb3_pcmlp.zoo.settings import (
+    as_typed,
+    evaluate_kwargs,
+    packaged_file,
+    read_entry,
+    with_frames_stacked_first,
+    with_proper_types,
+)
 
 
 class Manager(ExperimentManager):
@@ -33,7 +40,9 @@ class Manager(ExperimentManager):
         is_yaml = self.config.lower().endswith((".yml", ".yaml"))
         hyperparams = self._read_yaml_settings() if is_yaml else super().read_hyperparameters()[0]
         default = read_entry(packaged_file(self.algo), "default")
-        hyperparams = {key: default[key] for key in ("policy", "n_timesteps")} | hyperparams
+        hyperparams = {key: default[key] for key in ("policy", "n_timesteps")} | with_frames_stacked_first(hyperparams)
+        if isinstance(hyperparams.get("env_kwargs"), str):
+            hyperparams["env_kwargs"] = evaluate_kwargs("env_kwargs", hyperparams["env_kwargs"]) or {}
         if self.env_kwargs and "env_kwargs" in hyperparams:
             hyperparams["env_kwargs"] = self.env_kwargs
         # RL Zoo would evaluate on an env made without the file's env_kwargs.
@@ -42,6 +51,15 @@ class Manager(ExperimentManager):
         if is_yaml:
             pprint(saved)
         return with_proper_types(hyperparams), saved
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        """Train. An error saves the run first, as Ctrl-C does: our algorithms stop before they store a bad step."""
+        try:
+            super().learn(model)
+        except Exception:
+            if self.algo in ALGORITHMS:
+                self.save_trained_model(model)
+            raise
 
     def _read_yaml_settings(self) -> dict[str, Any]:
         print(f"Loading hyperparameters from: {self.config}")
@@ -74,7 +92,9 @@ def build_agent(
     manager = Manager(argparse.Namespace(), algo, env_id, log_folder="", seed=seed, verbose=0)
     hyperparams = {"policy": "MlpPolicy", "n_timesteps": 0} | hyperparams
     if algo in ALGORITHMS:
-        hyperparams = with_proper_types(hyperparams)
+        hyperparams = with_proper_types(with_frames_stacked_first(hyperparams))
+    else:
+        hyperparams |= {key: as_typed(value) for key, value in hyperparams.items() if isinstance(value, str)}
     kwargs, manager.env_wrapper, _, manager.vec_env_wrapper = manager._preprocess_hyperparams(hyperparams)
     manager.env_kwargs = manager.eval_env_kwargs = manager.env_kwargs | env_kwargs
     eval_env = manager.create_envs(n_eval_envs, eval_env=True)

@@ -7,8 +7,9 @@ from typing import Any
 import rl_zoo3.exp_manager
 from gymnasium.envs.registration import get_env_id, parse_env_id
 
+from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
-from sb3_pcmlp.zoo.yaml_file import read_yaml
+from sb3_pcmlp.zoo.env_ids import split_env_id
 
 _PARTS = ("dynamics", "feature_map", "planner")
 _POLICIES = {"mlppolicy": "MlpPolicy", "multiinputpolicy": "MultiInputPolicy"}
@@ -32,17 +33,17 @@ def tuned_entry(algo: str, env_id: str) -> tuple[str, dict[str, Any]] | None:
 
 def read_entry(path: str, env_id: str) -> dict[str, Any]:
     """Return the entry of a YAML file for an env, or else its ``default`` entry."""
-    entries = read_yaml(path)
+    entries = {split_env_id(str(key))[1]: entry for key, entry in read_yaml(path).items()}
     for key, entry in entries.items():
         if not isinstance(entry, dict):
             raise ValueError(
                 f"In {path}, '{key}' has no settings under it. Each unindented line names an env, or 'default', "
                 "and its settings follow as indented 'name: value' lines."
             )
-        if key != env_id and str(key).lower() == env_id.lower() and env_id not in entries:
+        if key != env_id and key.lower() == env_id.lower() and env_id not in entries:
             raise ValueError(f"In {path}, write '{key}' as '{env_id}': letter case counts in an env's id.")
     if env_id not in entries and "default" not in entries:
-        raise ValueError(f"{path} has entries for {', '.join(map(str, entries))}. Add one for {env_id}, or 'default'.")
+        raise ValueError(f"{path} has entries for {', '.join(entries)}. Add one for {env_id}, or 'default'.")
     return entries[env_id if env_id in entries else "default"]
 
 
@@ -57,11 +58,27 @@ def with_proper_types(hyperparams: dict[str, Any]) -> dict[str, Any]:
         elif key == "policy":
             typed[key] = _POLICIES.get(str(value).lower(), value)
         elif key.endswith("_kwargs") and isinstance(value, str):
-            typed[key] = _typed(_evaluate_kwargs(key, value))
+            typed[key] = as_typed(evaluate_kwargs(key, value))
         else:
-            typed[key] = _typed(value)
+            typed[key] = as_typed(value)
     _check_what_the_zoo_parses(typed)
     return typed
+
+
+def vec_env_wrappers(hyperparams: dict[str, Any]) -> list[Any]:
+    """Return the ``vec_env_wrapper`` of an entry as a list, from the innermost out."""
+    wrappers = hyperparams.get("vec_env_wrapper") or []
+    return wrappers if isinstance(wrappers, list) else [wrappers]
+
+
+def with_frames_stacked_first(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    """RL Zoo stacks frames outside ``VecNormalize``, from where our algorithms cannot recover raw observations."""
+    n_stack = as_typed(hyperparams.get("frame_stack"))
+    if not (isinstance(n_stack, int) and n_stack and as_typed(hyperparams.get("normalize"))):
+        return hyperparams
+    stack = {"stable_baselines3.common.vec_env.VecFrameStack": {"n_stack": n_stack}}
+    others = {key: value for key, value in hyperparams.items() if key != "frame_stack"}
+    return others | {"vec_env_wrapper": [*vec_env_wrappers(hyperparams), stack]}
 
 
 def _check_what_the_zoo_parses(typed: dict[str, Any]) -> None:
@@ -72,13 +89,14 @@ def _check_what_the_zoo_parses(typed: dict[str, Any]) -> None:
     if not isinstance(typed.get("policy", ""), str):
         raise ValueError(f"policy should be MlpPolicy, MultiInputPolicy or module.Class, not {typed['policy']!r}.")
     rate = typed.get("learning_rate")
-    if isinstance(rate, str) and not (rate.startswith("lin_") and isinstance(_typed(rate[4:]), int | float)):
+    if isinstance(rate, str) and not (rate.startswith("lin_") and isinstance(as_typed(rate[4:]), int | float)):
         raise ValueError(
             f"learning_rate should be a number such as 1e-3, or a schedule such as lin_1e-3, not {rate!r}."
         )
 
 
-def _evaluate_kwargs(key: str, text: str) -> dict[str, Any] | None:
+def evaluate_kwargs(key: str, text: str) -> dict[str, Any] | None:
+    """Return the mapping that a setting spells as ``"dict(...)"``."""
     try:
         # As RL Zoo does for policy_kwargs, and with the same names in scope (nn, th, np).
         kwargs = eval(text, dict(vars(rl_zoo3.exp_manager)))
@@ -89,11 +107,12 @@ def _evaluate_kwargs(key: str, text: str) -> dict[str, Any] | None:
     return kwargs
 
 
-def _typed(value: Any) -> Any:
+def as_typed(value: Any) -> Any:
+    """Return a value with its quoted numbers and words read, and its whole numbers as integers."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: as_typed(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_typed(item) for item in value)
+        return type(value)(as_typed(item) for item in value)
     if isinstance(value, str):
         if value.lower() in _WORDS:
             return _WORDS[value.lower()]

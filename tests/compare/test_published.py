@@ -9,7 +9,7 @@ from sb3_pcmlp.compare import results
 from sb3_pcmlp.compare.suite import expand
 from sb3_pcmlp.compare.sweep import unfinished
 from sb3_pcmlp.compare.table import env_tables
-from sb3_pcmlp.zoo.yaml_file import read_yaml
+from sb3_pcmlp.presets.yaml_file import read_yaml
 from tests.compare.samples import make_result
 
 ROOT = Path(__file__).parents[2]

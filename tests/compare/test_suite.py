@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 
 from sb3_pcmlp.compare.suite import expand
+from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo import settings
-from sb3_pcmlp.zoo.yaml_file import read_yaml
 
 SUITES = Path(__file__).parents[2] / "benchmarks" / "suites"
 MINIMAL = {"steps": 1000, "seeds": 1, "envs": ["Pendulum-v1"], "algos": ["sac"]}
@@ -63,6 +63,37 @@ def test_pcmlp_gets_its_packaged_settings_only_on_request(tmp_path, monkeypatch)
     assert (tuned.hyperparams, tuned.source) == ({"gamma": 0.5}, "pcmlp.yml (Pendulum-v1)")
 
 
+def test_labels_and_numbers_are_read_as_typed(tmp_path):
+    (tmp_path / "suite.yml").write_text(
+        """
+steps: "3000"\t# A tab before a comment.
+eval_every: 0500
+seeds: 1
+threshold: -.5
+stop_when_solved: yes
+envs:
+  2024-01-01: {id: Pendulum-v1, env_kwargs: {a: off, b: 2e2, c: 2.0, d: "2", e: 1:30, f: 1_000}}
+  no: {id: Pendulum-v1}
+algos:
+  off: {algo: sac, envs: [2024-01-01]}
+  0.10: &short {algo: sac, envs: [no]}
+  0.1: *short
+"""
+    )
+    runs = expand(read_yaml(tmp_path / "suite.yml"), {})
+    assert [(run.label, run.env_label) for run in runs] == [("off", "2024-01-01"), ("0.10", "no"), ("0.1", "no")]
+    run = runs[0]
+    assert (run.steps, run.eval_every, run.threshold, run.stop_when_solved) == (3000, 500, -0.5, True)
+    assert repr(run.env_kwargs) == repr({"a": False, "b": 200, "c": 2.0, "d": "2", "e": "1:30", "f": 1000})
+
+
+def test_an_env_id_may_name_its_module():
+    (toy,) = expand(MINIMAL | {"envs": ["tests.compare.toy_envs:Toy-v0"]}, {})
+    assert (toy.env_id, toy.gym_packages, toy.threshold) == ("Toy-v0", ["tests.compare.toy_envs"], 5)
+    (pendulum,) = expand(MINIMAL | {"envs": ["gymnasium.envs:Pendulum-v1"]}, {})
+    assert pendulum.source == "RL Zoo (Pendulum-v1)"
+
+
 def test_shooting_planners_get_fewer_episodes():
     (run,) = expand(MINIMAL | {"algos": ["pcmlp"]}, {"hyperparams": {"planner": "mppi"}})
     assert run.eval_episodes == 5
@@ -82,6 +113,8 @@ def test_shooting_planners_get_fewer_episodes():
         ({"algos": {"a/b": {"algo": "sac"}, "a-b": {"algo": "ppo"}}}, "would share a folder"),
         ({"envs": ["Mine-v0"]}, "--gym-packages"),
         ({"gym_packages": ["no_such_module"]}, "no_such_module"),
+        ({"envs": ["no_such_module:Mine-v0"]}, "no_such_module"),
+        ({"steps": "3k"}, "whole number, 1 or more, not '3k'"),
         ({"stop_when_solved": True}, "Give --threshold"),
         ({"hyperparams": {"policy_kwargs": {"activation_fn": int}}}, "as text"),
     ],

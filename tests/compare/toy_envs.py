@@ -17,8 +17,9 @@ class Toy(gym.Env):
     observation_space = gym.spaces.Box(-5.0, 5.0, (2,))
     action_space = gym.spaces.Box(-1.0, 1.0, (1,))
 
-    def __init__(self, success_key=None, fault=None, flag=None):
+    def __init__(self, success_key=None, fault=None, flag=None, n_sound_steps=0):
         self.success_key, self.fault, self.flag = success_key, fault, flag
+        self.n_sound_steps = n_sound_steps
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -26,14 +27,17 @@ class Toy(gym.Env):
         return np.zeros(2, np.float32), {}
 
     def step(self, action):
-        if self.fault == "raise":
+        self.n_sound_steps -= 1
+        fault = self.fault if self.n_sound_steps < 0 else None
+        if fault == "raise":
             raise RuntimeError("the motor burnt out")
-        if self.fault == "die":
+        if fault == "die":
             os.kill(os.getpid(), signal.SIGKILL)
-        if self.fault == "stall_once":
+        if fault == "stall_once":
             self._stall_if_first()
+        reward = np.nan if fault == "nan" else 1.0
         info = {self.success_key: self.succeeds} if self.success_key else {}
-        return self.np_random.uniform(-1, 1, 2).astype(np.float32), 1.0, False, False, info
+        return self.np_random.uniform(-1, 1, 2).astype(np.float32), reward, False, False, info
 
     def _stall_if_first(self):
         try:

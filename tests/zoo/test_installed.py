@@ -13,6 +13,8 @@ from stable_baselines3 import PPO
 from sb3_pcmlp import PCMLP
 from tests.zoo.conftest import copy_source, pip, run_installed
 
+pytestmark = pytest.mark.slow
+
 TINY = ["-params", "gradient_steps:5", "steps_per_iteration:50", "planner_kwargs:dict(n_updates=1, n_envs=16)"]
 OWN_ENV = ["--algo", "pcmlp", "--env", "mine/Short-v0", "--gym-packages", "my_envs"]
 MY_ENVS = """

@@ -7,11 +7,11 @@ import optuna
 import pytest
 from torch import nn
 
+from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo import commands, register
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.manager import Manager, build_agent
 from sb3_pcmlp.zoo.settings import packaged_file
-from sb3_pcmlp.zoo.yaml_file import read_yaml
 from tests.zoo.conftest import ROOT
 
 CLEAN = """\
@@ -55,6 +55,10 @@ def manager(tmp_path):
         CLEAN.replace("20000", "2e4"),
         CLEAN.replace("20000", "2.0e4"),
         CLEAN.replace("20000", "20_000"),
+        CLEAN.replace("20000", "020000"),
+        CLEAN.replace("false", "off"),
+        CLEAN.replace("\n", "\t# A comment.\n"),
+        CLEAN.replace("Pendulum-v1", "my_envs:Pendulum-v1"),
         CLEAN.replace("1000", "!!float 1e3"),
         CLEAN.replace("n_updates: 10", "n_updates: 1e1"),
         CLEAN.replace("{n_updates: 10, n_envs: 16}", '"dict(n_updates=1e1, n_envs=16)"'),
@@ -124,6 +128,12 @@ def test_lists_serve_as_tuples(manager):
     assert model.policy_kwargs["net_arch"] == [8]
 
 
+def test_quoted_numbers_reach_a_baseline_as_numbers():
+    register()
+    model, _ = build_agent("sac", "Pendulum-v1", {}, {"buffer_size": "300", "learning_rate": "1e-3"}, 0, 1)
+    assert (model.buffer_size, model.lr_schedule(1)) == (300, 1e-3)
+
+
 def test_dict_observations_need_no_settings(manager):
     model, saved = manager("default: {gamma: 0.9}", env="DictPendulum-v0").setup_experiment()
     assert saved["policy"] == "MultiInputPolicy"
@@ -132,6 +142,7 @@ def test_dict_observations_need_no_settings(manager):
     assert baseline.predict(eval_env.reset())[0].shape == (2, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGORITHMS)
 def test_every_packaged_entry_builds_an_agent(algo):
     import gymnasium_robotics  # noqa: F401

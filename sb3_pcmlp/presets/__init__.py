@@ -1,11 +1,10 @@
-"""The settings of the paper's Tables 4, 5 and 6."""
+"""The settings of the paper's Tables 4, 5 and 6, and the reader of all settings files."""
 
 from importlib.resources import files
 from typing import Any, NamedTuple
 
-import yaml
-
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.presets.yaml_file import read_yaml
 
 __all__ = ["Preset", "load_preset"]
 
@@ -29,8 +28,7 @@ def load_preset(name: str, env_id: str) -> Preset:
     :param name: ``"table4"``, ``"table5"`` or ``"table6"``
     :param env_id: An env that the preset has no true reward for gets the table's settings, and learns its reward
     """
-    with open(preset_file(name), encoding="utf-8") as file:
-        entries = yaml.safe_load(file)
+    entries = read_yaml(preset_file(name))
     entry = entries.get(env_id, entries["default"])
     env_kwargs, n_timesteps = entry.pop("env_kwargs", {}), entry.pop("n_timesteps")
     return Preset(entry, env_kwargs, n_timesteps)
