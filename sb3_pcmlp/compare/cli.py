@@ -7,11 +7,12 @@ from pathlib import Path
 from joblib import cpu_count
 
 from sb3_pcmlp.compare.plots import save_plots
-from sb3_pcmlp.compare.results import load_all
+from sb3_pcmlp.compare.results import check_can_save
 from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.compare.suite import OPTIONS, expand
 from sb3_pcmlp.compare.sweep import sweep, unfinished
 from sb3_pcmlp.compare.table import markdown
+from sb3_pcmlp.compare.warm_up import first_update
 from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo.commands import StoreDict
 
@@ -27,8 +28,8 @@ def benchmark() -> None:
         runs = _runs(args)
         pending = runs if args.rerun else unfinished(runs, folder)
         folder.mkdir(parents=True, exist_ok=True)
-        if not args.rerun:
-            load_all(folder)  # A damaged result should stop the command now, not after hours.
+        check_can_save(folder)
+        _warn_of_long_warm_ups(pending)
         print(f"{len(pending)} of {len(runs)} runs to do. Results go to {folder}", flush=True)
         failures = sweep(pending, folder, args.jobs, args.scheduler) if pending else []
         tables = markdown(folder)
@@ -55,6 +56,16 @@ def _runs(args: argparse.Namespace) -> list[Run]:
     if not (args.algos and args.envs):
         raise ValueError("Give a suite file, or --algos, --envs and --steps.")
     return expand({"envs": args.envs, "algos": args.algos}, overrides)
+
+
+def _warn_of_long_warm_ups(runs: list[Run]) -> None:
+    for run in {(run.label, run.env_label): run for run in runs}.values():
+        if (first := first_update(run)) > run.steps:
+            print(
+                f"Warning: {run.label} on {run.env_label} will make no update. Its first needs {first:,} real steps, "
+                f"and the budget is {run.steps:,}. Raise --steps, or shrink its warm-up and rollout with --fit-budget.",
+                file=sys.stderr,
+            )
 
 
 def _default_folder(suite: Path | None) -> Path:
@@ -88,6 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threshold", type=float, help="the mean return that passes (default: the env's reward_threshold)")
     add("--stop-when-solved", action=argparse.BooleanOptionalAction, help="end a run after two passes in a row")
     add("--tuned", action=argparse.BooleanOptionalAction, help="use packaged settings (default: all but pcmlp do)")
+    add("--fit-budget", action=argparse.BooleanOptionalAction, help="shrink warm-ups and rollouts to the budget")
     add("-params", "--hyperparams", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="for every algorithm")
     add("--env-kwargs", nargs="+", action=_KeyValues, metavar="KEY:VALUE", help="arguments of gymnasium.make")
     add("--gym-packages", nargs="+", metavar="MODULE", help="modules that register envs")

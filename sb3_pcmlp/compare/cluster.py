@@ -1,35 +1,38 @@
-"""joblib's Dask backend, with two repairs that a sweep needs."""
+"""Carrying out runs on the workers of a Dask cluster."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from typing import Any
 
-from joblib._dask import DaskDistributedBackend
+from joblib import parallel_config
 
-from sb3_pcmlp.compare.process import decode
-from sb3_pcmlp.compare.results import Failure
+from sb3_pcmlp.compare.process import encode, run_in_new_process
+from sb3_pcmlp.compare.results import Failure, Result
+from sb3_pcmlp.compare.run import Run
 
 
-class _SweepBackend(DaskDistributedBackend):
-    def effective_n_jobs(self, n_jobs: int) -> int:
-        # With a count of 1, joblib would do the work in the caller; with 0, it would give up on workers still queued.
-        return 2
+@contextlib.contextmanager
+def submit(runs: list[Run], address: str) -> Iterator[Iterator[Result | Failure]]:
+    """Send runs to the scheduler at ``address``, and yield their outcomes as they arrive. Leaving stops the rest."""
+    with _client(address) as client:
+        from distributed import as_completed
 
-    def submit(self, func: Any, callback: Callable[[list[Failure]], None]) -> Future:
-        def report_if_lost(future: Future) -> None:
-            # joblib would wait for ever for a task that the scheduler has given up.
-            if error := future.exception():
-                callback([Failure(decode(args[0]), f"lost by Dask: {error!r}") for _, args, _ in func.items])
-
-        future = super().submit(func, callback)
-        future.add_done_callback(report_if_lost)
-        return future
+        # Dask prefers higher priorities, and the runs are in the order in which they should finish.
+        futures = {
+            client.submit(_run_on_worker, encode(run), pure=False, priority=-index): run
+            for index, run in enumerate(runs)
+        }
+        yield (_outcome(future, futures.pop(future), address) for future in as_completed(futures, loop=client.loop))
 
 
 @contextlib.contextmanager
 def connect(address: str) -> Iterator[Any]:
-    """Yield a joblib backend that sends runs to the Dask scheduler at ``address``."""
+    """Yield joblib's backend for the Dask scheduler at ``address``. Unlike ``submit``, it cannot stop a run."""
+    with _client(address) as client, parallel_config("dask", client=client) as config:
+        yield config["backend"]
+
+
+def _client(address: str) -> Any:
     try:
         from distributed import Client
     except ModuleNotFoundError as error:
@@ -38,7 +41,23 @@ def connect(address: str) -> Iterator[Any]:
         client = Client(address, set_as_default=False)
     except OSError as error:
         raise ValueError(f"No Dask scheduler answers at {address}. Start one with `dask scheduler`.") from error
-    with client:
-        if not client.nthreads():
-            print(f"The scheduler at {address} has no worker yet. The runs will start when one joins.", flush=True)
-        yield _SweepBackend(client=client)
+    if not client.nthreads():
+        print(f"The scheduler at {address} has no worker yet. The runs will start when one joins.", flush=True)
+    return client
+
+
+def _outcome(future: Any, run: Run, address: str) -> Result | Failure:
+    if future.cancelled():
+        raise ValueError(f"The Dask scheduler at {address} has dropped the sweep. The same command resumes it.")
+    if error := future.exception():
+        return Failure(run, " ".join(f"lost by Dask: {error!r}".split()))
+    return future.result()
+
+
+def _run_on_worker(encoded_run: str) -> Result | Failure:
+    """Dask cannot interrupt a task, so this one asks whether the scheduler still has it, and else ends its run."""
+    from distributed import get_client, get_worker
+
+    worker, client = get_worker(), get_client()
+    key = worker.get_current_task()
+    return run_in_new_process(encoded_run, lambda: key in client.processing([worker.address])[worker.address])

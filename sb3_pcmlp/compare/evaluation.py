@@ -11,6 +11,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, sync_envs_normalization
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
@@ -27,6 +28,11 @@ def train_and_evaluate(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> list
     :param model: A new agent, with its env.
     :param eval_env: A separate env with the same wrappers.
     """
+    return train_on_grid(run, model, eval_env)[0]
+
+
+def train_on_grid(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> tuple[list[Evaluation], bool]:
+    """As ``train_and_evaluate``, and also return whether any evaluation within the budget came after an update."""
     # SB3's default logger leaves a temporary folder behind.
     model.set_logger(Logger(None, []))
     grid = model.env = _EvaluationGrid(run, model, eval_env)
@@ -37,7 +43,16 @@ def train_and_evaluate(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> list
         model.learn(run.steps + run.eval_every - grid.steps, reset_num_timesteps=False)
         grid.evaluate_if_due()
         raise RuntimeError(f"Training ended after {grid.steps} real steps, before the budget of {run.steps}.")
-    return grid.curve
+    return grid.curve, grid.updated
+
+
+def random_return(run: Run, eval_env: VecEnv) -> float | None:
+    """Return the mean return of uniformly random actions, or ``None`` if the env fails under them or never ends."""
+    try:
+        return _scores(run, _RandomActions(eval_env, run.seed), eval_env, step=0)[0]
+    except Exception:
+        # A line in a plot is not worth a finished run.
+        return None
 
 
 class _RunOver(Exception):
@@ -54,6 +69,7 @@ class _EvaluationGrid(VecEnvWrapper):
         assert model.env is not None
         super().__init__(model.env)
         self.steps = 0
+        self.updated = False
         self.curve: list[Evaluation] = []
         self._run, self._model, self._eval_env = run, model, eval_env
         self._due = next_step(run, self.curve)
@@ -73,6 +89,7 @@ class _EvaluationGrid(VecEnvWrapper):
     def evaluate_if_due(self) -> None:
         while self._due is not None and self.steps >= self._due:
             elapsed = _clocks() - self._clock_origin
+            self.updated |= self._due <= self._run.steps and self._model._n_updates > 0
             with _random_streams_restored():
                 scores = self._evaluate(self._due)
             cpu_seconds, wall_seconds = elapsed.round(3).tolist()
@@ -85,27 +102,40 @@ class _EvaluationGrid(VecEnvWrapper):
     def _evaluate(self, step: int) -> tuple[float, float, float | None]:
         if self._model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.venv, self._eval_env)
-        # New episodes at each grid point, so that a second pass is new evidence; the same ones for every algorithm.
-        self._eval_env.seed(int(np.random.default_rng([self._run.seed, step]).integers(2**31)))
-        successes = []
+        return _scores(self._run, self._model, self._eval_env, step)
 
-        def watch(local_vars: dict[str, Any], _globals: dict[str, Any]) -> None:
-            info = local_vars["info"]
-            success = info.get("is_success", info.get("success"))
-            if local_vars["done"] and success is not None:
-                successes.append(float(success))
-            if local_vars["current_lengths"].max() > _MAX_EPISODE_STEPS:
-                raise ValueError(
-                    f"An evaluation episode has not ended after {_MAX_EPISODE_STEPS:,} steps. "
-                    "Give the env a time limit: --env-kwargs max_episode_steps:1000"
-                )
 
-        mean, std = evaluate_policy(self._model, self._eval_env, self._run.eval_episodes, callback=watch)
-        if not np.isfinite(mean):
-            raise ValueError(f"The mean return of the evaluation at step {step} is {mean}.")
-        # Some envs report success only once it happens, so an episode without the key is a failure.
-        success_rate = sum(successes) / self._run.eval_episodes if successes else None
-        return float(f"{mean:.7g}"), float(f"{std:.4g}"), success_rate
+class _RandomActions:
+    def __init__(self, env: VecEnv, seed: int):
+        self._env = env
+        env.action_space.seed(seed)
+
+    def predict(self, *_: Any, **__: Any) -> tuple[np.ndarray, None]:
+        return np.array([self._env.action_space.sample() for _ in range(self._env.num_envs)]), None
+
+
+def _scores(run: Run, agent: PolicyPredictor, eval_env: VecEnv, step: int) -> tuple[float, float, float | None]:
+    # New episodes at each grid point, so that a second pass is new evidence; the same ones for every algorithm.
+    eval_env.seed(int(np.random.default_rng([run.seed, step]).integers(2**31)))
+    successes = []
+
+    def watch(local_vars: dict[str, Any], _globals: dict[str, Any]) -> None:
+        info = local_vars["info"]
+        success = info.get("is_success", info.get("success"))
+        if local_vars["done"] and success is not None:
+            successes.append(float(success))
+        if local_vars["current_lengths"].max() > _MAX_EPISODE_STEPS:
+            raise ValueError(
+                f"An evaluation episode has not ended after {_MAX_EPISODE_STEPS:,} steps. "
+                "Give the env a time limit: --env-kwargs max_episode_steps:1000"
+            )
+
+    mean, std = evaluate_policy(agent, eval_env, run.eval_episodes, callback=watch)
+    if not np.isfinite(mean):
+        raise ValueError(f"The mean return of the evaluation at step {step} is {mean}.")
+    # Some envs report success only once it happens, so an episode without the key is a failure.
+    success_rate = sum(successes) / run.eval_episodes if successes else None
+    return float(f"{mean:.7g}"), float(f"{std:.4g}"), success_rate
 
 
 def _clocks() -> np.ndarray:

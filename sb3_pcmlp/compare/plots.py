@@ -1,4 +1,4 @@
-"""One figure for each env: the learning curves, and the share of seeds solved by real steps and by CPU time."""
+"""One figure for each env: the learning curves, and, if any seed is solved, their share by steps and CPU time."""
 
 from pathlib import Path
 
@@ -21,21 +21,33 @@ def save_plots(folder: Path) -> None:
 def env_figure(title: str, groups: list[list[Result]]) -> Figure:
     """Return the figure of one env, with a line for each group of seeds."""
     thresholds = {group[0].run.threshold for group in groups if group[0].run.threshold is not None}
-    n_panels = 3 if thresholds else 1
+    outcomes = [result for group in groups for result in group]
+    n_panels = 3 if any(solved_at(result.run, result.curve) for result in outcomes) else 1
     figure = Figure(figsize=(1 + 4 * n_panels, 3.8), layout="constrained")
-    figure.suptitle(title)
+    figure.suptitle(title, parse_math=False)
     returns, *shares = figure.subplots(1, n_panels, squeeze=False)[0]
     for index, group in enumerate(groups):
         _draw_returns(returns, group, f"C{index}")
         for axes, cost in zip(shares, ["step", "cpu_seconds"], strict=False):
             _draw_share_solved(axes, group, cost, f"C{index}")
+    if random_returns := [result.random_return for result in outcomes if result.random_return is not None]:
+        returns.axhline(
+            float(np.mean(random_returns)), color="black", linestyle="--", linewidth=1, label="random actions"
+        )
     for threshold in thresholds:
-        returns.axhline(threshold, color="grey", linestyle=":")
+        returns.axhline(threshold, color="grey", linestyle=":", label="threshold")
     returns.set(xlabel="Real steps", ylabel="Return (IQM, 95% interval)")
-    returns.legend()
+    _draw_legend(returns)
     for axes, label in zip(shares, ["Real steps", "CPU seconds"], strict=False):
         axes.set(xlabel=label, ylabel="Share of seeds solved", ylim=(-0.03, 1.03))
     return figure
+
+
+def _draw_legend(axes: Axes) -> None:
+    """Matplotlib would leave out a label that starts with an underscore, and read one with dollars as a formula."""
+    legend = axes.legend(axes.lines, [""] * len(axes.lines))
+    for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+        text.set(text=line.get_label(), parse_math=False)
 
 
 def _draw_returns(axes: Axes, group: list[Result], color: str) -> None:

@@ -1,5 +1,6 @@
 """Each run gets a process of its own, so that its CPU time and peak memory are its own and its crash harms no other."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,13 +17,17 @@ import psutil
 import torch as th
 
 from sb3_pcmlp.compare import results
-from sb3_pcmlp.compare.evaluation import train_and_evaluate
+from sb3_pcmlp.compare.agent_settings import settings_in_force
+from sb3_pcmlp.compare.evaluation import random_return, train_on_grid
 from sb3_pcmlp.compare.provenance import peak_memory_mib, provenance
 from sb3_pcmlp.compare.results import Failure, Result
 from sb3_pcmlp.compare.run import Run
 
 _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+# Dask's workers set it to hand freed memory back at once, which costs a run a third to a half more CPU time.
+_DASK_MALLOC_SETTING = "MALLOC_TRIM_THRESHOLD_"
 _OUTPUT_KEPT = 20_000
+_SECONDS_BETWEEN_CHECKS = 2
 
 
 def encode(run: Run) -> str:
@@ -34,29 +40,44 @@ def decode(text: str) -> Run:
     return Run(**json.loads(text))
 
 
-def run_in_new_process(encoded_run: str) -> Result | Failure:
-    """Carry out a run and return its outcome. It leaves no file, so it can be called on another machine."""
+def run_in_new_process(encoded_run: str, is_wanted: Callable[[], bool] = lambda: True) -> Result | Failure:
+    """Carry out a run and return its outcome. It leaves no file, so it can be called on another machine.
+
+    :param is_wanted: Asked every few seconds. The run is killed once it returns false.
+    """
     run = decode(encoded_run)
+    environ = {name: value for name, value in os.environ.items() if name != _DASK_MALLOC_SETTING} | _ONE_THREAD
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "run.json").write_text(encoded_run)
-        child = subprocess.run(
+        with subprocess.Popen(
             [sys.executable, "-u", "-m", __name__, scratch, str(os.getpid())],
-            env=os.environ | _ONE_THREAD,
+            env=environ,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             text=True,
             errors="replace",
-        )
-        if (path := results.result_path(Path(scratch), run)).exists():
-            return results.load(path)
+        ) as child:
+            output = _output_of(child, is_wanted)
+        if finished := results.load_all(Path(scratch)):
+            return finished[0]
         if (path := Path(scratch, "error.txt")).exists():
             reason = path.read_text(encoding="utf-8")
         elif child.returncode < 0:
             reason = f"killed by signal {-child.returncode}"
         else:
             reason = f"ended with exit status {child.returncode}"
-        return Failure(run, reason, child.stdout[-_OUTPUT_KEPT:])
+        return Failure(run, reason, output[-_OUTPUT_KEPT:])
+
+
+def _output_of(child: subprocess.Popen[str], is_wanted: Callable[[], bool]) -> str:
+    try:
+        while is_wanted():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return child.communicate(timeout=_SECONDS_BETWEEN_CHECKS)[0]
+    finally:
+        child.kill()
+    return ""
 
 
 def _carry_out(run: Run) -> Result:
@@ -70,8 +91,10 @@ def _carry_out(run: Run) -> Result:
         importlib.import_module(module)
     th.set_num_threads(1)
     model, eval_env = build_agent(run.algo, run.env_id, run.env_kwargs, run.hyperparams, run.seed, run.eval_episodes)
-    curve = train_and_evaluate(run, model, eval_env)
-    return Result(run, curve, peak_memory_mib(), **measured_with)
+    settings = settings_in_force(model, run.hyperparams)
+    curve, updated = train_on_grid(run, model, eval_env)
+    found = {"settings": settings, "updated": updated, "random_return": random_return(run, eval_env)}
+    return Result(run, curve, peak_memory_mib(), **measured_with, **found)
 
 
 def _exit_with(parent: psutil.Process) -> None:

@@ -1,4 +1,4 @@
-"""Result files: ``<env>/<label>/seed<N>.csv`` and ``.json`` for a finished run, ``.failed.txt`` for a failed one."""
+"""A folder of results: ``results.jsonl`` has a line for each finished run, and a failed run leaves a text file."""
 
 import csv
 import json
@@ -7,16 +7,19 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from sb3_pcmlp.compare import json_lines
 from sb3_pcmlp.compare.curve import Evaluation
+from sb3_pcmlp.compare.json_lines import Record
 from sb3_pcmlp.compare.run import Run
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+RESULTS_FILE = "results.jsonl"
 _FAILED = ".failed.txt"
 
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run.
+    """A finished run. The fields that may be ``None`` are so where they were not recorded, as in format 1.
 
     :param run: What was asked.
     :param curve: Its evaluations.
@@ -24,6 +27,9 @@ class Result:
     :param commit: The commit of this package, where it is known.
     :param versions: The versions of Python and the libraries.
     :param hardware: The machine.
+    :param settings: Every setting of the agent, defaults included.
+    :param updated: Whether the agent made an update within the budget.
+    :param random_return: The mean return of uniformly random actions.
     """
 
     run: Run
@@ -32,6 +38,9 @@ class Result:
     commit: str | None
     versions: dict[str, str]
     hardware: dict[str, Any]
+    settings: dict[str, Any] | None = None
+    updated: bool | None = None
+    random_return: float | None = None
 
 
 @dataclass(frozen=True)
@@ -54,51 +63,37 @@ def file_name(label: str) -> str:
 
 
 def result_path(folder: Path, run: Run) -> Path:
-    """Return the JSON file whose presence marks a run as finished."""
+    """Return the address of a run in a folder, which ``load`` takes. Only format 1 has a file there."""
     return folder / file_name(run.env_label) / file_name(run.label) / f"seed{run.seed}.json"
 
 
 def save(folder: Path, outcome: Result | Failure) -> None:
-    """Write the files of a run. A failure leaves an earlier result in place."""
-    path = result_path(folder, outcome.run)
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Store the outcome of a run. A failure leaves an earlier result in place."""
+    failed = result_path(folder, outcome.run).with_suffix(_FAILED)
     if isinstance(outcome, Failure):
-        path.with_suffix(_FAILED).write_text(f"{outcome.run}: {outcome.reason}\n\n{outcome.output}", encoding="utf-8")
+        failed.parent.mkdir(parents=True, exist_ok=True)
+        failed.write_text(f"{outcome.run}: {outcome.reason}\n\n{outcome.output}", encoding="utf-8")
         return
-    fields = {"format_version": FORMAT_VERSION, **asdict(outcome)}
-    del fields["curve"]
-    # Both files are written aside and the JSON arrives last, so a kill never leaves half a result.
-    new_csv, new_json = path.with_suffix(".csv.tmp"), path.with_suffix(".json.tmp")
-    with new_csv.open("w", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([Evaluation._fields, *outcome.curve])
-    new_json.write_text(json.dumps(fields, indent=1) + "\n")
-    path.unlink(missing_ok=True)
-    new_csv.replace(path.with_suffix(".csv"))
-    new_json.replace(path)
-    path.with_suffix(_FAILED).unlink(missing_ok=True)
+    columns = {name: [getattr(point, name) for point in outcome.curve] for name in Evaluation._fields}
+    record = {"format_version": FORMAT_VERSION, **asdict(outcome), "curve": columns}
+    json_lines.put(folder / RESULTS_FILE, record, key=lambda line: result_path(folder, _parse(line).run))
+    failed.unlink(missing_ok=True)
 
 
 def load(path: Path) -> Result:
-    """Read a finished run from its JSON file and the CSV file beside it."""
-    try:
-        fields = dict(json.loads(path.read_bytes()))
-        version = fields.pop("format_version")
-        if version <= FORMAT_VERSION:
-            with path.with_suffix(".csv").open(newline="", encoding="utf-8-sig") as file:
-                curve = [_read_row(row) for row in csv.DictReader(file)]
-            if not curve:
-                raise ValueError("its CSV file has no rows")
-            return Result(run=Run(**fields.pop("run")), curve=curve, **fields)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"Cannot read the result {path} ({error!r}). Delete it to run it again.") from error
-    raise ValueError(
-        f"{path} has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade sb3_pcmlp."
-    )
+    """Read the finished run whose address ``result_path`` gave."""
+    return _lines_by_address(path.parent.parent.parent).get(path) or _load_format_1(path)
 
 
 def load_all(folder: Path) -> list[Result]:
-    """Read every finished run in a folder."""
-    return [load(path) for path in sorted(folder.glob("*/*/seed*.json"))]
+    """Read every finished run in a folder. A line of ``results.jsonl`` replaces that run's files of format 1."""
+    lines = _lines_by_address(folder)
+    return [lines.get(path) or _load_format_1(path) for path in sorted({*lines, *folder.glob("*/*/seed*.json")})]
+
+
+def check_can_save(folder: Path) -> None:
+    """Raise now, rather than after a run, if a damaged or newer line would stop ``save``."""
+    _lines_by_address(folder)
 
 
 def failure_reasons(folder: Path) -> list[str]:
@@ -106,7 +101,35 @@ def failure_reasons(folder: Path) -> list[str]:
     return [path.read_text(encoding="utf-8").partition("\n")[0] for path in sorted(folder.glob(f"*/*/*{_FAILED}"))]
 
 
-def _read_row(row: dict[str, str]) -> Evaluation:
-    values: dict[str, Any] = {name: float(row[name]) for name in Evaluation._fields if name != "success_rate"}
-    values["step"] = int(values["step"])
-    return Evaluation(success_rate=float(row["success_rate"]) if row["success_rate"] else None, **values)
+def _lines_by_address(folder: Path) -> dict[Path, Result]:
+    return {result_path(folder, result.run): result for result in json_lines.read(folder / RESULTS_FILE, _parse)}
+
+
+def _parse(record: Record) -> Result:
+    fields = dict(record)
+    if (version := fields.pop("format_version")) > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, and this release reads {FORMAT_VERSION}. Upgrade sb3_pcmlp."
+        )
+    columns = [record["curve"][name] for name in Evaluation._fields]
+    if not columns[0] or len(set(map(len, columns))) > 1:
+        raise ValueError("its curve is incomplete. Delete it to run it again.")
+    return Result(**fields | {"run": Run(**fields["run"]), "curve": list(map(Evaluation, *columns))})
+
+
+def _load_format_1(path: Path) -> Result:
+    """Version 0.1.0 wrote a JSON file for each run, with its curve in a CSV file beside it."""
+    try:
+        fields = dict(json.loads(path.read_bytes()))
+        with path.with_suffix(".csv").open(newline="", encoding="utf-8-sig") as file:
+            rows = list(csv.DictReader(file))
+        columns = {name: [_cell(name, row[name]) for row in rows] for name in Evaluation._fields}
+        return _parse(fields | {"curve": columns})
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"Cannot read the result {path} ({error!r}). Delete it to run it again.") from error
+
+
+def _cell(column: str, text: str) -> float | None:
+    if column == "success_rate" and not text:
+        return None
+    return int(float(text)) if column == "step" else float(text)

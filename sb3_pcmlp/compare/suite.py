@@ -11,6 +11,7 @@ import gymnasium as gym
 
 from sb3_pcmlp.compare.results import file_name
 from sb3_pcmlp.compare.run import Run
+from sb3_pcmlp.compare.warm_up import shrunk_to_budget
 from sb3_pcmlp.presets import PRESET_NAMES, load_preset
 from sb3_pcmlp.zoo import register
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
@@ -37,6 +38,7 @@ OPTIONS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "threshold": ("a number", lambda value: value is None or (type(value) in (int, float) and math.isfinite(value))),
     "stop_when_solved": _SWITCH,
     "tuned": _SWITCH,
+    "fit_budget": _SWITCH,
     "preset": (f"one of {', '.join(PRESET_NAMES)}", lambda value: value in PRESET_NAMES),
     "hyperparams": _MAPPING,
     "env_kwargs": _MAPPING,
@@ -127,8 +129,10 @@ def _settings(algo: str, env_id: str, options: Options) -> tuple[Options, str]:
     if "preset" in options:
         preset = load_preset(options["preset"], env_id)
         hyperparams, source = preset.hyperparams | {"env_kwargs": preset.env_kwargs}, options["preset"]
-    changes = [f"{key}={value}" for key, value in options["hyperparams"].items()]
-    return hyperparams | options["hyperparams"], ", ".join([source, *changes])
+    changes = options["hyperparams"]
+    if options.get("fit_budget"):
+        changes = shrunk_to_budget(algo, hyperparams | changes, int(options["steps"])) | changes
+    return hyperparams | changes, ", ".join([source, *(f"{key}={value}" for key, value in changes.items())])
 
 
 def _env_spec(env_id: str, gym_packages: list[str]) -> gym.envs.registration.EnvSpec:

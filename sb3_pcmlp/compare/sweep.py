@@ -1,13 +1,14 @@
-"""Carrying out many runs through joblib, here or on a Dask cluster."""
+"""Carrying out many runs, here or on a Dask cluster."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
 from joblib import Parallel, delayed
 from tqdm import tqdm
 
-from sb3_pcmlp.compare import results
+from sb3_pcmlp.compare import cluster, results
 from sb3_pcmlp.compare.curve import solved_at
 from sb3_pcmlp.compare.process import encode, run_in_new_process
 from sb3_pcmlp.compare.results import Failure, Result
@@ -16,16 +17,16 @@ from sb3_pcmlp.compare.run import Run
 
 def unfinished(runs: list[Run], folder: Path) -> list[Run]:
     """Return the runs that have no result in ``folder``. A result that was made with other settings is an error."""
+    finished = {results.result_path(folder, result.run): result.run for result in results.load_all(folder)}
     pending = []
     for run in runs:
-        path = results.result_path(folder, run)
-        if not path.exists():
+        if (earlier := finished.get(results.result_path(folder, run))) is None:
             pending.append(run)
             continue
-        old, new = asdict(results.load(path).run), asdict(run)
+        old, new = asdict(earlier), asdict(run)
         if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in new if old[key] != new[key]]:
             raise ValueError(
-                f"{path} was made with other settings: {'; '.join(changes)}. "
+                f"In {folder}, {earlier} was made with other settings: {'; '.join(changes)}. "
                 "Choose another folder with --out, or replace the results with --rerun."
             )
     return pending
@@ -40,21 +41,19 @@ def sweep(runs: list[Run], folder: Path, jobs: int, scheduler: str | None) -> li
     :param scheduler: The address of a Dask scheduler whose workers take the runs instead.
     """
     failures = []
-    with contextlib.ExitStack() as stack:
-        backend = "threading"  # A thread only waits for its run's process.
-        if scheduler:
-            from sb3_pcmlp.compare.cluster import connect
-
-            backend = stack.enter_context(connect(scheduler))
-        parallel = Parallel(jobs, backend=backend, batch_size=1, pre_dispatch="all", return_as="generator_unordered")
-        # As text, since joblib would move a large object to one Dask worker, and lose it with that worker.
-        outcomes = parallel(delayed(run_in_new_process)(encode(run)) for run in runs)
+    with cluster.submit(runs, scheduler) if scheduler else contextlib.nullcontext(_run_here(runs, jobs)) as outcomes:
         for outcome in tqdm(outcomes, total=len(runs), unit="run", smoothing=0):
             results.save(folder, outcome)
             tqdm.write(f"{outcome.run}: {_in_words(outcome)}")
             if isinstance(outcome, Failure):
                 failures.append(outcome)
     return failures
+
+
+def _run_here(runs: list[Run], jobs: int) -> Iterator[Result | Failure]:
+    # A thread only waits for its run's process.
+    parallel = Parallel(jobs, backend="threading", batch_size=1, pre_dispatch="all", return_as="generator_unordered")
+    return parallel(delayed(run_in_new_process)(encode(run)) for run in runs)
 
 
 def _in_words(outcome: Result | Failure) -> str:

@@ -8,8 +8,10 @@ import numpy as np
 
 from sb3_pcmlp.compare.curve import passes
 from sb3_pcmlp.compare.groups import by_env, spent_to_solve, within_budget
+from sb3_pcmlp.compare.markdown_text import inline, list_item
 from sb3_pcmlp.compare.results import Result, failure_reasons, load_all
 from sb3_pcmlp.compare.statistics import estimate
+from sb3_pcmlp.compare.warm_up import first_update
 
 _LEGEND = (
     "Figures are interquartile means over seeds, with 95% bootstrap intervals. A run is solved at the first of two "
@@ -28,9 +30,9 @@ def env_tables(folder: Path) -> str:
     """Return a table for each env in ``folder``, and then its failed runs."""
     blocks = []
     for env_label, groups in by_env(load_all(folder)).items():
-        blocks += [f"**{env_label}**", table([group_row(group) for group in groups])]
+        blocks += [f"**{inline(env_label)}**", table([group_row(group) for group in groups])]
     if reasons := failure_reasons(folder):
-        blocks += ["**Failed runs**, which the figures leave out", "\n".join(f"- {reason}" for reason in reasons)]
+        blocks += ["**Failed runs**, which the figures leave out", "\n".join(map(list_item, reasons))]
     return "\n\n".join(blocks)
 
 
@@ -60,7 +62,17 @@ def group_row(group: list[Result]) -> dict[str, str]:
         row["Final success"] = f"{np.mean([final.success_rate or 0 for final in finals]):.0%}"
     row["CPU s"] = _number(estimate([final.cpu_seconds for final in finals]).iqm)
     row["Peak MiB"] = f"{max(result.peak_memory_mib for result in group):,}"
+    if n_untrained := _count_untrained(group):
+        row["Note"] = (
+            f"No update within the budget in {n_untrained}/{len(group)}: these figures are an untrained agent's"
+        )
     return row
+
+
+def _count_untrained(group: list[Result]) -> int:
+    if any(result.updated is None for result in group) and first_update(group[0].run) > group[0].run.steps:
+        return len(group)
+    return sum(result.updated is False for result in group)
 
 
 def iqm_text(values: list[float]) -> str:
@@ -88,10 +100,10 @@ def _number(value: np.ndarray) -> str:
 
 
 def table(rows: list[dict[str, str]]) -> str:
-    """Return a Markdown table with every column that any row has."""
+    """Return a Markdown table with every column that any row has. Cells are plain text."""
     columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
-    return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
+    return "\n".join("| " + " | ".join(map(inline, line)) + " |" for line in lines)
 
 
 def measured_with(results: list[dict[str, Any]]) -> str:

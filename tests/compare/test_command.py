@@ -22,6 +22,7 @@ algos:
 PPO_ON_CARTPOLE = ["--algos", "ppo", "--envs", "CartPole-v1", "--seeds", 1, "--eval-episodes", 1]
 
 
+@pytest.mark.slow
 def test_a_suite_survives_failed_and_killed_runs_and_resumes(benchmark_command, tmp_path, capsys):
     (tmp_path / "suites").mkdir()
     (tmp_path / "suites" / "toy.yml").write_text(SUITE)
@@ -33,6 +34,8 @@ def test_a_suite_survives_failed_and_killed_runs_and_resumes(benchmark_command, 
     assert [(point.step, point.mean_return) for point in result.curve] == [(50, 7), (100, 7)]
     assert 0 < result.curve[0].cpu_seconds < result.curve[1].cpu_seconds
     assert 50 < result.peak_memory_mib < ballast.nbytes / 2**20
+    assert (result.updated, result.random_return, result.settings["gradient_steps"]) == (True, 7, 5)
+    assert result.settings["cover_reg"] == 0.01
     assert result.versions["torch"] == th.__version__
     tables = (folder / "results.md").read_text(encoding="utf-8")
     assert "| tiny | defaults, gradient_steps=5," in tables
@@ -47,6 +50,7 @@ def test_a_suite_survives_failed_and_killed_runs_and_resumes(benchmark_command, 
     assert results.load_all(folder) == [result]
 
 
+@pytest.mark.slow
 def test_results_with_other_settings_are_replaced_only_on_request(benchmark_command, tmp_path, capsys):
     (run,) = expand({"algos": ["ppo"], "envs": ["CartPole-v1"], "seeds": 1, "eval_episodes": 1, "steps": 400}, {})
     old, folder = make_result([1, 2, 3, 4], **vars(run)), tmp_path / "logs" / "benchmark"
@@ -57,7 +61,10 @@ def test_results_with_other_settings_are_replaced_only_on_request(benchmark_comm
     assert results.load_all(folder) == [old]
 
     assert benchmark_command(*PPO_ON_CARTPOLE, "--steps", 16, "--rerun") == 0
-    assert "| ppo | RL Zoo (CartPole-v1) | 16 | 1 | 475 | 0/1 |" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "| ppo | RL Zoo (CartPole-v1) | 16 | 1 | 475 | 0/1 |" in printed.out
+    assert "ppo on CartPole-v1 will make no update. Its first needs 256 real steps" in printed.err
+    assert "No update within the budget in 1/1" in printed.out
     assert [point.step for point in results.load_all(folder)[0].curve] == [16]
 
 

@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 
 import tests.compare.toy_envs  # noqa: F401
 from sb3_pcmlp.compare import evaluation
-from sb3_pcmlp.compare.evaluation import train_and_evaluate
+from sb3_pcmlp.compare.evaluation import random_return, train_and_evaluate
 from sb3_pcmlp.zoo import register
 from sb3_pcmlp.zoo.manager import build_agent
 from tests.compare.samples import make_run
@@ -116,3 +116,14 @@ def test_an_env_that_never_ends_is_an_error(monkeypatch):
     run = tiny_run(env_id="Endless-v0")
     with pytest.raises(ValueError, match="max_episode_steps"):
         train_and_evaluate(run, *build(run))
+
+
+def test_random_actions_have_a_return_that_repeats():
+    run = tiny_run(env_id="MountainCarContinuous-v0", env_kwargs={"max_episode_steps": 300})
+    # A step costs a tenth of the squared action, whose mean is a third.
+    assert random_return(run, build(run)[1]) == random_return(run, build(run)[1]) == pytest.approx(-10, rel=0.1)
+
+
+def test_an_env_that_fails_under_random_actions_has_no_such_return():
+    run = tiny_run(env_kwargs={"fault": "raise"})
+    assert random_return(run, build(run)[1]) is None

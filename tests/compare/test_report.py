@@ -1,7 +1,10 @@
-import json
+import io
+from dataclasses import replace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from markdown_it import MarkdownIt
 
 from sb3_pcmlp.compare import results
 from sb3_pcmlp.compare.plots import env_figure
@@ -33,16 +36,6 @@ def test_the_interval_is_the_percentile_bootstrap():
     assert estimate(values) == estimate(values)
 
 
-def test_a_result_survives_its_files(tmp_path):
-    result = make_result([1.5, -4e-7], env_label="pcmlp/Toy-v0", label="c=0.1")
-    results.save(tmp_path, result)
-    assert results.load_all(tmp_path) == [result]
-    assert (tmp_path / "pcmlp-Toy-v0" / "c=0_1" / "seed100.csv").read_text().splitlines()[:2] == [
-        "step,mean_return,std_return,success_rate,cpu_seconds,wall_seconds",
-        "100,1.5,0.5,,2.0,3.0",
-    ]
-
-
 def test_a_failure_is_listed_and_destroys_nothing(tmp_path):
     result = make_result([1])
     results.save(tmp_path, result)
@@ -51,23 +44,6 @@ def test_a_failure_is_listed_and_destroys_nothing(tmp_path):
     assert "- ppo on Toy-v0, seed 100: out of luck\n" in markdown(tmp_path)
     results.save(tmp_path, result)
     assert "Failed" not in markdown(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("suffix", "content", "message"),
-    [
-        (".json", json.dumps({"format_version": 2}), "Upgrade"),
-        (".json", '{"format_version": 1, "ru', "Delete it"),
-        (".csv", "", "Delete it"),
-        (".csv", "step,mean_return\n1,2\n", "Delete it"),
-    ],
-)
-def test_unreadable_results_are_named(tmp_path, suffix, content, message):
-    result = make_result([1])
-    results.save(tmp_path, result)
-    results.result_path(tmp_path, result.run).with_suffix(suffix).write_text(content)
-    with pytest.raises(ValueError, match=f"seed100.json.*{message}"):
-        results.load_all(tmp_path)
 
 
 def test_the_figures_of_a_row(tmp_path):
@@ -98,3 +74,43 @@ def test_the_plot_keeps_runs_that_stopped_early():
     assert returns == [[100, 4], [200, 4], [300, 4], [400, 5]]
     assert by_steps == [[0, 0], [100, 0.5], [400, 0.5]]
     assert by_seconds == [[0, 0], [2, 0.5], [8, 0.5]]
+
+
+def test_a_plot_shows_random_actions_and_no_empty_panel():
+    group = [replace(result, random_return=value) for result, value in zip(seeds([0], [0]), [-3, -1], strict=True)]
+    (axes,) = env_figure("Toy-v0", [group]).axes
+    assert {line.get_label(): line.get_ydata()[0] for line in axes.lines} == {
+        "ppo": 0,
+        "random actions": -2,
+        "threshold": 5,
+    }
+
+
+LABELS = ["fee_$1_cap_$5", "_base <old>", "lr*2, n*4", "__a__ `b` ~~c~~", "[a](b) &amp; x|y\\", "# 1", "1. one", "a_b"]
+
+
+@pytest.mark.parametrize("label", LABELS)
+def test_a_label_stays_text_in_markdown(tmp_path, label):
+    result = make_result([1], label=label, env_label=label, source=label)
+    results.save(tmp_path, result)
+    results.save(tmp_path, results.Failure(result.run, label))
+    page = ElementTree.fromstring(f"<body>{MarkdownIt('js-default', {'html': True}).render(markdown(tmp_path))}</body>")
+    assert [page.findtext(".//strong"), *(cell.text for cell in page.findall(".//td")[:2])] == [label] * 3
+    assert page.findtext(".//li") == f"{label} on {label}, seed 100: {label}"
+
+
+def test_labels_stay_text_in_a_plot():
+    figure = env_figure(LABELS[0], [seeds([1], label=label) for label in LABELS])
+    figure.savefig(io.BytesIO())
+    assert [text.get_text() for text in figure.axes[0].get_legend().get_texts()] == [*LABELS, "threshold"]
+
+
+def test_an_agent_that_made_no_update_is_marked(tmp_path):
+    """A result of format 1 does not say, so its settings must."""
+    outcomes = [
+        replace(make_result([1], label="a"), updated=False),
+        replace(make_result([1], label="b"), updated=True),
+        make_result([1], label="c", hyperparams={"n_steps": 401}),
+        make_result([1], label="d", hyperparams={"n_steps": 400}),
+    ]
+    assert ["No update" in row["Note"] for row in rows(tmp_path, *outcomes)] == [True, False, True, False]
