@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import rows
 
+from sb3_pcmlp.compare.agent_settings import settings_in_force
 from sb3_pcmlp.zoo import register
 from sb3_pcmlp.zoo.manager import build_agent
 from sb3_pcmlp.zoo.settings import tuned_entry
@@ -40,7 +41,8 @@ def run(arm: str, seed: int) -> dict[str, Any]:
     _, settings = tuned_entry("pcmlp", ENV_ID)
     model, _ = build_agent("pcmlp", ENV_ID, {}, settings | ARMS[arm], seed, n_eval_envs=1)
     model.learn(settings["n_timesteps"])
-    return evaluate(lambda obs: model.predict(obs, deterministic=True)[0], seed) | {"Steps": f"{model.num_timesteps:,}"}
+    row = evaluate(lambda obs: model.predict(obs, deterministic=True)[0], seed)
+    return row | {"Steps": f"{model.num_timesteps:,}", "settings": settings_in_force(model, {})}
 
 
 if __name__ == "__main__":

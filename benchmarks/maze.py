@@ -8,6 +8,7 @@ import rows
 
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
+from sb3_pcmlp.compare.agent_settings import settings_in_force
 
 ENV_ID = "pcmlp/CornerMaze-v0"
 STEPS = 20_000
@@ -55,11 +56,13 @@ def run(arm: str, seed: int) -> dict[str, Any]:
                 env.reset()
         return {"Cells of 46": len(env.cells)}
     model = PCMLP("MultiInputPolicy", env, reward_free=True, seed=seed, device="cpu", **ARMS[arm]).learn(STEPS)
+    settings = settings_in_force(model, {})
     missed = [cell for cell in GOAL_CELLS if not reaches(model, cell, seed)]
     return {
         "Cells of 46": len(env.cells),
         "Goals of 5": len(GOAL_CELLS) - len(missed),
         "Missed": ", ".join(f"{cell}{'' if cell in env.cells else ' unvisited'}" for cell in missed),
+        "settings": settings,
     }
 
 

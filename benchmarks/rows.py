@@ -1,4 +1,4 @@
-"""Results that are not returns, which the benchmark command cannot measure: one JSON file for each row of a table."""
+"""Results that are not returns, which the benchmark command cannot measure: one JSON line for each row of a table."""
 
 import argparse
 import json
@@ -9,24 +9,39 @@ from typing import Any
 
 import torch as th
 
+from sb3_pcmlp.compare import json_lines
+from sb3_pcmlp.compare.json_lines import Record
 from sb3_pcmlp.compare.provenance import provenance
 
 RESULTS = Path(__file__).resolve().parent / "results"
+ROWS_FILE = "rows.jsonl"
 FIRST_SEED = 100
 
 
+def load(folder: Path) -> list[Record]:
+    """Return the records of a folder, by arm and seed. Version 0.1.0 wrote a JSON file for each."""
+    records = [json.loads(path.read_bytes()) for path in folder.glob("*-seed*.json")]
+    by_key = {_key(record): record for record in [*records, *json_lines.read(folder / ROWS_FILE, dict)]}
+    return [by_key[key] for key in sorted(by_key)]
+
+
 def measure(folder: Path, arm: str, seed: int, function: Callable[[str, int], dict[str, Any]]) -> None:
-    """Save the row that ``function(arm, seed)`` returns, unless it has been saved before."""
-    path = folder / f"{arm}-seed{seed}.json"
-    if not path.exists():
+    """Save the row that ``function(arm, seed)`` returns, unless it has been saved before.
+
+    The row's entry ``"settings"``, if it has one, is saved beside it and is no column.
+    """
+    row = next((record["row"] for record in load(folder) if _key(record) == (arm, seed)), None)
+    if row is None:
         th.set_num_threads(1)
         measured_with, start = provenance(), time.process_time()
         row = {"Agent": arm, "Seed": seed} | function(arm, seed) | {"CPU s": round(time.process_time() - start)}
-        folder.mkdir(parents=True, exist_ok=True)
-        scratch = path.with_suffix(".tmp")
-        scratch.write_text(json.dumps({"row": row, **measured_with}, indent=1) + "\n")
-        scratch.replace(path)
-    print(json.loads(path.read_text())["row"], flush=True)
+        settings = row.pop("settings", None)
+        json_lines.put(folder / ROWS_FILE, {"row": row, **measured_with, "settings": settings}, _key)
+    print(row, flush=True)
+
+
+def _key(record: Record) -> tuple[str, int]:
+    return record["row"]["Agent"], record["row"]["Seed"]
 
 
 def arguments(description: str | None, name: str, arms: list[str], n_seeds: int) -> argparse.Namespace:

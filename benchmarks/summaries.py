@@ -15,6 +15,17 @@ Group = list[Result]
 HEADLINE_SUITES = ["classic", "sparse", "held-out"]
 MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN"}
 PLOTTED = {"pcmlp": "PCMLP", **MODEL_FREE, "ppo-bonus": "PPO with our bonus"}
+#: A suite, an env and a label for each row of the table of model-based methods.
+MODEL_BASED = [
+    ("classic", "Pendulum-v1", "mbpo"),
+    ("classic", "Pendulum-v1", "pets"),
+    ("parts", "Pendulum-v1", "pcmlp-knr"),
+    ("parts", "Pendulum-v1", "pcmlp-mppi"),
+    ("parts", "MountainCarContinuous-v0", "pcmlp-mppi"),
+    ("mujoco", "InvertedPendulum-v5", "pcmlp"),
+    ("mujoco", "InvertedPendulum-v5", "mbpo"),
+    ("mujoco", "Reacher-v5", "pcmlp"),
+]
 EQUAL_STEPS = [5_000, 15_000, 50_000]
 
 
@@ -43,12 +54,21 @@ def _steps(group: Group) -> str:
     return f"{_cell(group, 'Steps to solve')} ({_cell(group, 'Solved')})"
 
 
+def _steps_with_interval(group: Group) -> str:
+    row = group_row(group)
+    return f"{row['Steps to solve']} ({row['Solved']})"
+
+
+def _best_model_free(groups: dict[str, Group]) -> str:
+    return min((label for label in MODEL_FREE if label in groups), key=lambda label: _iqm(groups[label], "step"))
+
+
 def headline(results: Path) -> str:
     """Return PCMLP beside the model-free baseline with the fewest steps, where a lower bound counts as a figure."""
     rows = []
     for task, groups in _contests(results).items():
         ours = groups["pcmlp"]
-        best = min((label for label in MODEL_FREE if label in groups), key=lambda label: _iqm(groups[label], "step"))
+        best = _best_model_free(groups)
         theirs = groups[best]
         is_bound = ["≥" in _steps(group) for group in (ours, theirs)]
         mark = {(False, False): "", (False, True): "≥", (True, False): "≤"}.get(tuple(is_bound))
@@ -86,6 +106,42 @@ def headline_figure(results: Path) -> Figure:
     keys.append(Line2D([], [], color="grey", marker=">", markerfacecolor="none", ls="", label="Unsolved by then"))
     figure.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False, handletextpad=0.1)
     return figure
+
+
+def steps_to_solve(results: Path) -> str:
+    """Return the headline's steps with their intervals, and PCMLP's without its bonus."""
+    rows = []
+    for task, groups in _contests(results).items():
+        best = _best_model_free(groups)
+        rows.append(
+            {
+                "Task": task,
+                "PCMLP": _steps_with_interval(groups["pcmlp"]),
+                "Without the bonus": _steps(groups["pcmlp-no-bonus"]),
+                "Best model-free baseline": f"{MODEL_FREE[best]} {_steps_with_interval(groups[best])}",
+            }
+        )
+    return table(rows)
+
+
+def model_based(results: Path) -> str:
+    """Return what the other model-based methods, and PCMLP's other parts, spend to solve a task."""
+    rows = []
+    for suite, env_label, label in MODEL_BASED:
+        (group,) = (group for group in by_env(load_all(results / suite))[env_label] if group[0].run.label == label)
+        cost = {"Steps": _steps_with_interval(group), "CPU s": _cell(group, "CPU s to solve")}
+        rows.append({"Env": env_label, "Algorithm": label} | cost)
+    return table(rows)
+
+
+def bonus_size(results: Path) -> str:
+    """Return the steps to solve for each ``bonus_coef``."""
+    return table(
+        [
+            {"Env": env_label} | {f"{group[0].run.hyperparams['bonus_coef']:g}": _steps(group) for group in groups}
+            for env_label, groups in by_env(load_all(results / "bonus-sweep")).items()
+        ]
+    )
 
 
 def locomotion(results: Path) -> str:

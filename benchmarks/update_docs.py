@@ -1,39 +1,48 @@
-"""Write the tables of ``benchmarks/results/`` into the README and ``docs/benchmarks.md``, and draw their plot.
+"""Write the tables of ``benchmarks/results/`` into the README and ``docs/benchmarks.md``, and draw their plots.
 
 A table goes between the lines ``<!-- results: NAME -->`` and ``<!-- end of results -->``. The name is that of a folder
 of results, or one of ``SUMMARIES``.
 """
 
-import json
 import re
 from pathlib import Path
 
+import rows
 import summaries
 
+from sb3_pcmlp.compare.groups import by_env
+from sb3_pcmlp.compare.plots import env_figure
+from sb3_pcmlp.compare.results import load_all
 from sb3_pcmlp.compare.table import env_tables, measured_with, table
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
-PLOT = ROOT / "docs" / "img" / "headline.png"
+PICTURES = ROOT / "docs" / "img"
 _START = re.compile(r"<!-- results: (\S+) -->")
 _END = "<!-- end of results -->"
 
 
-def _read(folder: Path, pattern: str) -> list[dict]:
-    return [json.loads(path.read_text()) for path in sorted(folder.glob(pattern))]
-
-
 def _script_table(folder: Path) -> str:
-    """The table of the files that ``rows.measure`` wrote in a folder, if there are any."""
-    rows = [{column: str(value) for column, value in file["row"].items()} for file in _read(folder, "*-seed*.json")]
-    return table(rows) if rows else ""
+    """The table of what ``rows.measure`` saved in a folder, if there is any."""
+    cells = [{column: str(value) for column, value in record["row"].items()} for record in rows.load(folder)]
+    return table(cells) if cells else ""
+
+
+def _machine(results: Path) -> str:
+    folders = [path for path in results.iterdir() if path.is_dir()]
+    return measured_with(
+        [record for folder in folders for record in [*map(vars, load_all(folder)), *rows.load(folder)]]
+    )
 
 
 SUMMARIES = {
     "headline": summaries.headline,
+    "steps": summaries.steps_to_solve,
+    "model-based": summaries.model_based,
+    "bonus-size": summaries.bonus_size,
     "locomotion": summaries.locomotion,
-    "machine": lambda results: measured_with(_read(results, "**/*seed*.json")),
+    "machine": _machine,
 }
 
 
@@ -64,7 +73,6 @@ if __name__ == "__main__":
         raise SystemExit(error) from error
     for page, text in zip(PAGES, texts, strict=True):
         page.write_text(text, encoding="utf-8")
-    summaries.headline_figure(RESULTS).savefig(PLOT, dpi=100)
-    listed = set(_START.findall("".join(texts)))
-    for unlisted in sorted({path.parents[2].name for path in RESULTS.glob("*/*/*/seed*")} - listed):
-        print(f"No page has a block for the results of {unlisted}.")
+    summaries.headline_figure(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
+    (planners,) = by_env(load_all(RESULTS / "planners")).items()
+    env_figure(*planners).savefig(PICTURES / "planners.png", dpi=80)

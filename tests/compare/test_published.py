@@ -1,6 +1,7 @@
 """The scripts that turn the committed results into the docs' tables."""
 
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -54,9 +55,22 @@ def test_the_headline_takes_the_strongest_baseline(ours, sac, cells, with_tables
     assert f"| Toy | {cells} |\n" in with_tables(block("headline"), tmp_path)
 
 
-def test_the_readme_shows_the_committed_results(with_tables):
-    page = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert "<!-- results: headline -->" in page
+def test_a_scripts_rows_are_measured_once_and_join_those_of_a_file_each(with_tables, tmp_path):
+    rows, folder = importlib.import_module("rows"), tmp_path / "toy"
+    folder.mkdir()
+    (folder / "old-seed1.json").write_text('{"row": {"Agent": "old", "Seed": 1, "Cells": 3, "CPU s": 9}}')
+    cells = iter([4])
+    for arm in ("new", "old", "new"):
+        rows.measure(folder, arm, 1, lambda *_: {"Cells": next(cells), "settings": {"gamma": 0.9}})
+    assert rows.load(folder)[0]["settings"] == {"gamma": 0.9}
+    assert re.findall(r"\| (\w+) \| 1 \| (\d) ", with_tables(block("toy"), tmp_path)) == [("new", "4"), ("old", "3")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["README.md", "docs/benchmarks.md"])
+def test_a_page_shows_the_committed_results(with_tables, name):
+    page = (ROOT / name).read_text(encoding="utf-8")
+    assert "<!-- results: " in page
     assert with_tables(page, BENCHMARKS / "results") == page
 
 
