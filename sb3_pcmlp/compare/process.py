@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -93,8 +93,8 @@ def _carry_out(run: Run) -> Result:
     model, eval_env = build_agent(run.algo, run.env_id, run.env_kwargs, run.hyperparams, run.seed, run.eval_episodes)
     settings = settings_in_force(model, run.hyperparams)
     curve, updated = train_on_grid(run, model, eval_env)
-    found = {"settings": settings, "updated": updated, "random_return": random_return(run, eval_env)}
-    return Result(run, curve, peak_memory_mib(), **measured_with, **found)
+    result = Result(run, curve, peak_memory_mib(), **measured_with, settings=settings, updated=updated)
+    return replace(result, random_return=random_return(run, eval_env))
 
 
 def _exit_with(parent: psutil.Process) -> None:

@@ -114,7 +114,8 @@ def _parse(record: Record) -> Result:
     columns = [record["curve"][name] for name in Evaluation._fields]
     if not columns[0] or len(set(map(len, columns))) > 1:
         raise ValueError("its curve is incomplete. Delete it to run it again.")
-    return Result(**fields | {"run": Run(**fields["run"]), "curve": list(map(Evaluation, *columns))})
+    fields.update(run=Run(**fields["run"]), curve=list(map(Evaluation, *columns)))
+    return Result(**fields)
 
 
 def _load_format_1(path: Path) -> Result:

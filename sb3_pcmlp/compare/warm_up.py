@@ -53,10 +53,9 @@ def shrunk_to_budget(algo: str, hyperparams: dict[str, Any], steps: int) -> dict
 def _timing(algo: str, hyperparams: dict[str, Any]) -> dict[str, int]:
     """The counts that decide when an algorithm updates. A value that is no count is left for its run to refuse."""
     register()
+    algorithm: Any = ALGOS[algo]
     # As SB3's `load` does, to get an agent that has its defaults and nothing else.
-    blank = ALGOS[algo](
-        policy="MlpLstmPolicy" if algo == "ppo_lstm" else "MlpPolicy", env=None, _init_setup_model=False
-    )
+    blank = algorithm(policy=next(iter(algorithm.policy_aliases)), env=None, _init_setup_model=False)
     defaults = {name: getattr(blank, name, None) for name in _TIMING}
     given = {name: as_typed(hyperparams[name]) for name in (*_TIMING, "n_envs", "n_timesteps") if name in hyperparams}
     timing = {}

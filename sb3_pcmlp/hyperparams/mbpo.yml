@@ -1,5 +1,6 @@
 # RL Zoo settings for MBPO. An env's entry replaces `default`, and whatever it leaves out keeps MBPO's own default.
 # The entries use smaller networks and fewer updates than the published settings, to fit on a CPU.
+# docs/baselines.md lists every departure.
 
 default:
   n_timesteps: 10000

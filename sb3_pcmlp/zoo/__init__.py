@@ -33,4 +33,4 @@ def register() -> None:
         HYPERPARAMS_CONVERTER[name] = algorithm.convert
     # RL Zoo has no hook for another package's YAML files or wrappers.
     rl_zoo3.train.ExperimentManager = Manager  # type: ignore[misc]
-    rl_zoo3.enjoy.create_test_env = rl_zoo3.utils.create_test_env = create_playback_env  # type: ignore[assignment]
+    rl_zoo3.enjoy.create_test_env = rl_zoo3.utils.create_test_env = create_playback_env

@@ -35,6 +35,7 @@ def plainly_trained(run, steps):
     return model.learn(steps), eval_env
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", SETTINGS)
 def test_a_grid_point_scores_the_agent_that_learn_would_return(algo):
     run = tiny_run(algo, env_id="Pendulum-v1", env_kwargs={"max_episode_steps": 10})
@@ -47,6 +48,7 @@ def test_a_grid_point_scores_the_agent_that_learn_would_return(algo):
         assert point.mean_return == pytest.approx(evaluate_policy(model, eval_env, 2)[0], rel=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", SETTINGS)
 def test_evaluation_does_not_change_training(algo):
     run = tiny_run(algo, env_id="GlobalNoise-v0", eval_every=10, threshold=None)
