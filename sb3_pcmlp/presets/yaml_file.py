@@ -77,6 +77,10 @@ def read_yaml(path: str | Path) -> dict[Any, Any]:
         raise ValueError(f"Cannot read {path}: {error.strerror}.") from error
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8. {error}") from error
+    except yaml.scanner.ScannerError as error:
+        # libyaml gives the place, but not the character.
+        advice = "Indent with spaces, not tabs; put a plain space after each colon; and quote a value with symbols."
+        raise ValueError(f"{path} is not valid YAML: {error}\n{advice}") from error
     except yaml.YAMLError as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(content, dict):

@@ -3,8 +3,9 @@
 Importing RL Zoo replaces Gymnasium's ``TimeLimit`` for the whole process.
 """
 
+import sys
+
 try:
-    import rl_zoo3.enjoy
     import rl_zoo3.train
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
@@ -33,4 +34,6 @@ def register() -> None:
         HYPERPARAMS_CONVERTER[name] = algorithm.convert
     # RL Zoo has no hook for another package's YAML files or wrappers.
     rl_zoo3.train.ExperimentManager = Manager  # type: ignore[misc]
-    rl_zoo3.enjoy.create_test_env = rl_zoo3.utils.create_test_env = create_playback_env
+    # `enjoy` keeps its own reference once imported. Importing it here would add 15 MiB to every benchmark run.
+    for module in sys.modules.keys() & {"rl_zoo3", "rl_zoo3.utils", "rl_zoo3.enjoy"}:
+        vars(sys.modules[module])["create_test_env"] = create_playback_env

@@ -6,7 +6,6 @@ import runpy
 import sys
 from pathlib import Path
 
-import rl_zoo3.enjoy
 import rl_zoo3.train
 from rl_zoo3.utils import ALGOS, StoreDict
 
@@ -29,10 +28,12 @@ def train() -> None:
 
 def enjoy() -> None:
     """Run a trained agent."""
+    from rl_zoo3.enjoy import enjoy
+
     register()
     _import_env_module()
     _default_to_log_folder()
-    rl_zoo3.enjoy.enjoy()
+    enjoy()
 
 
 def record_video() -> None:

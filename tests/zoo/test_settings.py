@@ -94,7 +94,7 @@ def test_a_file_as_people_type_it(manager, content):
         ("CartPole-v1: {gamma: 0.9}", "Add one for Pendulum-v1"),
         ("default: {gamma: 0.9}\npendulum-v1: {gamma: 0.5}", "write 'pendulum-v1' as 'Pendulum-v1'"),
         (CLEAN + "  planner: mppi\n", "'planner' is given twice\n.*line 10"),
-        (CLEAN.replace("  policy", "\tpolicy"), "(?s)not valid YAML.*line 3"),
+        (CLEAN.replace("  policy", "\tpolicy"), "(?s)not valid YAML.*line 3.*not tabs"),
         (CLEAN.replace("0.001", "0,001"), "learning_rate should be a number"),
         (CLEAN.replace("MlpPolicy", ""), "policy should be"),
         (CLEAN.replace("20000", "20k"), "n_timesteps should be a whole number"),
