@@ -1,4 +1,5 @@
 import argparse
+import importlib
 import itertools
 import sys
 
@@ -115,6 +116,10 @@ def test_the_command_line_wins_and_code_strings_see_torch(manager):
     assert (repr(used["buffer_size"]), used["policy_kwargs"]) == ("2000", {"activation_fn": nn.ELU})
     assert saved["policy_kwargs"] == "dict(activation_fn=nn.ELU)"
     assert repr(used["env_kwargs"]) == repr(experiment.eval_env_kwargs) == "{'g': 2.0}"
+
+
+def test_the_reader_keeps_its_released_path():
+    assert importlib.import_module("sb3_pcmlp.zoo.yaml_file").read_yaml is read_yaml
 
 
 def test_a_python_file_of_settings(manager):
