@@ -128,3 +128,10 @@ def test_a_baselines_settings_are_its_arguments_in_force():
     assert settings.items() >= expected.items()
     assert settings["policy_kwargs"]["activation_fn"] == "torch.nn.modules.activation:ELU"
     assert "0.01" in settings["learning_rate"]
+
+
+@pytest.mark.parametrize("algo", ["pcmlp", "pets", "mbpo"])
+def test_our_settings_are_stored_with_the_defaults_of_their_parts(algo):
+    settings = stored_settings(algo, {"gamma": 0.9, "dynamics_kwargs": {"net_arch": [8]}})
+    assert (settings["gamma"], settings["seed"], settings["dynamics_kwargs"]["net_arch"]) == (0.9, 7, [8])
+    assert settings["dynamics_kwargs"]["n_members"] > 1
