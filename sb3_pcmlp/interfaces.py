@@ -36,6 +36,9 @@ class FitData(NamedTuple):
 class Dynamics(nn.Module):
     """Predicts the normalised change of state. Built as ``cls(state_size, action_size, **dynamics_kwargs)``."""
 
+    #: Whether the world is taken to hold chance, so that categories and terminations are drawn from distributions too.
+    has_chance = False
+
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """The mean change."""
         raise NotImplementedError

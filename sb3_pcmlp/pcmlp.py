@@ -1,6 +1,8 @@
 """PC-MLP (Song and Sun, 2021) as an SB3 algorithm."""
 
 import copy
+import functools
+import math
 import warnings
 from contextlib import AbstractContextManager
 from enum import IntEnum
@@ -17,11 +19,12 @@ from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.agent.diagnosis import forecast_errors
 from sb3_pcmlp.agent.loop import IterativeAlgorithm, PhaseTimer
 from sb3_pcmlp.agent.parameters import undone_on_failure
-from sb3_pcmlp.agent.settings import PcmlpSettings
+from sb3_pcmlp.agent.settings import FEW_STEPS, PcmlpSettings
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.cover.balance import Balance, new_balance_record
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import fitting_set
@@ -29,10 +32,11 @@ from sb3_pcmlp.data import logged, replay
 from sb3_pcmlp.data.collector import RealStep
 from sb3_pcmlp.data.experience import Experience, new_ledger
 from sb3_pcmlp.data.front import Front
+from sb3_pcmlp.data.returns import Returns, Source, new_return_record
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.imagination.episodes import Episodes
+from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
 from sb3_pcmlp.imagination.routes.router import Router
-from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, task_problem
+from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, real_steps, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
@@ -64,7 +68,7 @@ class PCMLP(IterativeAlgorithm):
     :param env: The env to learn from, or its id
     :param steps_per_iteration: K: the real steps between updates, summed over all envs
     :param train_freq: K per env, in SB3's spelling. Give this or ``steps_per_iteration``.
-    :param bonus_coef: The size of the bonus; 0 turns exploration off
+    :param bonus_coef: The size of the bonus: ``"auto"`` follows the evidence, and 0 turns exploration off
     :param normalize_bonus: Whether ``bonus_coef`` is free of units, or the paper's ``c`` in the paper's formula
     :param bonus_cap: H: the largest bonus, in the units of ``bonus_coef``
     :param cover_reg: λ: the regulariser of the cover's covariance
@@ -72,9 +76,9 @@ class PCMLP(IterativeAlgorithm):
     :param reward_free: Explore on the bonus alone; :meth:`plan` then sets a task
     :param reward_fn: ``f(obs, action, next_obs) -> (B,)`` on NumPy batches, or ``"module:name"``; learned if None
     :param termination_fn: Likewise
-    :param dynamics: ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with ``dynamics_kwargs``
+    :param dynamics: ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
-    :param planner: ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
+    :param planner: ``"trpo"``, ``"trpo-q"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
     :param learning_rate: The world model's, or a schedule
     :param batch_size: The world model's
     :param gradient_steps: The world model's in each iteration; 0 freezes it, and -1 takes one for each real step
@@ -99,7 +103,7 @@ class PCMLP(IterativeAlgorithm):
         *,
         steps_per_iteration: int | None = None,
         train_freq: int | tuple[int, str] | None = None,
-        bonus_coef: float | None = None,
+        bonus_coef: float | str | None = None,
         normalize_bonus: bool | None = None,
         bonus_cap: float | None = None,
         cover_reg: float | None = None,
@@ -149,6 +153,7 @@ class PCMLP(IterativeAlgorithm):
         )
         self._store_arguments(given)
         self._ledger = new_ledger()
+        self._return_record, self._balance_record = new_return_record(), new_balance_record()
         self._goal_record = GoalRecord(is_true=None, pickled=b"")
         self._stream_seed: int | None = None
         self._batch_progress = 0
@@ -170,7 +175,7 @@ class PCMLP(IterativeAlgorithm):
         self._setup_lr_schedule()
         self.set_random_seed(settings.seed)
         self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
-        self._experience = Experience(codec, self.replay_buffer, self._ledger)
+        self._experience = Experience(codec, self.replay_buffer, self._ledger, Returns(self._return_record))
         self._encoder = encoder = Encoder(codec)
         features = settings.build("feature_map", codec.obs.size + codec.action.size)
         size, reservoir = settings.steps_per_iteration, self._experience.reservoir
@@ -179,8 +184,9 @@ class PCMLP(IterativeAlgorithm):
         self.world_model.task.goal_record = self._goal_record
         # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
         horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
-        self._bonus = Bonus(self.cover, settings.bonus_coef, settings.bonus_cap or horizon, settings.normalize_bonus)
+        self._bonus = Bonus(self.cover, self.bonus_coef, settings.bonus_cap or horizon, settings.normalize_bonus)
         self._exploring = BonusSimulator(self.world_model, self._bonus, settings.reward_free)
+        self._balance = Balance(self._balance_record, size)
         context = PlannerContext(
             Front(codec, encoder).to(self.device),
             self.policy_class,
@@ -192,6 +198,7 @@ class PCMLP(IterativeAlgorithm):
             self._exploring,
             Router(self.world_model, self._exploring, self.cover),
             self._experience,
+            self._balance,
         )
         self._planner: Planner = settings.build("planner", context)
         self.policy = self._planner.policy
@@ -200,6 +207,16 @@ class PCMLP(IterativeAlgorithm):
     def _new_world_model(self, encoder: Encoder) -> WorldModel:
         codec = encoder.codec
         return WorldModel(codec, encoder, self.settings.build("dynamics", codec.obs.size, codec.action.size))
+
+    @property
+    def bonus_coef(self) -> float:
+        """The weight in force. Assigning a number fixes it, and ``"auto"`` frees it again."""
+        given = vars(self)["bonus_coef"]
+        return self._balance_record["coef"] if given == "auto" else given
+
+    @bonus_coef.setter
+    def bonus_coef(self, value: float | str) -> None:
+        vars(self)["bonus_coef"] = value
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -253,7 +270,10 @@ class PCMLP(IterativeAlgorithm):
         """Step 1: run the newest policy."""
         with self._seeded(_Purpose.COLLECT):
             step = self._step_env(self.learning_starts, self.action_noise)
-        self._experience.add_fresh(step.steps)
+        is_trained = self._n_updates > 0 and self._experience.n_seen >= self.learning_starts
+        sources = np.where(self._planner.acted_for_task(self._explorer_memory), Source.TASK, Source.OTHER)
+        sources = np.broadcast_to(sources if is_trained else Source.UNTRAINED, self.n_envs).copy()
+        self._experience.add_fresh(step.steps, step.variables["dones"].copy(), sources)
         return step
 
     def _choose_actions(self, obs: Any, learning_starts: int) -> th.Tensor:
@@ -264,8 +284,16 @@ class PCMLP(IterativeAlgorithm):
         actions, self._explorer_memory = self._planner.explore(self._encoder.encode(obs), memory, episode_start)
         return actions
 
-    def _is_past_warm_up(self) -> bool:
-        return self._experience.n_seen > self.learning_starts
+    def _is_due(self) -> bool:
+        waits = self.settings.effort_steps and self._n_updates and self._ledger["n_unfitted"] < FEW_STEPS
+        return self._experience.n_seen > self.learning_starts and not waits
+
+    def _effort(self) -> float:
+        """How many usual iterations of training the new steps have earned."""
+        settings, n_new = self.settings, self._ledger["n_unfitted"]
+        if not settings.effort_steps or settings.given & {"gradient_steps"} or not n_new:
+            return 1.0
+        return min(max(n_new / settings.effort_steps, 0.0 if self._n_updates else 1.0), MAX_FITS_AT_ONCE)
 
     def refresh_cover(self) -> dict[str, float]:
         """Step 2, which :class:`CoverCallback` takes: add the newest real steps to ``Σ̂ₙ``. Returns metrics."""
@@ -275,7 +303,9 @@ class PCMLP(IterativeAlgorithm):
         if not self.cover.reservoir.is_empty:
             metrics["new_uncertainty"] = float(self.cover.uncertainty(batch.obs, batch.action).mean())
         self._count(batch)
-        self._last_batch, self._ledger["fresh"] = batch, []
+        self._last_batch = batch
+        self._bind_task()
+        self._experience.settle_fresh(self.world_model.task_rewards(batch))
         return metrics | {"information_gain": self.cover.information_gain()}
 
     def _count(self, steps: Transitions) -> None:
@@ -291,6 +321,7 @@ class PCMLP(IterativeAlgorithm):
         timer = PhaseTimer()
         with self._seeded(_Purpose.TRAIN), undone_on_failure(self):
             self._bind_task()
+            self._planner.review()
             with timer("model"):
                 metrics = forecast_errors(self.world_model, self._last_batch, self.n_envs)
                 metrics |= self._fit_model(gradient_steps, batch_size)
@@ -305,7 +336,10 @@ class PCMLP(IterativeAlgorithm):
         settings, n_new = self.settings, self._ledger["n_unfitted"]
         if gradient_steps < 0:
             gradient_steps = min(n_new, settings.steps_per_iteration)
-        gradient_steps *= min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
+        if settings.effort_steps and "gradient_steps" not in settings.given:
+            gradient_steps = math.ceil(gradient_steps * self._effort())
+        else:
+            gradient_steps *= min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
         learning_rate = self.lr_schedule(self._progress_remaining_before(n_new))
         metrics = {"learning_rate": learning_rate}
         # A model that cannot adapt must keep the scaling that it was fitted under.
@@ -317,20 +351,39 @@ class PCMLP(IterativeAlgorithm):
 
     def _plan_iteration(self) -> dict[str, float]:
         settings = self.settings
-        task = task_problem(self.world_model, self.cover, settings.recent_share)
+        task = self._task_problem(settings.recent_share)._replace(effort=self._effort())
         exploration = None
         metrics: dict[str, float] = {}
-        self._bonus.coef = settings.bonus_coef
-        if settings.bonus_coef > 0:
+        self._weigh_bonus()
+        if self.bonus_coef > 0:
             exploration, metrics = exploration_problem(
                 task, self._exploring, self.cover, self._codec, settings.recent_share
             )
         has_task = self._has_planned_task or not settings.reward_free
-        return metrics | self._planner.update(task if has_task else None, exploration)
+        metrics |= self._planner.update(task if has_task else None, exploration)
+        if progress := self._experience.returns.progress():
+            metrics["task/real_return"] = progress.recent
+        return metrics | {"cover/bonus_coef": self.bonus_coef, "explore/share": self._balance_record["share"]}
+
+    def _weigh_bonus(self) -> None:
+        if self.settings.bonus_coef == "auto" and not self.settings.reward_free:
+            steps, weights = self.cover.reservoir.view()
+            rewards, experience = self.world_model.task_rewards(steps), self._experience
+            self._balance.follow(steps, rewards, weights, experience.returns.progress(), experience.n_seen)
+        else:
+            self._balance.hold()
+        self._bonus.coef = self.bonus_coef
+
+    def _task_problem(self, recent_share: float) -> Problem:
+        @functools.cache
+        def real() -> RealSteps:
+            return real_steps(self.world_model, *fitting_set(self.replay_buffer, self.cover, self._codec, recent_share))
+
+        return task_problem(self.world_model, self.cover, recent_share)._replace(real=real)
 
     def _calibrate_bonus(self) -> None:
         """Outside an iteration, let the bonus catch up with the cover, the task and the settings."""
-        self._bonus.coef = self.settings.bonus_coef
+        self._bonus.coef = self.bonus_coef
         self._bonus.calibrate(bonus_scale(self._exploring, self.world_model, self.cover))
 
     # What users ask of a trained agent.
@@ -368,8 +421,8 @@ class PCMLP(IterativeAlgorithm):
             shared = {id(function): function for function in functions}
             world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
             problem = task_problem(world_model, cover)
-            if bonus and self.settings.bonus_coef > 0:
-                exploring.bonus.coef = self.settings.bonus_coef
+            if bonus and self.bonus_coef > 0:
+                exploring.bonus.coef = self.bonus_coef
                 problem, _ = exploration_problem(problem, exploring, cover, self._codec)
             episodes = Episodes(checks.integer("n_envs", n_envs))
             episodes.begin(problem)
@@ -400,10 +453,11 @@ class PCMLP(IterativeAlgorithm):
             with self._seeded(_Purpose.PLAN), undone_on_failure(self):
                 vars(self).update(given)
                 self._bind_task()
+                self._planner.review()
                 if self._ledger["n_unfitted"]:
                     self._fit_model(self.gradient_steps, self.batch_size)
                 # The newest steps were taken for the old task.
-                task = task_problem(self.world_model, self.cover, 0.0 if is_new else self.settings.recent_share)
+                task = self._task_problem(0.0 if is_new else self.settings.recent_share)
                 self._calibrate_bonus()
                 self._planner.plan_task(task, n_updates, is_new=is_new)
         finally:
@@ -435,7 +489,7 @@ class PCMLP(IterativeAlgorithm):
     # Saving and loading.
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_encoder", "_experience", "_exploring", "_last_batch"]
+        return [*super()._excluded_save_params(), "_encoder", "_experience", "_exploring", "_balance", "_last_batch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "_planner", "world_model", "cover", "_bonus"], []

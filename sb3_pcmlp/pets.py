@@ -23,11 +23,12 @@ class PetsSettings(PcmlpSettings):
     """``docs/baselines.md`` explains each."""
 
     steps_per_iteration: int = setting(200, checks.integer, live=True)
-    bonus_coef: float = setting(0.0, checks.number, live=True)
+    bonus_coef: float | str = setting(0.0, checks.number, live=True)
     dynamics: str | type = setting("gaussian")
     planner: str | type = setting("cem")
     dynamics_fn: DynamicsFunction | str | None = setting(None, function)
 
+    chosen: ClassVar[tuple[str, ...]] = ()
     part_departures: ClassVar[PartDefaults] = {
         "CemPlanner": {
             "horizon": 25,

@@ -40,7 +40,7 @@ class ConfiguredAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
 
     def _store_arguments(self, given: Mapping[str, Any]) -> None:
         """Keep the constructor's arguments, where None stands for "not given". ``load`` may still replace them."""
-        defaults = self.settings_class.defaults()
+        defaults = self.settings_class.defaults() | dict.fromkeys(self.settings_class.chosen)
         self._given = [name for name in defaults if given.get(name) is not None]
         vars(self).update(defaults | {name: given[name] for name in self._given})
         self._part_defaults: PartDefaults = {}

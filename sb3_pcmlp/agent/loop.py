@@ -55,7 +55,7 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
     def _take_step(self) -> RealStep:
         raise NotImplementedError
 
-    def _is_past_warm_up(self) -> bool:
+    def _is_due(self) -> bool:
         raise NotImplementedError
 
     def _run_iterations(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
@@ -71,7 +71,7 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
                 break
             with timer("cover"):
                 cover_callback.on_rollout_end()
-            if self._is_past_warm_up():
+            if self._is_due():
                 self.train(self.gradient_steps, self.batch_size)
             n_iterations += 1
             for name, seconds in timer.metrics.items():

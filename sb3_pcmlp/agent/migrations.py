@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 Attributes = dict[str, Any]
 
 _SHARED_DEFAULTS: Attributes = {
@@ -71,7 +73,13 @@ def _from_pcmlp_1(attributes: Attributes) -> None:
 
 def _from_pcmlp_2(attributes: Attributes) -> None:
     _infer_given(attributes, _PETS_2_DEFAULTS if attributes["format_name"] == "PETS" else _PCMLP_2_DEFAULTS)
+    attributes["effort_steps"] = 0
+    for name in ("TrpoPlanner", "MppiPlanner.TrpoPlanner", "CemPlanner.TrpoPlanner"):
+        attributes["_part_defaults"][name] = {"keep_best": False, "task_share": 0.25} | attributes["_part_defaults"].get(name, {})
+    # These formats do not say who took a step, which 2 stands for.
+    marks = [(fields[4], np.full(len(fields[4]), 2)) for fields in attributes["_fresh"]]
     attributes["_ledger"] = {
+        "fresh_marks": marks,
         "lineage": attributes.pop("_lineage"),
         "n_seen": attributes.pop("_n_steps_seen"),
         "n_unfitted": attributes.pop("_n_steps_unfitted"),

@@ -13,10 +13,12 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
+from sb3_pcmlp.agent.choices import CHOSEN, choose
 from sb3_pcmlp.agent.frozen import FrozenDict
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.features import FEATURE_MAPS
+from sb3_pcmlp.cover.balance import FULL_COEF
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
@@ -31,7 +33,7 @@ PartDefaults = dict[str, dict[str, Any]]
 
 DEFAULT_STEPS_PER_ITERATION = 500
 # Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
-_FEW_STEPS = 20
+FEW_STEPS = 20
 
 
 class Setup(NamedTuple):
@@ -40,6 +42,8 @@ class Setup(NamedTuple):
     codec: Codec
     n_envs: int
     policy_class: type
+    #: The columns of the flat observation that have proved to be of no use.
+    n_ignored: int = 0
 
 
 def setting(default: Any, check: Callable[[str, Any], Any] | None = None, *, live: bool = False) -> Any:
@@ -59,6 +63,10 @@ def function(name: str, value: Any) -> Any:
 
 def rate(name: str, value: Any) -> Any:
     return value if callable(value) else checks.number(name, value)
+
+
+def _auto_or_number(name: str, value: Any) -> float | str:
+    return checks.choice(name, value, ["auto"]) if isinstance(value, str) else checks.number(name, value)
 
 
 def _options(name: str, value: Any) -> Any:
@@ -103,6 +111,8 @@ class Settings(Mapping[str, Any]):
 
     #: Where an algorithm departs from the defaults in a part's signature, by the part's class.
     part_departures: ClassVar[PartDefaults] = {}
+    #: The settings whose defaults follow the task.
+    chosen: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
@@ -120,6 +130,11 @@ class Settings(Mapping[str, Any]):
         :param part_defaults: Those of a saved agent. What it lacks is added to it.
         """
         values = cls.defaults()
+        if any(arguments[name] is None for name in cls.chosen):
+            choices = choose(arguments, setup.codec.obs.n_variables - setup.n_ignored)
+            values |= choices.values
+            for key, departures in choices.parts.items():
+                part_defaults.setdefault(key, dict(departures))
         for name, check in ((field.name, field.metadata["check"]) for field in cls._fields()):
             if arguments[name] is not None:
                 values[name] = check(name, arguments[name]) if check else arguments[name]
@@ -193,7 +208,7 @@ class PcmlpSettings(Settings):
     """``docs/parameters.md`` explains each."""
 
     steps_per_iteration: int = setting(DEFAULT_STEPS_PER_ITERATION, checks.integer, live=True)
-    bonus_coef: float = setting(15.0, checks.number, live=True)
+    bonus_coef: float | str = setting("auto", _auto_or_number, live=True)
     normalize_bonus: bool = setting(True, checks.flag)
     bonus_cap: float | None = setting(None, partial(checks.number, exclusive=True))
     cover_reg: float = setting(0.01, partial(checks.number, exclusive=True))
@@ -203,17 +218,28 @@ class PcmlpSettings(Settings):
     feature_map_kwargs: dict[str, Any] = setting({}, _options)
     planner: str | type = setting("trpo")
     planner_kwargs: dict[str, Any] = setting({}, _options)
+    #: The new real steps that earn ``gradient_steps`` and ``n_updates``; 0 if every iteration gets them in full.
+    effort_steps: int = setting(0)
+
+    chosen: ClassVar[tuple[str, ...]] = CHOSEN
 
     @classmethod
     def _reconcile(cls, values: dict[str, Any], given: set[str], setup: Setup, part_defaults: PartDefaults) -> None:
         super()._reconcile(values, given, setup, part_defaults)
         if values["reward_free"] and values["bonus_coef"] == 0:
             raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
+        if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:
+            # The paper's `c` has units, so nothing can set it but the user. This was its default in 0.1.0.
+            values["bonus_coef"] = FULL_COEF
         values["steps_per_iteration"] = _iteration_size(values["steps_per_iteration"], values["train_freq"], setup)
+        if values["steps_per_iteration"] < FEW_STEPS and not values["effort_steps"]:
+            _warn_of_few_steps(values["steps_per_iteration"])
         planner_class = checks.part_class("planner", values["planner"], PLANNERS)
         if checks.is_ours(planner_class) and values["planner_kwargs"].get("terminal_value", True):
             defaults = policy_defaults(setup.policy_class, values["policy_kwargs"])
-            values["policy_kwargs"] = part_defaults.setdefault("policy", defaults) | values["policy_kwargs"]
+            # A user's class has no defaults of ours.
+            part_defaults["policy"] = defaults and defaults | part_defaults.get("policy", {})
+            values["policy_kwargs"] = part_defaults["policy"] | values["policy_kwargs"]
 
 
 def _paths(name: str, options: Mapping[str, Any]) -> Iterator[str]:
@@ -241,11 +267,13 @@ def _iteration_size(size: int, train_freq: TrainFreq | None, setup: Setup) -> in
         size = train_freq.frequency * setup.n_envs
     elif train_freq is not None and setup.n_envs > 1:
         raise ValueError("`train_freq` in episodes needs a single env. Give `steps_per_iteration` instead.")
-    if size < _FEW_STEPS:
-        warnings.warn(
-            f"The model will be refitted and the policies replanned every {size} real steps, "
-            "which takes seconds each time. Remove `train_freq` and `gradient_steps` from a SAC script, or raise "
-            f"`steps_per_iteration` (default {DEFAULT_STEPS_PER_ITERATION}).",
-            stacklevel=7,
-        )
     return size
+
+
+def _warn_of_few_steps(size: int) -> None:
+    warnings.warn(
+        f"The model will be refitted and the policies replanned every {size} real steps, "
+        "which takes seconds each time. Remove `train_freq` and `gradient_steps` from a SAC script, or raise "
+        f"`steps_per_iteration` (default {DEFAULT_STEPS_PER_ITERATION}).",
+        stacklevel=7,
+    )

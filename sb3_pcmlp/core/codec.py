@@ -140,6 +140,7 @@ class ObservationCodec:
         for field in self.fields.values():
             if isinstance(field.space, spaces.Box):
                 self.low[field.columns], self.high[field.columns] = field.space.low.ravel(), field.space.high.ravel()
+        self.n_variables = sum(int(np.prod(field.shape)) for field in self.fields.values())
         self.has_discrete = any(field.is_whole for field in self.fields.values())
         self.counts_from_zero = not any(f.categories and f.categories[1].any() for f in self.fields.values())
         self.has_goal = all(key in self.fields for key in GOAL_KEYS)

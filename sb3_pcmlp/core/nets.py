@@ -58,20 +58,20 @@ def draw_batches(probability: th.Tensor, n_batches: int, shape: tuple[int, ...])
         yield th.searchsorted(cumulative, points)
 
 
+def rate_share(step: int, n_steps: int) -> float:
+    """The rate warms up and then falls to zero, so each fit ends settled and no optimiser state has to be kept."""
+    return min((step + 1) / _WARM_UP_STEPS, 1.0, _DECAY_SLOPE * (1 - step / n_steps))
+
+
 def minimize(
     module: nn.Module, losses: Iterator[th.Tensor], n_steps: int, learning_rate: float, weight_decay: float
 ) -> float:
-    """
-    Take AdamW steps on the lazily computed ``losses``, and return the mean loss of the last tenth of them.
-
-    The rate warms up and then falls to zero, so each fit ends settled and no optimiser state has to be kept.
-    """
+    """Take AdamW steps on the lazily computed ``losses``, and return the mean loss of the last tenth of them."""
     optimizer = th.optim.AdamW(module.parameters(), betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
     values = []
     with th.enable_grad():
         for step in range(n_steps):
-            share = min((step + 1) / _WARM_UP_STEPS, 1.0, _DECAY_SLOPE * (1 - step / n_steps))
-            optimizer.param_groups[0]["lr"] = learning_rate * share
+            optimizer.param_groups[0]["lr"] = learning_rate * rate_share(step, n_steps)
             loss = next(losses)
             values.append(loss.item())
             if math.isfinite(values[-1]):

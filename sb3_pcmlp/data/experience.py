@@ -9,6 +9,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import logged, replay, transitions
 from sb3_pcmlp.data.reservoir import Reservoir
+from sb3_pcmlp.data.returns import Returns
 from sb3_pcmlp.data.transitions import Transitions
 
 # These bound what is read at once, so that an iteration costs the same however much is stored.
@@ -27,19 +28,21 @@ class Ledger(TypedDict):
     n_unfitted: int
     #: The fields of the Transitions that the cover has yet to count.
     fresh: list[tuple[np.ndarray, ...]]
+    #: For each of those, which steps ended an episode, and who took each.
+    fresh_marks: list[tuple[np.ndarray, np.ndarray]]
     #: For each origin of a loaded buffer, how many of its steps have been counted.
     buffers_counted: dict[str, int]
 
 
 def new_ledger() -> Ledger:
-    return Ledger(lineage=uuid.uuid4().hex, n_seen=0, n_unfitted=0, fresh=[], buffers_counted={})
+    return Ledger(lineage=uuid.uuid4().hex, n_seen=0, n_unfitted=0, fresh=[], fresh_marks=[], buffers_counted={})
 
 
 class Experience:
     """Replay holds the latest steps in their order. The reservoir stands for all steps, and outlives the buffer."""
 
-    def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger) -> None:
-        self.codec, self.buffer, self.ledger = codec, buffer, ledger
+    def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger, returns: Returns) -> None:
+        self.codec, self.buffer, self.ledger, self.returns = codec, buffer, ledger, returns
         self.reservoir = Reservoir(codec.obs.size, codec.action.size)
 
     @property
@@ -50,10 +53,21 @@ class Experience:
         """A bounded sample of the real steps, with ``continues`` set where their order is known."""
         return aged_steps(self.buffer, self.reservoir, self.codec)[0]
 
-    def add_fresh(self, steps: Transitions) -> None:
+    def add_fresh(self, steps: Transitions, done: np.ndarray, sources: np.ndarray) -> None:
         """Hold steps that are already in replay until the cover has counted them."""
         self.ledger["fresh"].append(tuple(steps))
+        self.ledger["fresh_marks"].append((done, sources))
         self.ledger["n_seen"] += steps.size
+
+    def settle_fresh(self, rewards: np.ndarray) -> None:
+        """The cover has counted the fresh steps. Count the ``rewards`` that the task pays for them, and let them go."""
+        ledger = self.ledger
+        first = np.concatenate([Transitions(*fields).first for fields in ledger["fresh"]])
+        done, sources = (np.concatenate(parts) for parts in zip(*ledger["fresh_marks"], strict=True))
+        streams = np.concatenate([np.arange(len(done)) for done, _ in ledger["fresh_marks"]])
+        for stream in np.unique(streams).tolist():
+            self.returns.add(stream, *(field[streams == stream] for field in (rewards, first, done, sources)), self.n_seen)
+        ledger["fresh"], ledger["fresh_marks"] = [], []
 
     def fresh(self) -> Transitions | None:
         return transitions.concatenate(self.ledger["fresh"]) if self.ledger["fresh"] else None

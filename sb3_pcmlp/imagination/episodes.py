@@ -1,5 +1,6 @@
 """Episodes in a simulator, in tensors: when they end, and how they restart."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
@@ -11,6 +12,23 @@ HORIZON = 100
 MAX_DRIFT = 1.0
 
 
+class RealSteps(NamedTuple):
+    """Real steps as a planner sees them: in states, and with the rewards of its problem."""
+
+    state: th.Tensor
+    action: th.Tensor
+    reward: th.Tensor
+    next_state: th.Tensor
+    terminated: th.Tensor
+    #: The running sum of how often each should be drawn.
+    cumulative: th.Tensor
+
+    def draw(self, n_steps: int) -> "RealSteps":
+        points = th.rand(n_steps, dtype=th.float64, device=self.state.device) * self.cumulative[-1]
+        rows = th.searchsorted(self.cumulative, points)
+        return RealSteps(*(field[rows] for field in self))
+
+
 class Problem(NamedTuple):
     """Something to plan for."""
 
@@ -19,6 +37,10 @@ class Problem(NamedTuple):
     starts: th.Tensor
     #: The size of a typical difference between rewards.
     reward_scale: float
+    #: Gives the real steps of this problem, for a planner that learns from them too.
+    real: Callable[[], RealSteps] | None = None
+    #: How much planning the new real steps have earned, in usual iterations.
+    effort: float = 1.0
 
 
 class ImaginedStep(NamedTuple):

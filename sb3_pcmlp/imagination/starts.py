@@ -1,5 +1,8 @@
 """The problems that an iteration plans for, and the real states that their imagined episodes start from."""
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 import torch as th
 
@@ -8,8 +11,8 @@ from sb3_pcmlp.cover.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import favouring_recent
 from sb3_pcmlp.data.experience import reservoir_ages
-from sb3_pcmlp.data.transitions import surprise
-from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.data.transitions import Transitions, surprise
+from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.world_model.model import WorldModel
 
 # Enough that the episodes of an update seldom share one.
@@ -19,6 +22,8 @@ _EPISODE_START_SHARE = 0.2
 # Of the other start states: the task policy has to practise near rare rewards, and the explorer at the frontier.
 _RARE_REWARD_SHARE = 0.1
 _FRONTIER_SHARE = 0.7
+# Larger temporaries would cost page faults.
+_CHUNK_ROWS = 2048
 
 
 def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0) -> Problem:
@@ -27,6 +32,13 @@ def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
     starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
     return Problem(world_model, starts, reward_scale(rewards, weights))
+
+
+def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> RealSteps:
+    state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
+    action, reward = (th.as_tensor(array).to(state) for array in (steps.action, world_model.task_rewards(steps)))
+    terminated = th.as_tensor(steps.terminated, device=state.device)
+    return RealSteps(state, action, reward, next_state, terminated, th.as_tensor(probability).cumsum(0).to(state.device))
 
 
 def bonus_scale(simulator: BonusSimulator, world_model: WorldModel, cover: Cover) -> float:
@@ -43,8 +55,15 @@ def exploration_problem(
     metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.view()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
-    problem = Problem(simulator, _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share), scale)
+    starts = _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share)
+    problem = Problem(simulator, starts, scale, task.real and partial(_with_bonus, task.real, simulator), task.effort)
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
+
+
+def _with_bonus(plain: Callable[[], RealSteps], simulator: BonusSimulator) -> RealSteps:
+    real = plain()
+    bonus = th.cat(list(map(simulator.bonus, real.state.split(_CHUNK_ROWS), real.action.split(_CHUNK_ROWS))))
+    return real._replace(reward=bonus if simulator.reward_free else real.reward + bonus)
 
 
 def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:

@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
+from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.front import Front
 from sb3_pcmlp.imagination.episodes import Problem
@@ -31,6 +32,8 @@ class PlannerContext(NamedTuple):
     router: Router | None = None
     #: The real steps, as they grow.
     experience: Experience | None = None
+    #: Shares the real steps between the task policy and the explorer.
+    balance: Balance | None = None
 
 
 class Planner(nn.Module):
@@ -55,3 +58,10 @@ class Planner(nn.Module):
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
         """The actions, in policy form, with which to collect real steps, and the memory for the next call."""
         raise NotImplementedError
+
+    def review(self) -> None:
+        """Look at the newest real episodes, before the world model and the scaling follow them."""
+
+    def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
+        """For each env, whether the :meth:`explore` that returned this memory acted as ``policy`` would."""
+        return False

@@ -1,5 +1,6 @@
 """The way of exploring: one policy for the task, and an explorer that is planned anew in each iteration."""
 
+import math
 import warnings
 from typing import Any
 
@@ -10,6 +11,7 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
+from sb3_pcmlp.planners.keeper import Keeper
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
 _ITERATIONS_IN_A_PLAN = 10
@@ -18,6 +20,8 @@ _DISCOVERY_FACTOR = 3.0
 # The explorer's least noise, as it starts and from then on, in units of `min_std`.
 _EXPLORER_START_NOISE = 2.5
 _EXPLORER_NOISE = 1.5
+# Where nothing measures it.
+_TASK_SHARE = 0.25
 
 
 class Learner:
@@ -71,7 +75,8 @@ class TwoPolicyPlanner(Planner):
         n_updates: int,
         min_std: float,
         explorer_start: str,
-        task_share: float,
+        task_share: float | None,
+        keep_best: bool,
         single_policy: bool,
         follow_routes: bool,
     ) -> None:
@@ -79,7 +84,8 @@ class TwoPolicyPlanner(Planner):
         self.n_updates = checks.integer("n_updates", n_updates, low=0)
         self.min_std = checks.number("min_std", min_std, exclusive=True)
         self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task"])
-        self.task_share = checks.number("task_share", task_share, high=1)
+        self._balance = context.balance if task_share is None else None
+        self.task_share = _TASK_SHARE if task_share is None else checks.number("task_share", task_share, high=1)
         self.single_policy = checks.flag("single_policy", single_policy)
         self._router = context.router if checks.flag("follow_routes", follow_routes) else None
         self._task_steps = self.task_share * context.steps_per_iteration
@@ -87,26 +93,35 @@ class TwoPolicyPlanner(Planner):
         self.register_buffer("n_explorers", th.zeros(()))
         self.register_buffer("reward_scale", th.zeros(()))
         self.task_learner, self.explore_learner = learners
-        self.policy, self.explorer = self.task_learner.policy, self.explore_learner.policy
+        self._returns = context.experience and context.experience.returns
+        self.keeper = None
+        if checks.flag("keep_best", keep_best) and self._returns and not self.single_policy:
+            self.keeper, self.newest = Keeper(self.task_learner.policy), self.task_learner.policy
+        self.policy = self.keeper.policy if self.keeper else self.task_learner.policy
+        self.explorer = self.explore_learner.policy
+
+    def review(self) -> None:
+        if self.keeper and self._returns and self.keeper.review(self._returns.progress()):
+            self._returns.forget()
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         metrics: dict[str, float] = {}
         if task is not None and not (self.single_policy and exploration):
             metrics |= self._improve_task(task)
+        if self._balance and not (task and self.task_learner.has_signal):
+            self._balance.record["share"] = 1.0
         if exploration is None:
             self.explore_learner.restart(self.task_learner)
         elif self.single_policy:
-            metrics |= self._improve(self.task_learner, exploration, self.n_updates, explores=True)
+            metrics |= self._improve(self.task_learner, exploration, self._n_updates(exploration), explores=True)
             self.explore_learner.restart(self.task_learner)
-        else:
-            is_tasks_turn = self.explorer_start == "alternate" and self.n_explorers % 2 == 1
-            from_task = task is not None and (self.explorer_start == "task" or is_tasks_turn)
-            self.explore_learner.restart(self.task_learner if from_task else None)
-            self.explore_learner.raise_noise(_EXPLORER_START_NOISE * self.min_std)
-            self.n_explorers += 1
-            metrics |= self._improve(self.explore_learner, exploration, self.n_updates, explores=True)
-            if task is None:
-                self.task_learner.restart(self.explore_learner)
+        elif not self._balance or self._balance.needs_explorer():
+            metrics |= self._improve_explorer(exploration, has_task=task is not None)
+        if self._balance and (exploration is None or self.single_policy):
+            self._balance.dismiss_explorer()
+        if self.keeper:
+            self.keeper.publish()
+            metrics["task/shows_newest"] = int(self.keeper.shows_newest)
         return metrics
 
     def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
@@ -114,30 +129,71 @@ class TwoPolicyPlanner(Planner):
             self.task_learner.restart(None)
         self.reward_scale.fill_(task.reward_scale)
         n_updates = _ITERATIONS_IN_A_PLAN * self.n_updates if n_updates is None else n_updates
-        return self._improve(self.task_learner, task, n_updates, explores=False)
+        metrics = self._improve(self.task_learner, task, n_updates, explores=False)
+        if self.keeper and (is_new or n_updates):
+            self._forget_returns()
+            self.keeper.publish()
+        return metrics
 
     @th.no_grad()
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
         n_envs = len(state)
-        # The task policy takes over some envs as their episodes start, until it has had its share of the iteration.
-        is_tasks = np.where(episode_start, np.arange(n_envs) < self.task_share * n_envs, memory[0] if memory else False)
-        is_tasks &= bool(self.task_steps_left > 0)
+        was_tasks = memory[0] if memory else np.zeros(n_envs, dtype=bool)
+        if self._balance:
+            is_tasks = self._balance.assign(was_tasks, episode_start)
+        else:
+            # The task policy takes over some envs as their episodes start, until it has had its share.
+            is_tasks = np.where(episode_start, np.arange(n_envs) < self.task_share * n_envs, was_tasks)
+            is_tasks &= bool(self.task_steps_left > 0)
+            self.task_steps_left -= int(is_tasks.sum())
+        if self._balance and is_tasks.all():
+            return self.task_learner.sample(state), (is_tasks,)
         actions = self.explore_learner.sample(state)
         if is_tasks.any():
-            self.task_steps_left -= int(is_tasks.sum())
             rows = th.as_tensor(is_tasks)
             actions[rows] = self.task_learner.sample(state)[rows]
         return actions, (is_tasks,)
 
+    def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
+        # A fixed share may end in the middle of an episode, which then is nobody's.
+        return memory[0] if memory else False
+
+    def _n_updates(self, problem: Problem) -> int:
+        return math.ceil(self.n_updates * problem.effort - 1e-9)
+
     def _improve_task(self, task: Problem) -> dict[str, float]:
         is_discovery = 0 < _DISCOVERY_FACTOR * self.reward_scale < task.reward_scale
+        is_discovery = is_discovery and not (self._balance and self._balance.record["is_guided"])
         self.reward_scale.fill_(task.reward_scale)
         if is_discovery:
             # The task policy has settled on small change, while the explorer knows the way to the new reward.
             self.task_learner.restart(self.explore_learner)
-        metrics = self._improve(self.task_learner, task, self.n_updates * (2 if is_discovery else 1), explores=False)
+            self._forget_returns()
+        n_updates = 2 * self.n_updates if is_discovery else self._n_updates(task)
+        metrics = self._improve(self.task_learner, task, n_updates, explores=False)
         self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
         return metrics
+
+    def _improve_explorer(self, exploration: Problem, *, has_task: bool) -> dict[str, float]:
+        # An explorer lasts for one usual iteration, however that is cut up.
+        count = self.n_explorers.item()
+        self.n_explorers += min(exploration.effort, 1.0)
+        is_guided = bool(self._balance and self._balance.record["is_guided"])
+        if count == 0 or is_guided or math.floor(self.n_explorers.item() + 1e-3) > math.floor(count + 1e-3):
+            is_tasks_turn = self.explorer_start == "alternate" and (is_guided or math.floor(count + 1e-3) % 2 == 1)
+            from_task = has_task and (self.explorer_start == "task" or is_tasks_turn)
+            self.explore_learner.restart(self.task_learner if from_task else None)
+            self.explore_learner.raise_noise(_EXPLORER_START_NOISE * self.min_std)
+        metrics = self._improve(self.explore_learner, exploration, self._n_updates(exploration), explores=True)
+        if not has_task:
+            self.task_learner.restart(self.explore_learner)
+        return metrics
+
+    def _forget_returns(self) -> None:
+        if self._returns:
+            self._returns.forget()
+        if self.keeper:
+            self.keeper.forget()
 
     def _improve(self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool) -> dict[str, float]:
         routed = self._router.simulator(explores=explores) if self._router and n_updates else None

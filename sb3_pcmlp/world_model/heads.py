@@ -8,7 +8,7 @@ from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize
 from sb3_pcmlp.data.transitions import Transitions, surprise
 
 # Rewards are far simpler than dynamics, and these run at every imagined step.
-_HIDDEN_WIDTHS = (64, 64)
+HIDDEN_WIDTHS = (64, 64)
 # As for the dynamics.
 _WEIGHT_DECAY = 0.01
 # The share of each batch that goes to terminations and unusual rewards, so that one visit to a goal is learned.
@@ -17,7 +17,7 @@ _RARE_SHARE = 0.15
 _REWARD_ROOM = 0.1
 # Most goals are places. Relying on anything but the next state costs this much, or a few visits would tie a goal to
 # the actions that happened to reach it.
-_RELIANCE_COST = 1e-3
+RELIANCE_COST = 1e-3
 
 
 class Heads(nn.Module):
@@ -35,7 +35,7 @@ class Heads(nn.Module):
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__()
         self._state_size = state_size
-        self.net = StackedMlp(1, [3 * state_size + action_size, *_HIDDEN_WIDTHS, 3])
+        self.net = StackedMlp(1, [3 * state_size + action_size, *HIDDEN_WIDTHS, 3])
         self.register_buffer("reward_stats", th.zeros(4, 2))
         self.register_buffer("has_terminated", th.zeros(()))
 
@@ -44,14 +44,24 @@ class Heads(nn.Module):
         """Whether it can give any reward but 0."""
         return bool(self.reward_stats.any())
 
-    def forward(self, inputs: th.Tensor, terminated: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
-        """Reward and termination. ``terminated``, if known, replaces the prediction."""
+    def forward(
+        self, inputs: th.Tensor, terminated: th.Tensor | None = None, *, draws: bool = False
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """
+        Reward and termination.
+
+        :param terminated: If known, it replaces the prediction
+        :param draws: Whether a plausible termination is wanted, and not the likeliest
+        """
         outputs = self.net(inputs)[0]
         if terminated is None:
-            terminated = outputs[:, 2] * self.has_terminated > 0
+            terminated = self._ends(outputs[:, 2], draws)
         centre, scale, lowest, highest = self.reward_stats.unbind()
         rewards = th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest)
         return th.where(terminated, rewards[:, 1], rewards[:, 0]), terminated
+
+    def _ends(self, logits: th.Tensor, draws: bool) -> th.Tensor:
+        return logits * self.has_terminated > 0
 
     def fit(
         self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
@@ -63,6 +73,21 @@ class Heads(nn.Module):
         target = (th.as_tensor(steps.reward).to(centre) - centre) / th.where(scale > 0, scale, 1.0)
         if not (target.any() or terminated.any()):
             return {"heads_loss": 0.0}
+        loss = self._descend(inputs, steps, target, probability, gradient_steps, batch_size, learning_rate)
+        return {"heads_loss": loss}
+
+    def _descend(
+        self,
+        inputs: th.Tensor,
+        steps: Transitions,
+        target: th.Tensor,
+        probability: np.ndarray,
+        gradient_steps: int,
+        batch_size: int,
+        learning_rate: float,
+    ) -> float:
+        """Train on standardised rewards, drawing each step with its ``probability``, and return the loss."""
+        terminated = th.as_tensor(steps.terminated, device=inputs.device)
 
         def loss_on(rows: th.Tensor) -> th.Tensor:
             other, terminal, logit = self.net(inputs[rows])[0].unbind(1)
@@ -70,10 +95,10 @@ class Heads(nn.Module):
             reward_loss = nn.functional.mse_loss(th.where(ends, terminal, other), target[rows])
             termination_loss = nn.functional.binary_cross_entropy_with_logits(logit, ends.float())
             reliance = self.net.weights[0][0, :, self._state_size :].norm(dim=0).sum()
-            return reward_loss + termination_loss + _RELIANCE_COST * reliance
+            return reward_loss + termination_loss + RELIANCE_COST * reliance
 
         batches = draw_batches(th.as_tensor(probability, device=inputs.device), gradient_steps, (batch_size,))
-        return {"heads_loss": minimize(self, map(loss_on, batches), gradient_steps, learning_rate, _WEIGHT_DECAY)}
+        return minimize(self, map(loss_on, batches), gradient_steps, learning_rate, _WEIGHT_DECAY)
 
     def _measure(self, steps: Transitions, probability: np.ndarray) -> None:
         self.has_terminated.fill_(float(steps.terminated.any()))

@@ -10,6 +10,7 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
+from sb3_pcmlp.world_model.chance_heads import ChanceHeads
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
 from sb3_pcmlp.world_model.task import Task
@@ -37,7 +38,7 @@ class WorldModel(nn.Module, Simulator):
         self.codec = codec
         self.scaler = scaler
         self.dynamics = dynamics
-        self.heads = Heads(codec.obs.size, codec.action.size)
+        self.heads = (ChanceHeads if dynamics.has_chance else Heads)(codec.obs.size, codec.action.size)
         #: Learns what a goal env pays on top of its ``compute_reward``, such as the cost of a crash.
         self.residual_heads = Heads(codec.obs.size, codec.action.size) if codec.obs.has_goal else None
         self.task = Task(codec, self.heads, self.residual_heads)
@@ -115,12 +116,14 @@ class WorldModel(nn.Module, Simulator):
         """
         The reward and the termination of a step.
 
-        :param ends: The flat observations before and after it, where they are known exactly
+        :param ends: The flat observations before and after it, where they are known exactly. The outcome is then
+            the likeliest one.
         """
         return self.task.outcome(
             action,
             ends=lambda: ends or (self.scaler.restore(state), self.scaler.restore(next_state)),
             inputs=lambda: th.cat([next_state, state, action, self._as_change(next_state - state)], dim=1),
+            draws=ends is None,
         )
 
     def task_rewards(self, steps: Transitions) -> np.ndarray:

@@ -62,13 +62,18 @@ class Task:
         return metrics
 
     def outcome(
-        self, action: th.Tensor, ends: Callable[[], tuple[np.ndarray, ...]], inputs: Callable[[], th.Tensor]
+        self,
+        action: th.Tensor,
+        ends: Callable[[], tuple[np.ndarray, ...]],
+        inputs: Callable[[], th.Tensor],
+        draws: bool,
     ) -> tuple[th.Tensor, th.Tensor]:
         """
         The reward and the termination of steps. Each view of them is made only if it is needed.
 
         :param ends: Gives the flat observations before and after, for functions
         :param inputs: Gives the heads' inputs
+        :param draws: Whether a plausible outcome is wanted, and not the likeliest
         """
         reward = terminated = None
         if self.reward_fn is not None or self.termination_fn is not None:
@@ -80,7 +85,7 @@ class Task:
                 given = functions.evaluate("termination_fn", self.termination_fn, self.codec, obs, action, next_obs)
                 terminated = th.as_tensor(given > 0, device=action.device)
         if reward is None or terminated is None:
-            learned_reward, terminated = self.heads(inputs(), terminated)
+            learned_reward, terminated = self.heads(inputs(), terminated, draws=draws)
             reward = learned_reward if reward is None else reward
         if self.residual_heads is not None and isinstance(self.reward_fn, GoalReward):
             reward = reward + self.residual_heads(inputs())[0]

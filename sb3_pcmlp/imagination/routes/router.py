@@ -6,6 +6,7 @@ far. So imagined steps are kept where real ones have been, and are paid for thei
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch as th
 from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
@@ -114,7 +115,15 @@ class Router:
             starts[:, codec.is_goal] = scaler.restore(routes.states[goals])[:, codec.fields["achieved_goal"].columns]
         else:
             starts[:, codec.is_goal] = scaler.restore(plain.starts)[:, codec.is_goal]
-        return Problem(simulator, scaler(starts), plain.reward_scale)
+        real = plain.real and partial(_paid_by, simulator, plain)
+        return plain._replace(simulator=simulator, starts=scaler(starts), real=real)
+
+
+@th.no_grad()
+def _paid_by(simulator: Simulator, plain: Problem) -> RealSteps:
+    assert plain.real is not None
+    real = plain.real()
+    return real._replace(reward=simulator.outcome(real.state, real.action, real.next_state)[0])
 
 
 def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transitions) -> Destination | None:

@@ -16,7 +16,7 @@ from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 
 def _critic_options(single_policy: bool) -> dict[str, Any]:
     # The critic is used only where there is no pay for progress.
-    return {"single_policy": single_policy, "fast": True, "follow_routes": False}
+    return {"single_policy": single_policy, "fast": True, "follow_routes": False, "keep_best": False}
 
 
 class ShootingPlanner(Planner):
@@ -58,7 +58,7 @@ class ShootingPlanner(Planner):
         self.guide: TrpoPlanner | None = None
         if checks.flag("terminal_value", terminal_value):
             options = (critic_kwargs or {}) | _critic_options(single_policy)
-            self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context)
+            self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context._replace(balance=None))
         elif context.policy_kwargs or critic_kwargs:
             raise ValueError("With `terminal_value=False` there is no network to shape. Remove `policy_kwargs`.")
         shooter = Shooter(

@@ -20,7 +20,7 @@ _VALUE_SCALE_RATE = 0.3
 
 
 @contextmanager
-def _unchecked_distributions() -> Iterator[None]:
+def unchecked_distributions() -> Iterator[None]:
     """Checking their arguments is half the cost of torch's distributions, and the planner checks its results itself."""
     was_checking = th.distributions.Distribution._validate_args
     th.distributions.Distribution.set_default_validate_args(False)
@@ -102,15 +102,22 @@ class FastTRPO(TRPO):
         advantages = generalized_advantages(steps, values, next_values, self.gamma, self.gae_lambda)
         returns = advantages + values
         mean, std = self._follow_returns(returns)
+        advantages = self._regularized(advantages, actions, modes, log_probs)
+        fields = (states, actions.float(), (values - mean) / std, log_probs, advantages, (returns - mean) / std)
+        rollout_buffer.fill(self._codec, RolloutBufferSamples(*(field.flatten(0, 1) for field in fields)))
+        return True
+
+    def _regularized(
+        self, advantages: th.Tensor, actions: th.Tensor, modes: th.Tensor, log_probs: th.Tensor
+    ) -> th.Tensor:
+        """Advantages of unit variance, plus terms whose policy gradients are those of the entropy and of the pull."""
         # Upstream adds 1e-8 to the standard deviation, which would swamp the advantages of tiny rewards.
         advantages = advantages / advantages.std().clamp(min=1e-30) - self.entropy_weight * log_probs
         if self._codec.action.is_continuous:
             # Beyond the bounds all samples are clipped alike, and nothing else would ever pull the mean back.
             excess = modes - modes.clamp(-1, 1)
             advantages -= self.saturation_weight * (2 * excess * (actions - modes)).sum(dim=-1)
-        fields = (states, actions.float(), (values - mean) / std, log_probs, advantages, (returns - mean) / std)
-        rollout_buffer.fill(self._codec, RolloutBufferSamples(*(field.flatten(0, 1) for field in fields)))
-        return True
+        return advantages
 
     def _roll_out(self, episodes: Episodes, n_steps: int) -> Rollout:
         def act(_time: int, state: th.Tensor) -> tuple[th.Tensor, ...]:
@@ -120,7 +127,7 @@ class FastTRPO(TRPO):
 
         # Only the steps are in inference mode: the stacked results have to be fit for training on.
         fast = th.inference_mode()
-        with _unchecked_distributions():
+        with unchecked_distributions():
             return rollout(fast(episodes.advance), fast(act), episodes.state, n_steps)
 
     def _follow_returns(self, returns: th.Tensor) -> th.Tensor:

@@ -1,14 +1,21 @@
-"""The default planner: the two-policy way of exploring, with TRPO as its learner."""
+"""The planner for small tasks: the two-policy way of exploring, with TRPO as its learner."""
 
 from sb3_contrib import TRPO
 
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.imagination.episodes import Episodes
 from sb3_pcmlp.imagination.rollout import MAX_VALUES
 from sb3_pcmlp.planners.base import PlannerContext
 from sb3_pcmlp.planners.trpo.fast import FastTRPO
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.planners.two_policy import TwoPolicyPlanner
+
+
+def checked_batch(codec: Codec, n_envs: int, n_steps: int) -> tuple[int, int]:
+    n_envs, n_steps = checks.integer("n_envs", n_envs, 2, 65536), checks.integer("n_steps", n_steps, 1, 4096)
+    checks.integer("n_envs * n_steps * observation size", n_envs * n_steps * codec.obs.size, high=MAX_VALUES)
+    return n_envs, n_steps
 
 
 class TrpoPlanner(TwoPolicyPlanner):
@@ -31,7 +38,8 @@ class TrpoPlanner(TwoPolicyPlanner):
     :param explorer_start: What each explorer is planned from: ``"fresh"`` weights, which escape the task policy's
         habits; a copy of the ``"task"`` policy, which keeps its skills; or ``"alternate"`` between the two
     :param task_share: The most of an iteration's real steps that the task policy takes, so that the model errors
-        which it exploits get corrected
+        which it exploits get corrected. With None, its share follows the evidence, in whole episodes.
+    :param keep_best: Whether ``predict`` keeps a policy that real episodes have vouched for, over a newer one
     :param single_policy: Plan one policy on reward plus bonus, which also acts in ``predict``, as in the paper
     :param fast: False plans with sb3-contrib's unmodified TRPO, which has no ``ent_coef``
     :param follow_routes: In an env that is slow to cross, plan on a map of where real steps have led
@@ -55,14 +63,13 @@ class TrpoPlanner(TwoPolicyPlanner):
         ent_coef: float = 0.05,
         min_std: float = 0.2,
         explorer_start: str = "alternate",
-        task_share: float = 0.25,
+        task_share: float | None = None,
+        keep_best: bool = True,
         single_policy: bool = False,
         fast: bool = True,
         follow_routes: bool = True,
     ) -> None:
-        n_envs, n_steps = checks.integer("n_envs", n_envs, 2, 65536), checks.integer("n_steps", n_steps, 1, 4096)
-        n_values = n_envs * n_steps * context.front.codec.obs.size
-        checks.integer("n_envs * n_steps * observation size", n_values, high=MAX_VALUES)
+        n_envs, n_steps = checked_batch(context.front.codec, n_envs, n_steps)
         horizon, max_drift = checks.integer("horizon", horizon), checks.number("max_drift", max_drift, exclusive=True)
 
         def new_learner() -> TrpoLearner:
@@ -87,6 +94,7 @@ class TrpoPlanner(TwoPolicyPlanner):
             min_std=min_std,
             explorer_start=explorer_start,
             task_share=task_share,
+            keep_best=keep_best,
             single_policy=single_policy,
             follow_routes=follow_routes,
         )

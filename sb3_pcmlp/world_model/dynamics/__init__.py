@@ -4,5 +4,6 @@ from sb3_pcmlp.interfaces import Dynamics
 from sb3_pcmlp.world_model.dynamics.ensemble import Ensemble
 from sb3_pcmlp.world_model.dynamics.gaussian import GaussianEnsemble
 from sb3_pcmlp.world_model.dynamics.knr import Knr
+from sb3_pcmlp.world_model.dynamics.noisy import NoisyEnsemble
 
-DYNAMICS: dict[str, type[Dynamics]] = {"ensemble": Ensemble, "gaussian": GaussianEnsemble, "knr": Knr}
+DYNAMICS: dict[str, type[Dynamics]] = {"ensemble": Ensemble, "gaussian": GaussianEnsemble, "noisy": NoisyEnsemble, "knr": Knr}

@@ -1,0 +1,56 @@
+"""The defaults that follow the task. They are chosen when an agent is made, and saved with it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
+from sb3_pcmlp.world_model.dynamics import NoisyEnsemble
+
+#: The settings that are chosen here.
+CHOSEN = "steps_per_iteration", "gradient_steps", "learning_rate", "recent_share", "dynamics", "planner", "effort_steps"
+
+# With up to this many variables, a small model is soon right for dozens of steps, and planning can trust it.
+_MOST_VARIABLES_OF_A_SMALL_TASK = 6
+_SMALL = {"steps_per_iteration": 500, "gradient_steps": 300, "learning_rate": 1e-2, "recent_share": 0.0}
+# Here the model is right only near the policy's own steps, so it follows them more closely.
+_LARGE = {"steps_per_iteration": 250, "gradient_steps": 250, "learning_rate": 2e-3, "recent_share": 0.25}
+_LARGE_MODEL = {"net_arch": (192, 192, 192)}
+# The policy's own value network only follows the critic.
+_LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
+
+
+class Choices(NamedTuple):
+    values: dict[str, Any]
+    #: Where parts depart from the defaults in their signatures, by class; and the policy's, under ``"policy"``.
+    parts: dict[str, dict[str, Any]]
+
+
+def choose(arguments: Mapping[str, Any], n_variables: int) -> Choices:
+    """
+    :param arguments: None stands for "not given"
+    :param n_variables: Those of an observation that matter; a category is one
+    """
+    is_large = n_variables > _MOST_VARIABLES_OF_A_SMALL_TASK
+    values: dict[str, Any] = dict(_LARGE if is_large else _SMALL)
+    parts: dict[str, dict[str, Any]] = {}
+    planner_options, model_options = (_keys(arguments[name]) for name in ("planner_kwargs", "dynamics_kwargs"))
+
+    # Options name the part that they were written for.
+    is_for_trpo = planner_options <= set(checks.defaults(TrpoPlanner))
+    values["planner"] = "trpo" if is_for_trpo and (planner_options or not is_large) else "trpo-q"
+    values["dynamics"] = "noisy" if model_options <= set(checks.defaults(NoisyEnsemble)) else "ensemble"
+    if is_large and (arguments["dynamics"] or values["dynamics"]) == "noisy":
+        parts[NoisyEnsemble.__name__] = _LARGE_MODEL
+    else:
+        values["learning_rate"] = _SMALL["learning_rate"]
+    if is_large and (arguments["planner"] or values["planner"]) == "trpo-q":
+        parts["policy"] = _LARGE_POLICY
+    # A count that the user gives is for each iteration, however long that is.
+    is_fixed = arguments["gradient_steps"] is not None or "n_updates" in planner_options
+    values["effort_steps"] = 0 if is_fixed else values["steps_per_iteration"]
+    return Choices(values, parts)
+
+
+def _keys(options: Any) -> set[str]:
+    return set(options) if isinstance(options, Mapping) else set()

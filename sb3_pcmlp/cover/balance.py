@@ -1,0 +1,98 @@
+"""How much to explore: the weight of the bonus and the explorer's share of the real steps, from the evidence."""
+
+from typing import TypedDict
+
+import numpy as np
+
+from sb3_pcmlp.data.returns import Progress
+from sb3_pcmlp.data.transitions import Transitions
+
+#: While rewards are rare, or the task policy has stalled.
+FULL_COEF, FULL_SHARE = 15.0, 0.75
+# The explorer's share while rewards guide every step and the return is climbing.
+_LEAST_SHARE = 0.1
+# Between these shares of the steps, a reward that depends on the state turns from rare into a guide.
+_RARE, _COMMON = 0.02, 0.15
+# A reward tells something if it is this many standard deviations from what the action alone explains.
+_TELLING = 0.25
+# While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
+_DOUBLING_STEPS = 500
+_MAX_DOUBLINGS = 4
+
+
+class BalanceRecord(TypedDict):
+    """Saved in the agent's zip as plain data."""
+
+    coef: float
+    #: The explorer's share of the real steps.
+    share: float
+    #: Whether rewards guide most steps, so that the explorer is best planned from the task policy's skills.
+    is_guided: bool
+    #: The real steps that the task policy is owed; negative if the explorer is.
+    credit: float
+    #: Whether the explorer is in the middle of an episode, and whether it was planned in the last iteration.
+    is_exploring: bool
+    has_explorer: bool
+
+
+def new_balance_record() -> BalanceRecord:
+    return BalanceRecord(coef=FULL_COEF, share=1.0, is_guided=False, credit=0.0, is_exploring=True, has_explorer=True)
+
+
+def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:
+    """The share of the steps whose reward is neither the usual one nor a cost of acting."""
+    rewards = np.nan_to_num(rewards, posinf=0, neginf=0)
+    if np.ptp(rewards) == 0:
+        return 0.0
+    action = steps.action.astype(np.float64)
+    costs = np.column_stack([np.ones(steps.size), action, action**2, np.abs(action)])
+    standard = (rewards - rewards.mean()) / rewards.std()
+    residuals = standard - costs @ np.linalg.lstsq(costs.T @ costs, costs.T @ standard, rcond=None)[0]
+    return float(np.average(np.abs(residuals - np.median(residuals)) > _TELLING, weights=weights))
+
+
+class Balance:
+    """Whole episodes go to the task policy or to the explorer, whichever is behind on its share."""
+
+    def __init__(self, record: BalanceRecord, steps_per_iteration: int) -> None:
+        self.record, self._steps_per_iteration = record, steps_per_iteration
+
+    def follow(self, steps: Transitions, rewards: np.ndarray, weights: np.ndarray, progress: Progress | None, time: int) -> None:
+        """
+        :param steps: A sample of all real steps, with what the task pays for them and how many each stands for
+        :param time: The real steps so far
+        """
+        telling = telling_share(steps, rewards, weights)
+        if telling == 0 and not steps.terminated.any():
+            doublings = min(max(weights.sum() / _DOUBLING_STEPS - 1, 0), _MAX_DOUBLINGS)
+            self.record.update({"coef": float(FULL_COEF * 2**doublings), "share": 1.0, "is_guided": False})
+            return
+        stall = 1 - progress.best_time / time if progress else 0.0
+        share = max(float(np.interp(telling, (_RARE, _COMMON), (FULL_SHARE, _LEAST_SHARE))), FULL_SHARE * stall)
+        self.record.update({"coef": FULL_COEF * share / FULL_SHARE, "share": share, "is_guided": telling > _COMMON})
+
+    def hold(self) -> None:
+        """The weight is given, so the shares are fixed too."""
+        self.record.update({"share": FULL_SHARE, "is_guided": False})
+
+    def needs_explorer(self) -> bool:
+        """Whether it may act in the next iteration."""
+        record = self.record
+        lead = record["credit"] + self._steps_per_iteration * (0.5 - 2 * record["share"])
+        record["has_explorer"] = record["is_exploring"] or record["share"] == 1 or lead < 0
+        return record["has_explorer"]
+
+    def dismiss_explorer(self) -> None:
+        """There is no bonus, or just one policy."""
+        self.record.update({"share": 0.0, "has_explorer": False})
+
+    def assign(self, is_tasks: np.ndarray, episode_start: np.ndarray) -> np.ndarray:
+        """Which envs the task policy takes the next step in, given those of the last."""
+        record, n_envs = self.record, len(episode_start)
+        task_share = 1 - record["share"]
+        # Each env has a threshold of its own, or all that start together would go the same way.
+        leads = record["credit"] + self._steps_per_iteration * (task_share - (np.arange(n_envs) + 0.5) / n_envs)
+        is_tasks = np.where(episode_start, leads >= 0, is_tasks) & (task_share > 0) | (not record["has_explorer"])
+        record["credit"] += task_share * n_envs - int(is_tasks.sum())
+        record["is_exploring"] = not is_tasks.all()
+        return is_tasks

@@ -1,0 +1,128 @@
+"""The returns of real episodes, and what they say of the task policy's progress."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+# Of the episodes that have ended, the first and the latest are kept.
+_FIRST_KEPT, _LATEST_KEPT = 100, 2000
+# A policy is judged on episodes of about this many steps in all.
+_WINDOW_STEPS = 600
+_LONGEST_WINDOW = 20
+# However noisy the returns, losing this share of what has been gained is a setback.
+_SETBACK_SHARE = 0.15
+
+
+class Source(IntEnum):
+    """Who chose the action of a step, or all those of an episode."""
+
+    UNTRAINED, TASK, OTHER, LOG = range(4)
+
+
+class Episode(NamedTuple):
+    total: float
+    length: int
+    source: int
+    #: The agent's count of real steps at its last one.
+    time: int
+
+
+class ReturnRecord(TypedDict):
+    """Saved in the agent's zip as plain data. Episodes are tuples."""
+
+    ended: list[tuple]
+    #: By stream: the number of an env, or -1 for added steps.
+    running: dict[int, tuple]
+    #: The sum and the number of the rewards before any training.
+    untrained: tuple[float, int]
+    #: Episodes up to this time were for another task, or on another plant.
+    valid_after: int
+
+
+def new_return_record() -> ReturnRecord:
+    return ReturnRecord(ended=[], running={}, untrained=(0.0, 0), valid_after=0)
+
+
+class Progress(NamedTuple):
+    """Mean returns of the task policy's real episodes, over windows of a few."""
+
+    recent: float
+    best: float
+    #: When the best was first reached.
+    best_time: int
+    #: The standard error of a difference between two windows.
+    noise: float
+    #: What untrained actions earned; minus infinity if that is not known.
+    baseline: float
+    #: Whether the latest window has set the record.
+    is_climbing: bool
+
+    @property
+    def has_gained(self) -> bool:
+        return self.best - self.baseline > self.noise
+
+    @property
+    def has_fallen(self) -> bool:
+        return self.best - self.recent > min(self.noise, _SETBACK_SHARE * (self.best - self.baseline))
+
+
+class Returns:
+    def __init__(self, record: ReturnRecord) -> None:
+        self.record = record
+
+    def add(
+        self, stream: int, rewards: np.ndarray, first: np.ndarray, done: np.ndarray, sources: np.ndarray, time: int
+    ) -> list[Episode]:
+        """Count one stream's steps, in order, and return the episodes that they end."""
+        record, ended = self.record, []
+        untrained = rewards[sources == Source.UNTRAINED]
+        record["untrained"] = record["untrained"][0] + float(untrained.sum()), record["untrained"][1] + len(untrained)
+        starts = np.flatnonzero(np.append(True, first[1:] | done[:-1]))
+        for start, stop in zip(starts, [*starts[1:], len(rewards)], strict=True):
+            running = record["running"].pop(stream, None)
+            if first[start] or running is None:
+                # One whose start was missed is nobody's.
+                running = 0.0, 0, int(sources[start] if first[start] else Source.OTHER), time
+            total, length, source, _ = running
+            source = source if (sources[start:stop] == source).all() else int(Source.OTHER)
+            episode = Episode(total + float(rewards[start:stop].sum()), length + int(stop - start), source, time)
+            if done[stop - 1]:
+                ended.append(episode)
+            else:
+                record["running"][stream] = tuple(episode)
+        record["ended"] += map(tuple, ended)
+        del record["ended"][_FIRST_KEPT:-_LATEST_KEPT]
+        return ended
+
+    def episodes(self, source: Source | None = None) -> list[Episode]:
+        """Those that still count, oldest first."""
+        episodes = map(Episode._make, self.record["ended"])
+        return [e for e in episodes if e.time > self.record["valid_after"] and source in (None, e.source)]
+
+    def forget(self) -> None:
+        """The episodes so far no longer say how good a policy is."""
+        times = [episode[-1] for episode in self.record["ended"]]
+        self.record["valid_after"], self.record["untrained"] = max(times, default=0), (0.0, 0)
+
+    def baseline(self, length: float) -> float:
+        """The mean return before any training. If no episode ended by then, that of ``length`` such steps."""
+        if episodes := self.episodes(Source.UNTRAINED):
+            return float(np.mean([episode.total for episode in episodes]))
+        total, n_steps = self.record["untrained"]
+        return total / n_steps * length if n_steps else -math.inf
+
+    def progress(self) -> Progress | None:
+        """None until the task policy has finished an episode."""
+        if not (episodes := self.episodes(Source.TASK)):
+            return None
+        totals, lengths, _, times = np.array(episodes).T
+        size = min(math.ceil(_WINDOW_STEPS / lengths[-_LONGEST_WINDOW:].mean()), _LONGEST_WINDOW, len(totals))
+        means = np.lib.stride_tricks.sliding_window_view(totals, size).mean(axis=1)
+        # From one episode to the next, which leaves out slow progress.
+        steps = np.abs(np.diff(totals[-2 * _LONGEST_WINDOW :]))
+        noise = math.sqrt(math.pi / 2 / size) * float(steps.mean()) if len(steps) else 0.0
+        best_time = int(times[size - 1 + means.argmax()])
+        baseline = self.baseline(float(lengths.mean()))
+        return Progress(float(means[-1]), float(means.max()), best_time, noise, baseline, best_time == times[-1])

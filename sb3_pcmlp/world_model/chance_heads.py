@@ -1,0 +1,86 @@
+"""Learned reward and termination in a world that holds chance."""
+
+import math
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.core import fast_net
+from sb3_pcmlp.core.fast_net import FastMlp, draw_in_bulk, take
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.world_model.heads import HIDDEN_WIDTHS, RELIANCE_COST, Heads
+
+# Where rewards are mostly luck, relying on the state costs this much over the root of the number of steps: about what
+# fitting the luck would gain. The cost fades with this power of the share of variance that is unexplained.
+_LUCK_COST = 1.0
+_LUCK_POWER = 2
+# Rare steps are drawn often, and weighed down to match. The others' weight is bounded, or a rare prize would shrink to
+# a point that planning cannot find.
+MAXW = 1e9
+
+
+class ChanceHeads(Heads):
+    """Rare steps are drawn as often as by :class:`Heads`, and corrected for: rewards are means, and odds are true."""
+
+    net: FastMlp
+    #: The share of the rewards' variance that the last fit left unexplained.
+    luck: th.Tensor
+
+    def __init__(self, state_size: int, action_size: int) -> None:
+        super().__init__(state_size, action_size)
+        self.net = FastMlp(1, [3 * state_size + action_size, *HIDDEN_WIDTHS, 3])
+        self.register_buffer("luck", th.zeros(()))
+
+    def _ends(self, logits: th.Tensor, draws: bool) -> th.Tensor:
+        return (th.rand_like(logits) if draws else 0.5) < logits.sigmoid() * self.has_terminated
+
+    def _descend(
+        self,
+        inputs: th.Tensor,
+        steps: Transitions,
+        target: th.Tensor,
+        probability: np.ndarray,
+        gradient_steps: int,
+        batch_size: int,
+        learning_rate: float,
+    ) -> float:
+        weights, odds_offset = _corrections(steps.terminated, probability)
+        ends = th.as_tensor(steps.terminated).to(target)
+        spread = _spread(target, ends)
+        reward_weights = th.as_tensor(weights).to(target) / spread.clamp(min=1 / MAXW)
+        # For each output, what it should be, and how much that counts.
+        wanted = th.stack([target, target, ends], dim=1)
+        counts = th.stack([2 * reward_weights * (1 - ends), 2 * reward_weights * ends, th.as_tensor(weights).to(ends)], 1)
+
+        def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
+            outputs[..., 2].add_(odds_offset).sigmoid_()
+            return outputs.sub_(take(wanted, rows)).mul_(take(counts, rows))
+
+        batches = draw_in_bulk(th.as_tensor(probability, device=inputs.device), gradient_steps, 1, batch_size)
+        costs = self._input_costs(inputs.shape[1], steps.size)
+        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, input_costs=costs)
+        other, terminal, _ = self.net(inputs)[0].unbind(1)
+        self.luck.copy_(((th.where(ends > 0, terminal, other) - target).square() / spread).mean().clamp(max=1))
+        return self.luck.item()
+
+    def _input_costs(self, n_inputs: int, n_steps: int) -> th.Tensor:
+        size = self._state_size
+        costs = self.luck.new_full((n_inputs,), _LUCK_COST * self.luck.item() ** _LUCK_POWER / math.sqrt(n_steps))
+        costs[2 * size : -size] = 0.0
+        costs[size:] += RELIANCE_COST
+        return costs
+
+
+def _corrections(terminated: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float]:
+    """Weights that undo uneven drawing among terminal steps and among the others, and the log odds between the two."""
+    if terminated.all() or not terminated.any():
+        return probability.mean() / probability, 0.0
+    ending, other = probability[terminated].mean(), probability[~terminated].mean()
+    return np.where(terminated, ending, other) / probability, math.log(ending / other)
+
+
+def _spread(target: th.Tensor, ends: th.Tensor) -> th.Tensor:
+    """For each step, the mean square of the targets of its kind; 1 where they are all 0."""
+    ending, other = ((target.square() * kind).sum() / kind.sum().clamp(min=1) for kind in (ends, 1 - ends))
+    spread = th.where(ends > 0, ending, other)
+    return th.where(spread > 0, spread, 1.0)

@@ -1,0 +1,87 @@
+"""An ensemble of MLPs that learn the noise of a step as well as its mean."""
+
+from collections.abc import Sequence
+
+import torch as th
+
+from sb3_pcmlp.core import checks, fast_net
+from sb3_pcmlp.core.fast_net import FastMlp, draw_in_bulk, take
+from sb3_pcmlp.core.nets import deal, gather
+from sb3_pcmlp.interfaces import Dynamics, FitData
+
+# A Gaussian's standard deviation over its mean absolute value.
+_STD_PER_ERROR = 1.2533
+# The mean must not pay for the noise's fit.
+_NOISE_WEIGHT = 0.25
+# A new network expects an error of about an eighth of a typical change.
+_ERROR_OFFSET = 2.0
+NOISE = 1.0
+
+
+class NoisyEnsemble(Dynamics):
+    """
+    Each network predicts the change and the size of its own error, which is drawn as noise. Only their disagreement
+    counts as doubt.
+
+    :param n_members: The number of networks
+    :param net_arch: The widths of their hidden layers
+    :param weight_decay: AdamW's
+    """
+
+    has_chance = True
+
+    def __init__(
+        self,
+        state_size: int,
+        action_size: int,
+        *,
+        n_members: int = 2,
+        net_arch: Sequence[int] = (96, 96),
+        weight_decay: float = 0.01,
+    ) -> None:
+        super().__init__()
+        self.n_members = checks.integer("n_members", n_members, high=64)
+        self.weight_decay = checks.number("weight_decay", weight_decay)
+        widths = [state_size + action_size, *checks.layer_widths("net_arch", net_arch), 2 * state_size]
+        self.net = FastMlp(self.n_members, widths)
+
+    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        return self.net(th.cat([state, action], dim=-1)).mean(dim=0).chunk(2, dim=-1)[0]
+
+    def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        own, second = self._two_opinions(th.cat([state, action], dim=-1))
+        change, error = own.chunk(2, dim=1)
+        doubt = (change - second[:, : state.shape[1]]) / 2
+        return th.addcmul(change, _error_size(error), th.randn_like(change), value=NOISE * _STD_PER_ERROR), doubt
+
+    def _two_opinions(self, inputs: th.Tensor) -> Sequence[th.Tensor]:
+        """For each row, the outputs of a random member and of the next."""
+        if self.n_members == 2:
+            first, second = self.net(inputs)
+            is_first = th.rand(len(inputs), 1, device=inputs.device) < 0.5
+            return th.where(is_first, first, second), th.where(is_first, second, first)
+        dealt, order = deal(inputs, self.n_members)
+        own, second = self.net(th.cat([dealt, dealt.roll(1, dims=0)], dim=1)).chunk(2, dim=1)
+        return gather(th.cat([own, second.roll(-1, dims=0)], dim=-1), order, len(inputs)).chunk(2, dim=1)
+
+    def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
+        inputs = th.cat([data.state, data.action], dim=-1)
+        # Columns that never change, or that the world model works out by itself, are left out of the loss.
+        is_learned = (data.change_scale > 0).float()
+        distances = []
+
+        def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
+            """Of the unsquared distance to the real change, and of that between the predicted and the real miss."""
+            change, error = outputs.chunk(2, dim=-1)
+            miss = (change - take(data.change, rows)).mul_(is_learned)
+            distances.append(th.linalg.vector_norm(miss, dim=-1, keepdim=True))
+            size_slopes = (_error_size(error) - miss.abs()).clamp_(-1, 1).mul_(is_learned)
+            return th.cat([miss / distances[-1].clamp(min=1e-9), _NOISE_WEIGHT * size_slopes], dim=-1)
+
+        batches = draw_in_bulk(data.probability, gradient_steps, self.n_members, -(-batch_size // 2))
+        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=self.weight_decay)
+        return {"dynamics_loss": th.stack(distances[-max(gradient_steps // 10, 1) :]).mean().item()}
+
+
+def _error_size(output: th.Tensor) -> th.Tensor:
+    return th.nn.functional.softplus(output - _ERROR_OFFSET)
