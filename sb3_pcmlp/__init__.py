@@ -2,6 +2,7 @@
 
 from sb3_pcmlp import _legacy
 from sb3_pcmlp.agent.callbacks import CoverCallback
+from sb3_pcmlp.diagnosis.report import LearningWarning
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.mbpo import MBPO
 from sb3_pcmlp.pcmlp import PCMLP
@@ -9,6 +10,6 @@ from sb3_pcmlp.pets import PETS
 from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
 from sb3_pcmlp.wrappers import VecCoverBonus
 
-__all__ = ["MBPO", "PCMLP", "PETS", "CoverCallback", "MlpPolicy", "ModelEnv", "MultiInputPolicy", "VecCoverBonus"]
+__all__ = ["MBPO", "PCMLP", "PETS", "CoverCallback", "LearningWarning", "MlpPolicy", "ModelEnv", "MultiInputPolicy", "VecCoverBonus"]
 
 _legacy.install()

@@ -39,7 +39,7 @@ _MOVED = {
     "planners.shooter": ["planners.shooting.shooter"],
     "planners.shooting": ["planners.shooting.planner", "planners.shooting.policy"],
     "planners.trpo": ["planners.trpo.planner"],
-    "problems": ["imagination.starts", "cover.sampling", "agent.diagnosis"],
+    "problems": ["imagination.starts", "cover.sampling", "diagnosis.forecast"],
     "randomness": ["core.randomness"],
     "regression": ["core.regression"],
     "replay": ["data.replay"],

@@ -72,6 +72,10 @@ class Simulator:
         """The reward and the termination of a step."""
         raise NotImplementedError
 
+    def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
+        """``next_state`` after a change, with the columns that follow from the others brought up to date."""
+        return next_state
+
     @th.no_grad()
     def step(self, state: th.Tensor, action: th.Tensor) -> Step:
         next_state, drift = self.advance(state, action)

@@ -4,61 +4,53 @@ import copy
 import functools
 import math
 import warnings
-from contextlib import AbstractContextManager
-from enum import IntEnum
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import configure_logger
 
 from sb3_pcmlp.agent import arguments
-from sb3_pcmlp.agent.diagnosis import forecast_errors
-from sb3_pcmlp.agent.loop import IterativeAlgorithm, PhaseTimer
+from sb3_pcmlp.agent.assembly import Purpose
+from sb3_pcmlp.agent.loop import PhaseTimer
 from sb3_pcmlp.agent.parameters import undone_on_failure
+from sb3_pcmlp.agent.reporting import ReportingAlgorithm
 from sb3_pcmlp.agent.settings import FEW_STEPS, PcmlpSettings
+from sb3_pcmlp.agent.shield import Controller
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.encoder import Encoder
-from sb3_pcmlp.core.files import Location
-from sb3_pcmlp.core.randomness import seeded
-from sb3_pcmlp.cover.balance import Balance, new_balance_record
-from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
-from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.cover.balance import new_balance_record
 from sb3_pcmlp.cover.sampling import fitting_set
-from sb3_pcmlp.data import logged, replay
-from sb3_pcmlp.data.collector import RealStep
-from sb3_pcmlp.data.experience import Experience, new_ledger
-from sb3_pcmlp.data.front import Front
-from sb3_pcmlp.data.returns import Returns, Source, new_return_record
-from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.data import collector, logged, replay
+from sb3_pcmlp.data.experience import new_ledger
+from sb3_pcmlp.data.front import Memory
+from sb3_pcmlp.diagnosis.findings import FEWEST_STEPS
+from sb3_pcmlp.diagnosis.forecast import forecast_errors
+from sb3_pcmlp.diagnosis.notes import new_notes
 from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
-from sb3_pcmlp.imagination.routes.router import Router
 from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, real_steps, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
-from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
+from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
 from sb3_pcmlp.world_model.functions import LostFunction, TaskFunction
 from sb3_pcmlp.world_model.goal_reward import GoalRecord
-from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
+from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE
 
 FORMAT_VERSION = 3
 _SHAPE_THE_BONUS = {
     *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
     *("gamma", "reward_free", "reward_fn"),
 }
+# What planning pays for a forbidden step, in reward scales: more than the bonus offers for it.
+_VIOLATION_COST = 30.0
 
 
-class _Purpose(IntEnum):
-    """Keeps apart the random streams that start at the same point of training."""
-
-    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN = range(5)
-
-
-class PCMLP(IterativeAlgorithm):
+class PCMLP(ReportingAlgorithm):
     """
     Model-based RL that explores where the policies so far have not been. ``docs/parameters.md`` has the details.
 
@@ -76,6 +68,10 @@ class PCMLP(IterativeAlgorithm):
     :param reward_free: Explore on the bonus alone; :meth:`plan` then sets a task
     :param reward_fn: ``f(obs, action, next_obs) -> (B,)`` on NumPy batches, or ``"module:name"``; learned if None
     :param termination_fn: Likewise
+    :param constraint_fn: Likewise, true where a step is forbidden
+    :param fallback_policy: ``f(obs) -> action`` on NumPy batches: a controller that you trust
+    :param action_change_cost: What planning pays for the squared change between two actions, on their scale of [-1, 1]
+    :param history: How many past steps the state holds; ``"auto"`` adds them if they lower the model's error
     :param dynamics: ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
     :param planner: ``"trpo"``, ``"trpo-q"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
@@ -94,7 +90,7 @@ class PCMLP(IterativeAlgorithm):
     }
     format_name, format_version = "PCMLP", FORMAT_VERSION
     settings_class = PcmlpSettings
-    policy: Any
+    _function_names = (*ReportingAlgorithm._function_names, "constraint_fn", "fallback_policy")
 
     def __init__(
         self,
@@ -111,6 +107,10 @@ class PCMLP(IterativeAlgorithm):
         reward_free: bool | None = None,
         reward_fn: TaskFunction | str | None = None,
         termination_fn: TaskFunction | str | None = None,
+        constraint_fn: TaskFunction | str | None = None,
+        fallback_policy: Controller | str | None = None,
+        action_change_cost: float | None = None,
+        history: int | str | None = None,
         dynamics: str | type[Dynamics] | None = None,
         dynamics_kwargs: dict[str, Any] | None = None,
         feature_map: str | type[FeatureMap] | None = None,
@@ -135,7 +135,7 @@ class PCMLP(IterativeAlgorithm):
         _init_setup_model: bool = True,
         **unknown: Any,
     ) -> None:
-        given = dict(locals())
+        given = dict(locals()) | {"history": None if history == "auto" else history}
         arguments.refuse_unknown(type(self), unknown)
         if steps_per_iteration is not None and train_freq is not None:
             raise ValueError("`train_freq` is `steps_per_iteration` for each env. Give only one of them.")
@@ -153,11 +153,10 @@ class PCMLP(IterativeAlgorithm):
         )
         self._store_arguments(given)
         self._ledger = new_ledger()
-        self._return_record, self._balance_record = new_return_record(), new_balance_record()
+        self._notes, self._balance_record = new_notes(), new_balance_record()
         self._goal_record = GoalRecord(is_true=None, pickled=b"")
-        self._stream_seed: int | None = None
+        self._stream_seed = self._explorer_memory = None
         self._batch_progress = 0
-        self._explorer_memory: Memory = None
         self._has_planned_task = False
         if _init_setup_model:
             self._setup_model()
@@ -170,70 +169,18 @@ class PCMLP(IterativeAlgorithm):
             )
         return self.policy_aliases[policy_name]
 
-    def _setup_model(self) -> None:
-        settings, codec = self._resolve_settings(), self._codec
-        self._setup_lr_schedule()
-        self.set_random_seed(settings.seed)
-        self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
-        self._experience = Experience(codec, self.replay_buffer, self._ledger, Returns(self._return_record))
-        self._encoder = encoder = Encoder(codec)
-        features = settings.build("feature_map", codec.obs.size + codec.action.size)
-        size, reservoir = settings.steps_per_iteration, self._experience.reservoir
-        self.cover = Cover(codec, encoder, features, settings.cover_reg, size, reservoir).to(self.device)
-        self.world_model = self._new_world_model(encoder).to(self.device)
-        self.world_model.task.goal_record = self._goal_record
-        # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
-        horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
-        self._bonus = Bonus(self.cover, self.bonus_coef, settings.bonus_cap or horizon, settings.normalize_bonus)
-        self._exploring = BonusSimulator(self.world_model, self._bonus, settings.reward_free)
-        self._balance = Balance(self._balance_record, size)
-        context = PlannerContext(
-            Front(codec, encoder).to(self.device),
-            self.policy_class,
-            dict(settings.policy_kwargs),
-            settings.gamma,
-            size,
-            self.device,
-            self.world_model,
-            self._exploring,
-            Router(self.world_model, self._exploring, self.cover),
-            self._experience,
-            self._balance,
-        )
-        self._planner: Planner = settings.build("planner", context)
-        self.policy = self._planner.policy
-        self._last_batch: Transitions | None = None
+    @classmethod
+    def from_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space, **arguments: Any) -> Self:
+        """An agent with no env, for :meth:`explore`, :meth:`add_transitions` and :meth:`update`."""
+        if not (isinstance(observation_space, spaces.Space) and isinstance(action_space, spaces.Space)):
+            raise ValueError(f"Expected two Gymnasium spaces, got {observation_space!r} and {action_space!r}.")
+        default = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
+        agent = cls(arguments.pop("policy", default), None, _init_setup_model=False, **arguments)
+        agent.observation_space, agent.action_space, agent.n_envs = observation_space, action_space, 1
+        agent._setup_model()
+        return agent
 
-    def _new_world_model(self, encoder: Encoder) -> WorldModel:
-        codec = encoder.codec
-        return WorldModel(codec, encoder, self.settings.build("dynamics", codec.obs.size, codec.action.size))
-
-    @property
-    def bonus_coef(self) -> float:
-        """The weight in force. Assigning a number fixes it, and ``"auto"`` frees it again."""
-        given = vars(self)["bonus_coef"]
-        return self._balance_record["coef"] if given == "auto" else given
-
-    @bonus_coef.setter
-    def bonus_coef(self, value: float | str) -> None:
-        vars(self)["bonus_coef"] = value
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        # SB3's users may assign a buffer of their own.
-        if name == "replay_buffer" and "_experience" in vars(self):
-            self._experience.buffer = value
-
-    def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        if seed is not None or self._stream_seed is None:
-            self._stream_seed = int(np.random.randint(2**31)) if seed is None else seed
-
-    def _seeded(self, purpose: _Purpose) -> AbstractContextManager[None]:
-        """Randomness that depends on the seed and on how far training has come, and on nothing else."""
-        return seeded(self.device, self._stream_seed or 0, self._experience.n_seen, self._n_updates, purpose)
-
-    # The four steps of the method.
+    # The method: take real steps and count them in the cover (agent/gathering.py), fit the model, and plan.
 
     def learn(
         self,
@@ -256,87 +203,91 @@ class PCMLP(IterativeAlgorithm):
                 "agent. To use all of them, call `load_replay_buffer` first.",
                 stacklevel=2,
             )
+        n_before = self._experience.n_seen
         with self._collecting():
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
+            self._notes["time_limit"] = collector.time_limit(self.env)
+            if self.num_timesteps < total_timesteps and self._ledger["has_new_logs"] and self._is_due():
+                self.train(self.gradient_steps, self.batch_size)
             self.policy.front.copy_statistics(self._vec_normalize_env)
             self._run_iterations(total_timesteps, callback, log_interval)
             self._copy_wrapper_statistics()
             callback.on_training_end()
+        self._warn_of_findings(is_final=self._experience.n_seen - n_before >= FEWEST_STEPS)
         return self
 
-    def _take_step(self) -> RealStep:
-        """Step 1: run the newest policy."""
-        with self._seeded(_Purpose.COLLECT):
-            step = self._step_env(self.learning_starts, self.action_noise)
-        is_trained = self._n_updates > 0 and self._experience.n_seen >= self.learning_starts
-        sources = np.where(self._planner.acted_for_task(self._explorer_memory), Source.TASK, Source.OTHER)
-        sources = np.broadcast_to(sources if is_trained else Source.UNTRAINED, self.n_envs).copy()
-        self._experience.add_fresh(step.steps, step.variables["dones"].copy(), sources)
-        return step
+    def explore(self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None) -> tuple[np.ndarray, Memory]:
+        """:meth:`predict`'s twin: the action that collection would take now, and the ``state`` for the next call."""
+        if self._ledger["has_new_logs"] and not self._n_updates and self._is_due():
+            self.update()
+        return self._propose(obs, state, episode_start)
 
-    def _choose_actions(self, obs: Any, learning_starts: int) -> th.Tensor:
-        if self._experience.n_seen < learning_starts:
-            return self._codec.action.random(self.n_envs)
-        episode_start = np.asarray(self._last_episode_starts)
-        memory = None if episode_start.all() else self._explorer_memory
-        actions, self._explorer_memory = self._planner.explore(self._encoder.encode(obs), memory, episode_start)
-        return actions
+    def update(self) -> Self:
+        """One iteration on the steps stored so far, with no real step."""
+        if not hasattr(self, "_logger"):
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, self.format_name, False)
+        for name, value in self.refresh_cover().items():
+            self.logger.record(f"cover/{name}", value)
+        self.train(self.gradient_steps, self.batch_size)
+        self.logger.dump(self._experience.n_seen)
+        return self
 
     def _is_due(self) -> bool:
-        waits = self.settings.effort_steps and self._n_updates and self._ledger["n_unfitted"] < FEW_STEPS
+        waits = self._follows_effort and self._n_updates and self._ledger["n_unfitted"] < FEW_STEPS
         return self._experience.n_seen > self.learning_starts and not waits
+
+    @property
+    def _follows_effort(self) -> bool:
+        return bool(self.settings.effort_steps) and "gradient_steps" not in self.settings.given
 
     def _effort(self) -> float:
         """How many usual iterations of training the new steps have earned."""
         settings, n_new = self.settings, self._ledger["n_unfitted"]
-        if not settings.effort_steps or settings.given & {"gradient_steps"} or not n_new:
+        if not (self._follows_effort and n_new):
             return 1.0
         return min(max(n_new / settings.effort_steps, 0.0 if self._n_updates else 1.0), MAX_FITS_AT_ONCE)
-
-    def refresh_cover(self) -> dict[str, float]:
-        """Step 2, which :class:`CoverCallback` takes: add the newest real steps to ``Σ̂ₙ``. Returns metrics."""
-        if (batch := self._experience.fresh()) is None:
-            return {}
-        metrics = {}
-        if not self.cover.reservoir.is_empty:
-            metrics["new_uncertainty"] = float(self.cover.uncertainty(batch.obs, batch.action).mean())
-        self._count(batch)
-        self._last_batch = batch
-        self._bind_task()
-        self._experience.settle_fresh(self.world_model.task_rewards(batch))
-        return metrics | {"information_gain": self.cover.information_gain()}
-
-    def _count(self, steps: Transitions) -> None:
-        with self._seeded(_Purpose.COVER):
-            self.cover.add(steps)
-        self._ledger["n_unfitted"] += steps.size
-        if self.settings.reward_fn is None and self.env is not None:
-            self.world_model.task.check_goal_reward(self.env, steps)
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
         self._require_data()
-        timer = PhaseTimer()
-        with self._seeded(_Purpose.TRAIN), undone_on_failure(self):
+        # Looking at the new steps may change the default.
+        timer, is_default = PhaseTimer(), gradient_steps == self.gradient_steps
+        with self._seeded(Purpose.TRAIN), undone_on_failure(self):
             self._bind_task()
-            self._planner.review()
             with timer("model"):
                 metrics = forecast_errors(self.world_model, self._last_batch, self.n_envs)
-                metrics |= self._fit_model(gradient_steps, batch_size)
+                self._look_at_new_steps()
+                is_first = not self.world_model.is_fitted
+                metrics |= self._fit_model(self.gradient_steps if is_default else gradient_steps, batch_size)
             with timer("plan"):
-                metrics |= self._plan_iteration()
-        self._n_updates += 1
-        self._last_batch, self._ledger["n_unfitted"] = None, 0
+                metrics |= self._plan_iteration(is_first)
+        self._count_update()
+        if self.settings.constraint_fn is not None:
+            metrics |= {f"limits/{name}": self._notes[f"n_{name}"] for name in ("violations", "hand_backs")}  # type: ignore[literal-required]
         for name, value in (metrics | timer.metrics | {"train/n_updates": self._n_updates}).items():
             self.logger.record(name, value)
+        self._warn_of_findings()
+
+    def _look_at_new_steps(self) -> None:
+        """Judge the model, the policy and the choice of inputs by them, before anything follows them."""
+        if (n_since_change := self._monitor.measure_new_steps()) and self.world_model.dynamics.has_chance:
+            self._intake.put_aside(n_since_change)
+        self._planner.review()
+        self._monitor.check_returns(self._planner.actor(is_collecting=True))
+        self._choose_inputs()
+
+    def _count_update(self) -> None:
+        self._n_updates += 1
+        self._last_batch = None
+        self._ledger.update({"n_unfitted": 0, "has_new_logs": False})
 
     def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
         settings, n_new = self.settings, self._ledger["n_unfitted"]
         if gradient_steps < 0:
             gradient_steps = min(n_new, settings.steps_per_iteration)
-        if settings.effort_steps and "gradient_steps" not in settings.given:
+        if self._follows_effort:
             gradient_steps = math.ceil(gradient_steps * self._effort())
         else:
             gradient_steps *= min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
@@ -345,13 +296,14 @@ class PCMLP(IterativeAlgorithm):
         # A model that cannot adapt must keep the scaling that it was fitted under.
         if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
             self.cover.rescale()
-            steps, probability = fitting_set(self.replay_buffer, self.cover, self._codec, settings.recent_share)
+            steps, probability = fitting_set(self._experience, self.cover, settings.recent_share)
             metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _plan_iteration(self) -> dict[str, float]:
+    def _plan_iteration(self, is_first: bool) -> dict[str, float]:
         settings = self.settings
-        task = self._task_problem(settings.recent_share)._replace(effort=self._effort())
+        has_teacher = self._experience.is_all_logged or settings.fallback_policy is not None
+        task = self._task_problem(settings.recent_share, is_first and has_teacher)._replace(effort=self._effort())
         exploration = None
         metrics: dict[str, float] = {}
         self._weigh_bonus()
@@ -363,7 +315,7 @@ class PCMLP(IterativeAlgorithm):
         metrics |= self._planner.update(task if has_task else None, exploration)
         if progress := self._experience.returns.progress():
             metrics["task/real_return"] = progress.recent
-        return metrics | {"cover/bonus_coef": self.bonus_coef, "explore/share": self._balance_record["share"]}
+        return metrics | {"cover/bonus_coef": self.bonus_coef, "cover/explorer_share": self._balance_record["share"]}
 
     def _weigh_bonus(self) -> None:
         if self.settings.bonus_coef == "auto" and not self.settings.reward_free:
@@ -374,12 +326,16 @@ class PCMLP(IterativeAlgorithm):
             self._balance.hold()
         self._bonus.coef = self.bonus_coef
 
-    def _task_problem(self, recent_share: float) -> Problem:
+    def _task_problem(self, recent_share: float, follows_log: bool = False) -> Problem:
         @functools.cache
         def real() -> RealSteps:
-            return real_steps(self.world_model, *fitting_set(self.replay_buffer, self.cover, self._codec, recent_share))
+            return real_steps(self.world_model, *fitting_set(self._experience, self.cover, recent_share))
 
-        return task_problem(self.world_model, self.cover, recent_share)._replace(real=real)
+        task = task_problem(self.world_model, self.cover, recent_share)
+        self._notes["violation_cost"] = max(_VIOLATION_COST, 2 * self.bonus_coef) * task.reward_scale
+        self._bind_task()
+        # The paper's model goes with the paper's way, which starts from nothing.
+        return task._replace(real=real, follows_log=follows_log and self.world_model.dynamics.has_chance)
 
     def _calibrate_bonus(self) -> None:
         """Outside an iteration, let the bonus catch up with the cover, the task and the settings."""
@@ -399,10 +355,6 @@ class PCMLP(IterativeAlgorithm):
         self._copy_wrapper_statistics()
         return self.policy.predict(observation, state, episode_start, deterministic)
 
-    def _copy_wrapper_statistics(self) -> None:
-        if self._vec_normalize_env is not None:
-            self.policy.front.copy_statistics(self._vec_normalize_env, self._experience.reservoir)
-
     def uncertainty(self, obs: Any, action: np.ndarray) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)``, from which the bonus is made, for a batch in the env's own units."""
         return self.cover.uncertainty(*logged.checked_inputs(self._codec, obs, action))
@@ -416,8 +368,8 @@ class PCMLP(IterativeAlgorithm):
     def make_model_env(self, n_envs: int, *, bonus: bool = True) -> ModelEnv:
         """The learned world as it now stands, in the env's own units. Further learning does not change it."""
         self._require_model()
-        with self._seeded(_Purpose.MODEL_ENV):
-            functions = self.world_model.reward_fn, self.world_model.termination_fn
+        with self._seeded(Purpose.MODEL_ENV):
+            functions = self.world_model.reward_fn, self.world_model.termination_fn, self.world_model.task.limits
             shared = {id(function): function for function in functions}
             world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
             problem = task_problem(world_model, cover)
@@ -449,60 +401,36 @@ class PCMLP(IterativeAlgorithm):
         given = {"reward_fn": reward_fn, "termination_fn": termination_fn}
         given = {name: function for name, function in given.items() if function not in (None, getattr(self, name))}
         is_new = bool(given) or (self.settings.reward_free and not self._has_planned_task)
+        is_offline = self._experience.is_all_logged
         try:
-            with self._seeded(_Purpose.PLAN), undone_on_failure(self):
+            with self._seeded(Purpose.PLAN), undone_on_failure(self):
                 vars(self).update(given)
                 self._bind_task()
-                self._planner.review()
+                self._look_at_new_steps()
                 if self._ledger["n_unfitted"]:
                     self._fit_model(self.gradient_steps, self.batch_size)
                 # The newest steps were taken for the old task.
-                task = self._task_problem(0.0 if is_new else self.settings.recent_share)
+                task = self._task_problem(0.0 if is_new or is_offline else self.settings.recent_share, is_offline)
                 self._calibrate_bonus()
-                self._planner.plan_task(task, n_updates, is_new=is_new)
+                metrics = self._planner.plan_task(task, n_updates, is_new=is_new)
         finally:
             # After a failure, the world model has to go back to the old task too.
             self._bind_task()
-        self._has_planned_task, self._ledger["n_unfitted"] = True, 0
-        self._n_updates += 1
+        self._has_planned_task, self._notes["action_spread"] = True, (metrics or {}).get("log/action_spread")
+        self._count_update()
+        self._warn_of_findings(is_final=is_offline)
         return self
 
-    def add_transitions(
-        self, obs: Any, action: np.ndarray, reward: np.ndarray, next_obs: Any, terminated: Any, truncated: Any
-    ) -> None:
-        """Add logged steps, in order and in the env's own units. ``plan`` and ``learn`` then fit the model on them."""
-        flags = {"terminated": terminated, "truncated": truncated}
-        log = logged.Log(self._codec, self.n_envs, obs=obs, action=action, reward=reward, next_obs=next_obs, **flags)
-        self.cover.begin_with(log.sample())
-        for raw, steps in log.chunks():
-            self._count_logged(steps)
-            replay.write(self.replay_buffer, raw)
-
-    def _count_logged(self, steps: Transitions) -> None:
-        self._count(steps)
-        self._ledger["n_seen"] += steps.size
-
-    def _require_data(self) -> None:
-        if self.cover.reservoir.is_empty:
-            raise ValueError("The agent has no data yet. Call `learn` or `add_transitions` first.")
-
-    # Saving and loading.
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_encoder", "_experience", "_exploring", "_balance", "_last_batch"]
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "_planner", "world_model", "cover", "_bonus"], []
-
-    def _prepare_to_save(self) -> None:
-        super()._prepare_to_save()
-        self._copy_wrapper_statistics()
+    # Loading.
 
     @classmethod
     def _attributes_to_load(
         cls, data: dict[str, Any], custom_objects: dict[str, Any], kwargs: dict[str, Any]
     ) -> dict[str, Any]:
         # A saved `train_freq` would overrule the new K.
+        if kwargs.get("history", "auto") not in ("auto", data.get("history", 0)):
+            raise ValueError("`history` shapes every network, so `load` cannot change it. Make a new agent.")
+        kwargs = {name: value for name, value in kwargs.items() if (name, value) != ("history", "auto")}
         kwargs = ({"train_freq": None} if "steps_per_iteration" in kwargs else {}) | kwargs
         return super()._attributes_to_load(data, custom_objects, kwargs)
 
@@ -511,17 +439,3 @@ class PCMLP(IterativeAlgorithm):
         has_reward = not isinstance(self.settings.reward_fn, LostFunction)
         if changed & _SHAPE_THE_BONUS and self.world_model.is_fitted and has_reward:
             self._calibrate_bonus()
-
-    def save_replay_buffer(self, path: Location) -> None:
-        self._experience.sign_buffer()
-        super().save_replay_buffer(path)
-
-    def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
-        """Load our own buffer or another off-policy algorithm's. The cover counts the steps that are new to it."""
-        buffer = logged.read_buffer(path, self._codec)
-        if n_new := self._experience.n_uncounted(buffer):
-            self.cover.begin_with(logged.newest_steps(buffer, self._codec, n_new, replay.chunk_size(self._codec, 1)))
-            for steps in logged.newest_chunks(buffer, self._codec, n_new):
-                self._count_logged(steps)
-            self._experience.mark_counted(buffer)
-        self._adopt_buffer(buffer)

@@ -10,9 +10,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy, Mul
 from stable_baselines3.common.utils import get_device
 
 from sb3_pcmlp.core import files
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
 from sb3_pcmlp.core.encoder import Encoder
-from sb3_pcmlp.data.front import Front
+from sb3_pcmlp.data.front import Front, Moment
 
 
 class EnvFacing(BasePolicy):
@@ -35,7 +35,7 @@ class EnvFacing(BasePolicy):
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         if self.is_planning:
             return super().obs_to_tensor(observation)
-        state, batched = self.front.observe(observation)
+        state, batched = observation[:2] if isinstance(observation, Moment) else self.front.observe(observation)
         return self.front.codec.obs.for_policy(state), batched
 
     def predict(
@@ -45,13 +45,17 @@ class EnvFacing(BasePolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        actions, state = super().predict(observation, state, episode_start, deterministic)
-        return self.front.env_action(actions, batched=actions.shape != self.action_space.shape), state
+        if is_reset_result(observation):
+            super().predict(observation)  # Raises SB3's own error.
+        moment: Any = self.front.recall(observation, state, episode_start)
+        actions, state = super().predict(moment, moment.memory, episode_start, deterministic)
+        actions = self.front.env_action(actions, moment.batched)
+        return actions, self.front.remember(moment, actions, state)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         codec = self.front.codec
         ours = {"network_class": self.network_class, "env_spaces": (codec.obs.space, codec.action.space)}
-        return super()._get_constructor_parameters() | ours
+        return super()._get_constructor_parameters() | ours | {"layout": tuple(codec.obs.layout)}
 
     def save(self, path: str) -> None:
         files.save_atomically(path, None, super().save)
@@ -61,8 +65,8 @@ class EnvFacing(BasePolicy):
         """Load what ``policy.save`` wrote, whichever policy class the agent was given."""
         saved = th.load(path, map_location=get_device(device), weights_only=False)
         env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
+        codec = Codec(*env_spaces, Layout(*saved["data"].pop("layout", ())))
         policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
-        codec = Codec(*env_spaces)
         policy.attach(Front(codec, Encoder(codec)))
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))

@@ -45,11 +45,11 @@ class ConfiguredAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         vars(self).update(defaults | {name: given[name] for name in self._given})
         self._part_defaults: PartDefaults = {}
 
-    def _resolve_settings(self) -> SettingsType:
+    def _resolve_settings(self, n_ignored: int = 0) -> SettingsType:
         """Begin ``_setup_model``."""
         self._adopt_format()
         self._codec = Codec(self.observation_space, self.action_space)
-        setup = Setup(self._codec, self.n_envs, self.policy_class)
+        setup = Setup(self._codec, self.n_envs, self.policy_class, n_ignored)
         self._settings = self.settings_class.resolve(vars(self), self._given, setup, self._part_defaults)
         for name, value in self._settings.items():
             setattr(self, name, (getattr(self, name) or {}) if name.endswith("_kwargs") else value)

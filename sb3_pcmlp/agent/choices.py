@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import ObservationCodec
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 from sb3_pcmlp.world_model.dynamics import NoisyEnsemble
 
@@ -26,19 +27,23 @@ class Choices(NamedTuple):
     parts: dict[str, dict[str, Any]]
 
 
-def choose(arguments: Mapping[str, Any], n_variables: int) -> Choices:
+def counts_as_large(codec: ObservationCodec, n_ignored: int) -> bool:
+    return codec.n_variables - n_ignored > _MOST_VARIABLES_OF_A_SMALL_TASK
+
+
+def choose(arguments: Mapping[str, Any], codec: ObservationCodec, n_ignored: int) -> Choices:
     """
     :param arguments: None stands for "not given"
-    :param n_variables: Those of an observation that matter; a category is one
+    :param n_ignored: The columns that have proved to be of no use
     """
-    is_large = n_variables > _MOST_VARIABLES_OF_A_SMALL_TASK
+    is_large = counts_as_large(codec, n_ignored)
     values: dict[str, Any] = dict(_LARGE if is_large else _SMALL)
     parts: dict[str, dict[str, Any]] = {}
     planner_options, model_options = (_keys(arguments[name]) for name in ("planner_kwargs", "dynamics_kwargs"))
 
     # Options name the part that they were written for.
     is_for_trpo = planner_options <= set(checks.defaults(TrpoPlanner))
-    values["planner"] = "trpo" if is_for_trpo and (planner_options or not is_large) else "trpo-q"
+    values["planner"] = "trpo" if is_for_trpo and (planner_options - {"keep_best"} or not is_large) else "trpo-q"
     values["dynamics"] = "noisy" if model_options <= set(checks.defaults(NoisyEnsemble)) else "ensemble"
     if is_large and (arguments["dynamics"] or values["dynamics"]) == "noisy":
         parts[NoisyEnsemble.__name__] = _LARGE_MODEL

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from sb3_pcmlp.data.returns import Source
+
 Attributes = dict[str, Any]
 
 _SHARED_DEFAULTS: Attributes = {
@@ -76,10 +78,12 @@ def _from_pcmlp_2(attributes: Attributes) -> None:
     attributes["effort_steps"] = 0
     for name in ("TrpoPlanner", "MppiPlanner.TrpoPlanner", "CemPlanner.TrpoPlanner"):
         attributes["_part_defaults"][name] = {"keep_best": False, "task_share": 0.25} | attributes["_part_defaults"].get(name, {})
-    # These formats do not say who took a step, which 2 stands for.
-    marks = [(fields[4], np.full(len(fields[4]), 2)) for fields in attributes["_fresh"]]
-    attributes["_ledger"] = {
-        "fresh_marks": marks,
+    attributes["history"] = 0
+    attributes["_given"] = sorted({*attributes["_given"], "history"})
+    # These formats do not say who took a step.
+    origins = [(ends, np.full(len(ends), Source.OTHER), np.arange(len(ends))) for *_, ends, _, _ in attributes["_fresh"]]
+    attributes["_ledger"] |= {
+        "fresh_origins": origins,
         "lineage": attributes.pop("_lineage"),
         "n_seen": attributes.pop("_n_steps_seen"),
         "n_unfitted": attributes.pop("_n_steps_unfitted"),

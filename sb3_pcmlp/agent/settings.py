@@ -18,6 +18,7 @@ from sb3_pcmlp.agent.frozen import FrozenDict
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.features import FEATURE_MAPS
+from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.cover.balance import FULL_COEF
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.planners import PLANNERS
@@ -131,7 +132,7 @@ class Settings(Mapping[str, Any]):
         """
         values = cls.defaults()
         if any(arguments[name] is None for name in cls.chosen):
-            choices = choose(arguments, setup.codec.obs.n_variables - setup.n_ignored)
+            choices = choose(arguments, setup.codec.obs, setup.n_ignored)
             values |= choices.values
             for key, departures in choices.parts.items():
                 part_defaults.setdefault(key, dict(departures))
@@ -218,6 +219,10 @@ class PcmlpSettings(Settings):
     feature_map_kwargs: dict[str, Any] = setting({}, _options)
     planner: str | type = setting("trpo")
     planner_kwargs: dict[str, Any] = setting({}, _options)
+    history: int = setting(0, partial(checks.integer, low=0, high=MAX_HISTORY))
+    constraint_fn: TaskFunction | str | None = setting(None, function, live=True)
+    fallback_policy: Callable[[Any], np.ndarray] | str | None = setting(None, function, live=True)
+    action_change_cost: float = setting(0.0, checks.number)
     #: The new real steps that earn ``gradient_steps`` and ``n_updates``; 0 if every iteration gets them in full.
     effort_steps: int = setting(0)
 
@@ -228,6 +233,10 @@ class PcmlpSettings(Settings):
         super()._reconcile(values, given, setup, part_defaults)
         if values["reward_free"] and values["bonus_coef"] == 0:
             raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
+        if values["action_change_cost"] > 0 and values["history"] == 0:
+            if "history" in given:
+                raise ValueError("`action_change_cost` needs the last action in the state. Remove `history=0`.")
+            values["history"] = 1
         if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:
             # The paper's `c` has units, so nothing can set it but the user. This was its default in 0.1.0.
             values["bonus_coef"] = FULL_COEF

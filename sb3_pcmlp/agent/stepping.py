@@ -103,7 +103,7 @@ class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
         return self._last_obs if self._vec_normalize_env is None else self._last_original_obs
 
     def _flat_obs(self) -> np.ndarray:
-        return self._codec.obs.encode(self._raw_obs())
+        return self._codec.obs.encode(self._raw_obs())[:, : self._codec.obs.n_read]
 
     def _start_episodes(self) -> None:
         assert self._collector is not None

@@ -1,12 +1,15 @@
 """The one home of space types: between an env's own formats and the flat vectors that every part works on."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.utils import is_vectorized_observation
+
+from sb3_pcmlp.core.history import History
 
 MAX_OBSERVATION_SIZE = 4096
 MAX_ACTION_SIZE = 1024
@@ -46,9 +49,9 @@ def _as_rows(name: str, batch: Any, shape: tuple[int, ...]) -> np.ndarray:
 class OutsideSpaceError(ValueError):
     """A value in a batch lies outside its space. Whoever passed on just a part of a batch corrects ``row``."""
 
-    def __init__(self, row: int, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row, self.problem = row, problem
+    def __init__(self, row: int, problem: str, column: int = 0) -> None:
+        super().__init__(row, problem, column)
+        self.row, self.problem, self.column = row, problem, column
 
     def __str__(self) -> str:
         return f"In row {self.row}, {self.problem}"
@@ -61,6 +64,7 @@ def _refuse_outside(name: str, rows: np.ndarray, is_inside: np.ndarray, low: np.
             int(row),
             f"column {column} of the {name} is {rows[row, column]:g}, outside its space of {low[column]:g} to "
             f"{high[column]:g}. Give the {name}s that really occurred, in the env's own units.",
+            int(column),
         )
 
 
@@ -120,10 +124,25 @@ class _Field:
         return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
 
 
-class ObservationCodec:
-    """Flattens observations to float64 rows, with categories one-hot."""
+class Layout(NamedTuple):
+    """Which derived columns there are."""
 
-    def __init__(self, space: spaces.Space) -> None:
+    history: int = 0
+    #: Whether a goal env's rows also hold ``desired_goal - achieved_goal``.
+    shows_gap: bool = False
+
+
+PLAIN = Layout()
+
+
+class ObservationCodec:
+    """
+    Flattens observations to float64 rows, with categories one-hot.
+
+    The ``n_read`` columns that the env gives may be followed by *derived* ones: the gap to the goal, then the history.
+    """
+
+    def __init__(self, space: spaces.Space, layout: Layout = PLAIN, action_size: int = 0) -> None:
         self.space = space
         self.is_dict = isinstance(space, spaces.Dict)
         self.fields: dict[str, _Field] = {}
@@ -136,20 +155,68 @@ class ObservationCodec:
                 f"An observation has {self.size} values (categories count one each), and 1 to {MAX_OBSERVATION_SIZE} "
                 "are supported. Select or encode the relevant ones in a wrapper."
             )
-        self.low, self.high = np.zeros(self.size), np.ones(self.size)
-        for field in self.fields.values():
-            if isinstance(field.space, spaces.Box):
-                self.low[field.columns], self.high[field.columns] = field.space.low.ravel(), field.space.high.ravel()
-        self.n_variables = sum(int(np.prod(field.shape)) for field in self.fields.values())
         self.has_discrete = any(field.is_whole for field in self.fields.values())
         self.counts_from_zero = not any(f.categories and f.categories[1].any() for f in self.fields.values())
         self.has_goal = all(key in self.fields for key in GOAL_KEYS)
+        self._derive(layout, action_size)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "layout" not in state:
+            # Shooting policies of 0.1.0 hold a codec.
+            self._derive(PLAIN, 0)
+
+    def _derive(self, layout: Layout, action_size: int) -> None:
+        self.layout, self.n_read = layout, self.size
+        self.n_variables = sum(int(np.prod(field.shape)) for field in self.fields.values())
+        goals = [self.fields[key] for key in GOAL_KEYS] if self.has_goal else []
+        #: Whether one that was achieved could have been the desired one.
+        self.has_comparable_goals = self.has_goal and goals[0].encoded_shape == goals[1].encoded_shape
+        n_gaps = goals[0].columns.stop - goals[0].columns.start if layout.shows_gap else 0
+        self.gap = slice(self.n_read, self.n_read + n_gaps)
+        self.history = History(layout.history, self.n_read, action_size, self.gap.stop)
+        self.size = self.gap.stop + self.history.size
+        if self.size > MAX_OBSERVATION_SIZE:
+            raise ValueError(
+                f"With `history={layout.history}` a state has {self.size} values, and {MAX_OBSERVATION_SIZE} are "
+                "supported. Lower `history`."
+            )
+        self.low, self.high = np.full(self.size, -np.inf), np.full(self.size, np.inf)
+        for field in self.fields.values():
+            bounds = (field.space.low.ravel(), field.space.high.ravel()) if isinstance(field.space, spaces.Box) else (0, 1)
+            self.low[field.columns], self.high[field.columns] = bounds
         self.is_goal = np.zeros(self.size, dtype=bool)
         if self.has_goal:
-            self.is_goal[self.fields["desired_goal"].columns] = True
-        boxes = {key: spaces.Box(-np.inf, np.inf, field.encoded_shape) for key, field in self.fields.items()}
+            self.is_goal[goals[1].columns] = True
+        #: The columns whose next values the dynamics predict.
+        self.is_dynamic = ~self.is_goal & (np.arange(self.size) < self.n_read)
+
+        self._views = {key: (field.columns, field.encoded_shape) for key, field in self.fields.items()}
+        if self.size > self.n_read and self.is_dict:
+            # Keys are flattened in their order, so this one has to come last.
+            self._views[f"{max(self.fields)}_derived"] = slice(self.n_read, self.size), (self.size - self.n_read,)
+        elif self.size > self.n_read:
+            self._views[""] = slice(self.size), (self.size,)
+        boxes = {key: spaces.Box(-np.inf, np.inf, shape) for key, (_, shape) in self._views.items()}
         #: What policy networks see: the env's structure, as standardised floats.
         self.policy_space: spaces.Space = spaces.Dict(dict(boxes)) if self.is_dict else boxes[""]
+
+    def copies(self, columns: Sequence[int]) -> list[int]:
+        """Some of the env's columns, with those of the history that hold their changes."""
+        starts = [0, *range(self.history.offset, self.size, self.history.block_size)]
+        return [start + column for start in starts for column in columns]
+
+    def names(self) -> list[str]:
+        """Of the columns that the env gives, as a user would index them."""
+        names = []
+        for key, field in self.fields.items():
+            name = key or "obs"
+            if field.categories is None:
+                names += [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(field.encoded_shape)]
+                continue
+            for index, (size, start) in enumerate(zip(*field.categories, strict=True)):
+                names += [f"{name}{f'[{index}]' if field.shape else ''} == {start + value}" for value in range(size)]
+        return names
 
     def split(self, observation: Any) -> dict[str, Any]:
         """The observation's arrays by field, whether or not the space is a Dict."""
@@ -164,11 +231,30 @@ class ObservationCodec:
         return arrays if self.is_dict else arrays[""]
 
     def encode(self, batch: Any) -> np.ndarray:
+        """Whole rows, as at the start of an episode."""
         arrays = self.split(batch)
-        return np.concatenate([field.encode(arrays[key]) for key, field in self.fields.items()], axis=1)
+        rows = np.concatenate([field.encode(arrays[key]) for key, field in self.fields.items()], axis=1)
+        return rows if self.size == self.n_read else self.widened(th.as_tensor(rows)).numpy()
+
+    def widened(self, rows: th.Tensor) -> th.Tensor:
+        """From the env's own columns to whole rows with no past."""
+        return self.with_gap(th.nn.functional.pad(rows[:, : self.n_read], (0, self.size - self.n_read)))
+
+    def with_gap(self, rows: th.Tensor) -> th.Tensor:
+        """Whole rows whose gap follows from their goals."""
+        if not self.layout.shows_gap:
+            return rows
+        achieved, desired = (rows[:, self.fields[key].columns] for key in GOAL_KEYS)
+        return th.cat([rows[:, : self.gap.start], desired - achieved, rows[:, self.gap.stop :]], dim=1)
+
+    def with_goals(self, rows: np.ndarray, goals: np.ndarray) -> np.ndarray:
+        """A copy of whole rows with other desired goals."""
+        rows = rows.copy()
+        rows[:, self.is_goal] = goals
+        return self.with_gap(th.as_tensor(rows)).numpy()
 
     def encode_tensor(self, batch: Any) -> th.Tensor:
-        """:meth:`encode` in a form that can be traced, with no checks."""
+        """The env's own columns of :meth:`encode`, in a form that can be traced, with no checks."""
         arrays = batch if self.is_dict else {"": batch}
         return th.cat([field.encode_tensor(arrays[key]) for key, field in self.fields.items()], dim=1)
 
@@ -193,9 +279,7 @@ class ObservationCodec:
         """View flat states in the structure of ``policy_space``."""
         if self.policy_space.shape == (self.size,):
             return state
-        return self.join(
-            {key: state[:, field.columns].reshape(-1, *field.encoded_shape) for key, field in self.fields.items()}
-        )
+        return self.join({key: state[:, columns].reshape(-1, *shape) for key, (columns, shape) in self._views.items()})
 
 
 class ActionCodec:
@@ -300,6 +384,6 @@ class ActionCodec:
 class Codec:
     """Both codecs of an env. Constructing it refuses the spaces that are not supported."""
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
-        self.obs = ObservationCodec(observation_space)
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, layout: Layout = PLAIN) -> None:
         self.action = ActionCodec(action_space)
+        self.obs = ObservationCodec(observation_space, layout, self.action.size)

@@ -1,5 +1,6 @@
 """From observations to *states*, the flat and standardised vectors that every network sees."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ class Scaler(nn.Module):
 
     mean: th.Tensor
     scale: th.Tensor
+    #: Columns that :meth:`follow` treats as if they had never moved.
+    ignored: Sequence[int] = ()
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -54,6 +57,9 @@ class Scaler(nn.Module):
         std = np.sqrt(np.average((offsets - mean_offset) ** 2, axis=0, weights=weights))
         mean = th.as_tensor(obs[0] + mean_offset).to(self.mean)
         scale = th.as_tensor(np.maximum(std, spread / _MAX_SCALES_IN_RANGE)).to(self.scale)
+        if self.ignored:
+            scale[self.ignored] = 0.0
+            self.mean[self.ignored] = mean[self.ignored]
         drift = th.maximum((mean - self.mean).abs(), (scale - self.scale).abs())
         if (drift <= _TOLERATED_DRIFT * scale).all():
             return False

@@ -141,12 +141,17 @@ def fit(
     *,
     weight_decay: float = 0.01,
     input_costs: th.Tensor | None = None,
+    masks: th.Tensor | None = None,
 ) -> None:
-    """:param slopes_at: From a batch's outputs and row numbers to the derivatives of the loss, summed over the rows"""
+    """
+    :param slopes_at: From a batch's outputs and row numbers to the derivatives of each row's loss
+    :param masks: Of shape ``(members, 1, in)``: 0 for the inputs that a member does not see
+    """
     descent = Descent(net, weight_decay)
     inputs = inputs.to(net.hidden_dtype)
     for step, rows in enumerate(batches):
-        slopes = slopes_at(descent.outputs(take(inputs, rows)), rows) / rows.shape[1]
+        batch = take(inputs, rows) if masks is None else take(inputs, rows) * masks
+        slopes = slopes_at(descent.outputs(batch), rows) / rows.shape[1]
         descent.step(slopes, learning_rate * rate_share(step, n_steps), input_costs)
     descent.write_back()
 

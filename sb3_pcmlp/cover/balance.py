@@ -5,7 +5,7 @@ from typing import TypedDict
 import numpy as np
 
 from sb3_pcmlp.data.returns import Progress
-from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.data.transitions import Transitions, telling_share
 
 #: While rewards are rare, or the task policy has stalled.
 FULL_COEF, FULL_SHARE = 15.0, 0.75
@@ -13,8 +13,6 @@ FULL_COEF, FULL_SHARE = 15.0, 0.75
 _LEAST_SHARE = 0.1
 # Between these shares of the steps, a reward that depends on the state turns from rare into a guide.
 _RARE, _COMMON = 0.02, 0.15
-# A reward tells something if it is this many standard deviations from what the action alone explains.
-_TELLING = 0.25
 # While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
 _DOUBLING_STEPS = 500
 _MAX_DOUBLINGS = 4
@@ -37,18 +35,6 @@ class BalanceRecord(TypedDict):
 
 def new_balance_record() -> BalanceRecord:
     return BalanceRecord(coef=FULL_COEF, share=1.0, is_guided=False, credit=0.0, is_exploring=True, has_explorer=True)
-
-
-def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:
-    """The share of the steps whose reward is neither the usual one nor a cost of acting."""
-    rewards = np.nan_to_num(rewards, posinf=0, neginf=0)
-    if np.ptp(rewards) == 0:
-        return 0.0
-    action = steps.action.astype(np.float64)
-    costs = np.column_stack([np.ones(steps.size), action, action**2, np.abs(action)])
-    standard = (rewards - rewards.mean()) / rewards.std()
-    residuals = standard - costs @ np.linalg.lstsq(costs.T @ costs, costs.T @ standard, rcond=None)[0]
-    return float(np.average(np.abs(residuals - np.median(residuals)) > _TELLING, weights=weights))
 
 
 class Balance:

@@ -73,6 +73,9 @@ class BonusSimulator(Simulator):
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return self.simulator.advance(state, action)
 
+    def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
+        return self.simulator.with_derived(state, action, next_state)
+
     def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         reward, terminated = self.simulator.outcome(state, action, next_state)
         bonus = self.bonus(state, action)

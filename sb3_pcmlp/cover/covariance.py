@@ -1,7 +1,7 @@
 """The policy cover: the feature covariance ``Σ̂ₙ`` of all past policies."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,19 @@ _CHUNK_ROWS = 2048
 _SLOWEST_SPEED = 0.01
 # Any action can be tried at once, while a state has to be reached.
 _ACTION_WEIGHT = 0.5
+_GOAL_SHARPNESS = 2.0
 # Claims on the reservoir, against 1 for a fair sample. Leverage keeps Σ̂ₙ accurate, and few steps are surprising.
 _LEVERAGE_CLAIM = 2
 _SURPRISE_CLAIM = 0.2
+
+
+def _goal_weights(codec: Codec) -> th.Tensor | None:
+    """Among dozens of joints, where the block is would hardly count. So ``achieved_goal`` gets half of ``φ``."""
+    if not codec.obs.layout.shows_gap:
+        return None
+    weights = th.zeros(codec.obs.size + codec.action.size)
+    weights[codec.obs.fields["achieved_goal"].columns] = 1.0
+    return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
 
 
 class Cover(nn.Module):
@@ -40,6 +50,9 @@ class Cover(nn.Module):
     gram: th.Tensor
     whitener: th.Tensor
     input_weights: th.Tensor
+    #: Columns that no action moves. They earn no bonus.
+    inert: Sequence[int] = ()
+    _goal_weights: th.Tensor | None
 
     def __init__(
         self,
@@ -57,7 +70,9 @@ class Cover(nn.Module):
         self.steps_per_policy = steps_per_policy
         self._codec = codec
         self.reservoir = reservoir or Reservoir(codec.obs.size, codec.action.size)
-        self.register_buffer("gram", th.zeros(features.n_features, features.n_features, dtype=th.float64))
+        self.register_buffer("_goal_weights", _goal_weights(codec), persistent=False)
+        n_features = features.n_features * (1 if self._goal_weights is None else 2)
+        self.register_buffer("gram", th.zeros(n_features, n_features, dtype=th.float64))
         self.register_buffer("whitener", linalg.whitener(self.covariance), persistent=False)
         self.register_buffer("input_weights", th.ones(codec.obs.size + codec.action.size))
 
@@ -70,7 +85,11 @@ class Cover(nn.Module):
 
     def embed(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """``φ(s, a)``."""
-        return self.features(th.cat([state, action], dim=-1) * self.input_weights)
+        inputs = th.cat([state, action], dim=-1)
+        features = self.features(inputs * self.input_weights)
+        if self._buffers.get("_goal_weights") is None:
+            return features
+        return th.cat([features, self.features(inputs * self._goal_weights)], dim=-1).mul_(math.sqrt(0.5))
 
     def uncertainty(self, obs: np.ndarray, action: np.ndarray, dtype: th.dtype = th.float64) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)`` for flat observations and action vectors."""
@@ -106,17 +125,23 @@ class Cover(nn.Module):
         self.reservoir.merge(steps, rows, weights)
         self.reservoir.add_episode_starts(steps.obs[steps.first])
 
-    def rescale(self) -> None:
+    def keep(self, steps: Transitions, weights: np.ndarray) -> None:
+        """Count just these steps, which must be copies of some that the reservoir holds."""
+        self.reservoir.write(steps, weights)
+        self._set_gram(self._gram_of(steps, weights))
+
+    def rescale(self, *, anew: bool = False) -> None:
         """Let the scaler follow the data, and ``Σ̂ₙ`` follow the scaler."""
         held, weights = self.reservoir.view()
-        if self._follow(held, weights):
+        if self._follow(held, weights, anew):
             self._set_gram(self._gram_of(held, weights))
 
-    def _follow(self, steps: Transitions, weights: np.ndarray) -> bool:
-        if not self.scaler.follow(np.concatenate([steps.obs, steps.next_obs]), np.tile(weights, 2)):
+    def _follow(self, steps: Transitions, weights: np.ndarray, anew: bool = False) -> bool:
+        if not (self.scaler.follow(np.concatenate([steps.obs, steps.next_obs]), np.tile(weights, 2)) or anew):
             return False
         # Visiting a new goal or context is not the policy's doing, so only what moves within an episode counts.
-        moves = (steps.obs != steps.next_obs).any(axis=0) & ~self._codec.obs.is_goal
+        moves = (steps.obs != steps.next_obs).any(axis=0) & self._codec.obs.is_dynamic
+        moves[list(self.inert)] = False
         # A slow column, such as a position, takes many steps to change and so deserves a finer look than a fast one.
         speed = self.scaler.difference(steps.next_obs - steps.obs).square().mean(dim=0).sqrt().cpu().numpy()
         slowness = moves / np.sqrt(speed.clip(min=_SLOWEST_SPEED))

@@ -2,22 +2,18 @@
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import ReplayBuffer
 
-from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.cover.covariance import Cover
-from sb3_pcmlp.data.experience import aged_steps
+from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.transitions import Transitions
 
 # A step's claim to be recent falls by a factor of e in this many iterations.
 _RECENT_ITERATIONS = 3.0
 
 
-def fitting_set(
-    buffer: ReplayBuffer, cover: Cover, codec: Codec, recent_share: float = 0.0
-) -> tuple[Transitions, np.ndarray]:
+def fitting_set(experience: Experience, cover: Cover, recent_share: float = 0.0) -> tuple[Transitions, np.ndarray]:
     """Real steps from the whole cover, and how often the world model should draw each."""
-    steps, ages = aged_steps(buffer, cover.reservoir, codec)
+    steps, ages = experience.aged_steps()
     leverage = cover.uncertainty(steps.obs, steps.action, th.float32) ** 2 + 1e-30
     probability = (1 / steps.size + leverage / leverage.sum()) / 2
     return steps, favouring_recent(probability, np.ones(steps.size), ages / cover.steps_per_policy, recent_share)

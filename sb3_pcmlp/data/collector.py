@@ -10,7 +10,7 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm, maybe_make_env
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import transitions
@@ -39,6 +39,13 @@ def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) 
             "observations are standardised anyway."
         )
     return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+
+
+def time_limit(env: VecEnv | None) -> int | None:
+    """That of the env's spec, if it has one."""
+    # A worker process would die of a spec that cannot be pickled.
+    is_local = env is not None and isinstance(env.unwrapped, DummyVecEnv)
+    return getattr(env.unwrapped.envs[0].spec, "max_episode_steps", None) if is_local else None  # type: ignore[union-attr]
 
 
 def executed(codec: Codec, actions: th.Tensor, noise: ActionNoise | None) -> np.ndarray:

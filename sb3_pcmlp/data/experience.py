@@ -1,20 +1,25 @@
 """The real steps that an agent has, and its count of them."""
 
 import uuid
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import logged, replay, transitions
+from sb3_pcmlp.data.clock import Clock, ClockRecord, new_clock_record
+from sb3_pcmlp.data.glitches import Glitches, GlitchRecord, new_glitch_record
 from sb3_pcmlp.data.reservoir import Reservoir
-from sb3_pcmlp.data.returns import Returns
+from sb3_pcmlp.data.returns import ReturnRecord, Returns, Source, new_return_record
 from sb3_pcmlp.data.transitions import Transitions
 
 # These bound what is read at once, so that an iteration costs the same however much is stored.
 _MAX_READ_STEPS = 40_000
 _MAX_READ_VALUES = 2**24
+_MAX_PROPOSALS = 100_000
+#: The stream of the steps that the user adds.
+ADDED = -1
 
 
 class Ledger(TypedDict):
@@ -24,53 +29,147 @@ class Ledger(TypedDict):
     lineage: str
     #: Unlike ``num_timesteps``, it is never reset, and includes logged data.
     n_seen: int
+    #: Those of them that the agent did not choose, and whether any of those are new to the world model.
+    n_logged: int
+    has_new_logs: bool
     #: Counted in the cover, but not yet shown to the world model.
     n_unfitted: int
-    #: The fields of the Transitions that the cover has yet to count.
+    #: The steps before this one came from a plant that has changed since.
+    changed_at: int
+    #: The fields of the Transitions that the cover has yet to count, and for each those of its Origins.
     fresh: list[tuple[np.ndarray, ...]]
-    #: For each of those, which steps ended an episode, and who took each.
-    fresh_marks: list[tuple[np.ndarray, np.ndarray]]
+    fresh_origins: list[tuple[np.ndarray, ...]]
     #: For each origin of a loaded buffer, how many of its steps have been counted.
     buffers_counted: dict[str, int]
+    #: The whole row that the last added step led to, if its episode goes on.
+    tail: np.ndarray | None
+    #: Who chose what ``explore`` returned, by the mark of the observation; and how many calls that was.
+    proposals: dict[int, list[int]]
+    n_proposals: int
+    returns: ReturnRecord
+    glitches: GlitchRecord
+    clock: ClockRecord
 
 
 def new_ledger() -> Ledger:
-    return Ledger(lineage=uuid.uuid4().hex, n_seen=0, n_unfitted=0, fresh=[], fresh_marks=[], buffers_counted={})
+    return Ledger(
+        lineage=uuid.uuid4().hex,
+        n_seen=0,
+        n_logged=0,
+        has_new_logs=False,
+        n_unfitted=0,
+        changed_at=0,
+        fresh=[],
+        fresh_origins=[],
+        buffers_counted={},
+        tail=None,
+        proposals={},
+        n_proposals=0,
+        returns=new_return_record(),
+        glitches=new_glitch_record(),
+        clock=new_clock_record(),
+    )
+
+
+class Origins(NamedTuple):
+    """What a model has no use for, for each of some steps."""
+
+    #: Whether it ends an episode, in either way.
+    done: np.ndarray
+    source: np.ndarray
+    #: Steps of one stream are in order.
+    stream: np.ndarray
 
 
 class Experience:
     """Replay holds the latest steps in their order. The reservoir stands for all steps, and outlives the buffer."""
 
-    def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger, returns: Returns) -> None:
-        self.codec, self.buffer, self.ledger, self.returns = codec, buffer, ledger, returns
+    def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger) -> None:
+        self.codec, self.buffer, self.ledger = codec, buffer, ledger
         self.reservoir = Reservoir(codec.obs.size, codec.action.size)
+        self.returns = Returns(ledger["returns"])
+        self.glitches = Glitches(ledger["glitches"], codec)
+        self.clock = Clock(ledger["clock"], codec.obs.n_read)
 
     @property
     def n_seen(self) -> int:
         return self.ledger["n_seen"]
 
-    def steps(self) -> Transitions:
-        """A bounded sample of the real steps, with ``continues`` set where their order is known."""
-        return aged_steps(self.buffer, self.reservoir, self.codec)[0]
+    @property
+    def is_all_logged(self) -> bool:
+        return self.ledger["n_logged"] == self.n_seen
 
-    def add_fresh(self, steps: Transitions, done: np.ndarray, sources: np.ndarray) -> None:
+    def steps(self) -> Transitions:
+        """A bounded sample of the sound real steps, with ``continues`` set where their order is known."""
+        return self.aged_steps()[0]
+
+    def aged_steps(self) -> tuple[Transitions, np.ndarray]:
+        """:meth:`steps`, and for each about how many came after it."""
+        buffer = self.buffer
+        steps = replay.sample(buffer, self.codec, min(_MAX_READ_STEPS, _MAX_READ_VALUES // self.codec.obs.size))
+        ages = np.tile(np.arange(steps.size, 0, -buffer.n_envs), buffer.n_envs)
+        is_current = ages < self.n_seen - self.ledger["changed_at"] + buffer.n_envs
+        is_kept = is_current & self.glitches.is_sound(steps)
+        steps, ages = self.clock.relabelled(steps).kept(is_kept), ages[is_kept]
+        held, weights = self.reservoir.view()
+        if weights.sum() <= is_current.sum() + 0.5:
+            return steps, ages
+        # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.
+        return transitions.concatenate([steps, held]), np.append(ages, reservoir_ages(weights))
+
+    def newest(self, n_steps: int, codec: Codec | None = None) -> Transitions:
+        """The sound ones among the newest steps in replay, one env after another, in the form of any ``codec``."""
+        codec = codec or self.codec
+        steps = replay.newest(self.buffer, codec, min(n_steps, self.n_seen - self.ledger["changed_at"]))
+        return self.clock.relabelled(steps).kept(Glitches(self.ledger["glitches"], codec).is_sound(steps))
+
+    def add_fresh(self, steps: Transitions, origins: Origins) -> None:
         """Hold steps that are already in replay until the cover has counted them."""
         self.ledger["fresh"].append(tuple(steps))
-        self.ledger["fresh_marks"].append((done, sources))
+        self.ledger["fresh_origins"].append(tuple(origins))
         self.ledger["n_seen"] += steps.size
 
-    def settle_fresh(self, rewards: np.ndarray) -> None:
-        """The cover has counted the fresh steps. Count the ``rewards`` that the task pays for them, and let them go."""
-        ledger = self.ledger
-        first = np.concatenate([Transitions(*fields).first for fields in ledger["fresh"]])
-        done, sources = (np.concatenate(parts) for parts in zip(*ledger["fresh_marks"], strict=True))
-        streams = np.concatenate([np.arange(len(done)) for done, _ in ledger["fresh_marks"]])
-        for stream in np.unique(streams).tolist():
-            self.returns.add(stream, *(field[streams == stream] for field in (rewards, first, done, sources)), self.n_seen)
-        ledger["fresh"], ledger["fresh_marks"] = [], []
+    def fresh(self) -> tuple[Transitions, Origins] | None:
+        if not self.ledger["fresh"]:
+            return None
+        origins = Origins(*map(np.concatenate, zip(*self.ledger["fresh_origins"], strict=True)))
+        return transitions.concatenate(self.ledger["fresh"]), origins
 
-    def fresh(self) -> Transitions | None:
-        return transitions.concatenate(self.ledger["fresh"]) if self.ledger["fresh"] else None
+    def clear_fresh(self) -> None:
+        self.ledger["fresh"], self.ledger["fresh_origins"] = [], []
+
+    def count_episodes(self, steps: Transitions, rewards: np.ndarray, origins: Origins, time: int) -> None:
+        """:param rewards: What the task pays for the steps"""
+        for stream in np.unique(origins.stream).tolist():
+            (rows,) = np.nonzero(origins.stream == stream)
+            fields = rewards, steps.first, origins.done, origins.source
+            for last, episode in self.returns.add(stream, *(field[rows] for field in fields), time=time).items():
+                self.clock.observe(episode.length, steps.next_obs[rows[last]], steps.terminated[rows[last]])
+
+    def note_proposals(self, rows: np.ndarray, sources: np.ndarray) -> None:
+        """Remember who chose the actions for these flat observations, for when the user adds the steps."""
+        ledger = self.ledger
+        ledger["n_proposals"] += 1
+        if ledger["n_proposals"] % (_MAX_PROPOSALS // len(rows) + 1) == 0:
+            ledger["proposals"] = {}
+        for mark, source in zip(transitions.marks(rows[:, : self.codec.obs.n_read]), sources.tolist(), strict=True):
+            ledger["proposals"].setdefault(mark, []).append(source)
+
+    def continued(self, steps: Transitions, done: np.ndarray) -> Origins:
+        """Join added steps to the last ones, which sets their ``first`` and their history, and say who took them."""
+        ledger, obs = self.ledger, self.codec.obs
+        tail = ledger["tail"]
+        goes_on = tail is not None and np.array_equal(tail[: obs.n_read], steps.obs[0, : obs.n_read])
+        steps.first[0] = not goes_on
+        obs.history.fill(steps.obs, steps.action, steps.next_obs, steps.continues, tail if goes_on else None)
+        ledger["tail"] = None if done[-1] else steps.next_obs[-1].copy()
+        sources = np.full(steps.size, Source.LOG)
+        for row, mark in enumerate(transitions.marks(steps.obs[:, : obs.n_read]) if ledger["proposals"] else ()):
+            if waiting := ledger["proposals"].get(mark):
+                sources[row] = waiting.pop(0)
+                if not waiting:
+                    del ledger["proposals"][mark]
+        return Origins(done, sources, np.full(steps.size, ADDED))
 
     def sign_buffer(self) -> None:
         """Mark the buffer, so that loading a copy of it counts no step twice."""
@@ -85,17 +184,6 @@ class Experience:
     def mark_counted(self, buffer: ReplayBuffer) -> None:
         origin, n_steps = logged.origin(buffer)
         self.ledger["buffers_counted"][origin] = n_steps
-
-
-def aged_steps(buffer: ReplayBuffer, reservoir: Reservoir, codec: Codec) -> tuple[Transitions, np.ndarray]:
-    """A bounded sample of the real steps, and for each about how many came after it."""
-    steps = replay.sample(buffer, codec, min(_MAX_READ_STEPS, _MAX_READ_VALUES // codec.obs.size))
-    ages = np.tile(np.arange(steps.size, 0, -buffer.n_envs), buffer.n_envs)
-    held, weights = reservoir.view()
-    if weights.sum() <= steps.size + 0.5:
-        return steps, ages
-    # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.
-    return transitions.concatenate([steps, held]), np.append(ages, reservoir_ages(weights))
 
 
 def reservoir_ages(weights: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """From what ``predict`` is given to states, and from a policy's actions to the env's."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -12,6 +12,9 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.data.reservoir import Reservoir
 
+#: What a policy carries from one step to the next, as in the ``state`` of ``predict``.
+Memory = tuple[np.ndarray, ...] | None
+
 # Clipped values arrive in float32.
 _CLIP_ROUNDING = 1e-6
 
@@ -19,7 +22,7 @@ _CLIP_ROUNDING = 1e-6
 def _hidden_by_clipping(seen: Reservoir, mean: np.ndarray, std: np.ndarray, limit: np.ndarray) -> list[np.ndarray]:
     """The mean of the normalised real values below ``-limit``, and of those above ``limit``; the limit if none is."""
     steps, weights = seen.view()
-    values, means = (steps.obs - mean) / std, []
+    values, means = (steps.obs[:, : len(mean)] - mean) / std, []
     for sign in (-1, 1):
         shares = weights[:, None] * ((sign * values >= limit) & (limit > 0))
         totals = shares.sum(axis=0)
@@ -33,6 +36,39 @@ def _hidden_by_clipping(seen: Reservoir, mean: np.ndarray, std: np.ndarray, limi
     return means
 
 
+class Moment(NamedTuple):
+    states: th.Tensor
+    batched: bool
+    #: Whole flat observations in the env's units.
+    rows: th.Tensor
+    #: What is the policy's own of the memory.
+    memory: Memory
+
+
+def recalled(codec: Codec, rows: th.Tensor, memory: Memory, episode_start: np.ndarray | None) -> tuple[th.Tensor, Memory]:
+    """Whole rows with the past that is last in ``memory``, and the rest of that."""
+    if memory is None or (episode_start is not None and np.all(episode_start)):
+        return rows, None
+    if not codec.obs.history.length:
+        return rows, memory
+    if len(memory[0]) != len(rows):
+        raise ValueError("`state` is not what the last call returned for these envs. Pass that, or None after a reset.")
+    if len(memory) < 2 or np.shape(memory[-2]) != rows.shape:
+        # The history has grown since that call.
+        return rows, None
+    pushed = codec.obs.history.pushed(th.as_tensor(memory[-2]).to(rows), th.as_tensor(memory[-1]).to(rows), rows)
+    if episode_start is not None:
+        pushed = th.where(th.as_tensor(np.asarray(episode_start, dtype=bool), device=rows.device).view(-1, 1), rows, pushed)
+    return pushed, tuple(memory[:-2]) or None
+
+
+def remembered(codec: Codec, rows: th.Tensor, actions: th.Tensor, memory: Memory) -> Memory:
+    """:param actions: In policy form"""
+    if not codec.obs.history.length:
+        return memory
+    return *(memory or ()), rows.cpu().numpy(), codec.action.to_vector(actions).cpu().numpy()
+
+
 class Front(nn.Module):
     """
     Turns what ``predict`` is given into states. It keeps a copy of ``VecNormalize``'s statistics, to undo them.
@@ -44,13 +80,14 @@ class Front(nn.Module):
     wrapper_std: th.Tensor
     #: Rows: the limit, or 0 for none; and what its negative and its positive stand for, before clipping.
     wrapper_clip: th.Tensor
+    _had_no_state = False
 
     def __init__(self, codec: Codec, scaler: Scaler) -> None:
         super().__init__()
         self.codec = codec
         self.scaler = scaler
-        self.register_buffer("wrapper_mean", th.zeros(codec.obs.size, dtype=th.float64))
-        self.register_buffer("wrapper_std", th.ones(codec.obs.size, dtype=th.float64))
+        self.register_buffer("wrapper_mean", th.zeros(codec.obs.n_read, dtype=th.float64))
+        self.register_buffer("wrapper_std", th.ones(codec.obs.n_read, dtype=th.float64))
         self._add_clipping()
 
     def _add_clipping(self) -> None:
@@ -70,15 +107,20 @@ class Front(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def forward(self, rows: np.ndarray | th.Tensor) -> th.Tensor:
-        rows = th.as_tensor(rows, device=self.wrapper_std.device)
+        return self.scaler(self.in_env_units(rows))
+
+    def in_env_units(self, rows: np.ndarray | th.Tensor) -> th.Tensor:
+        """Whole rows with no past, from flat observations as the wrapper shows them."""
+        rows = th.as_tensor(rows, device=self.wrapper_std.device)[:, : len(self.wrapper_std)]
         limit, below, above = self.wrapper_clip.unbind()
         is_clipped = (rows.abs() - limit).abs() < _CLIP_ROUNDING * limit
         rows = th.where(is_clipped, th.where(rows < 0, below, above), rows)
-        return self.scaler(rows * self.wrapper_std + self.wrapper_mean)
+        return self.codec.obs.widened(rows * self.wrapper_std + self.wrapper_mean)
 
     def copy_statistics(self, wrapper: VecNormalize | None, seen: Reservoir | None = None) -> None:
         """:param seen: The real steps, which tell what clipped values stand for"""
-        mean, std, limit = np.zeros(self.codec.obs.size), np.ones(self.codec.obs.size), np.zeros(self.codec.obs.size)
+        size = self.codec.obs.n_read
+        mean, std, limit = np.zeros(size), np.ones(size), np.zeros(size)
         if wrapper is not None and wrapper.norm_obs:
             for key, stats in (wrapper.obs_rms if isinstance(wrapper.obs_rms, dict) else {"": wrapper.obs_rms}).items():
                 columns = self.codec.obs.fields[key].columns
@@ -97,6 +139,34 @@ class Front(nn.Module):
         """The states of one observation or a batch, and whether it was a batch."""
         batch, batched = self.codec.obs.as_batch(observation)
         return self(self.codec.obs.encode(batch)), batched
+
+    def recall(self, observation: Any, memory: Memory, episode_start: np.ndarray | None) -> "Moment":
+        """:meth:`observe`, with the past that ``predict``'s ``state`` carries."""
+        batch, batched = self.codec.obs.as_batch(observation)
+        rows = self.in_env_units(self.codec.obs.encode(batch))
+        if self.codec.obs.history.length:
+            self._warn_if_dropped(memory, episode_start)
+            rows, memory = recalled(self.codec, rows, memory, episode_start)
+        return Moment(self.scaler(rows), batched, rows, memory)
+
+    def remember(self, moment: "Moment", env_actions: np.ndarray, memory: Memory) -> Memory:
+        """The ``state`` to return: the policy's own ``memory``, followed by what history needs."""
+        if not self.codec.obs.history.length:
+            return memory
+        actions = self.codec.action.from_env(env_actions if moment.batched else env_actions[None])
+        return remembered(self.codec, moment.rows, th.as_tensor(actions), memory)
+
+    def _warn_if_dropped(self, memory: Memory, episode_start: np.ndarray | None) -> None:
+        # Without `episode_start`, one call with no state may be an episode's first.
+        is_mid_episode = self._had_no_state if episode_start is None else not np.all(episode_start)
+        self._had_no_state = memory is None
+        if memory is None and is_mid_episode:
+            warnings.warn(
+                f"This agent acts on its last {self.codec.obs.history.length} steps, and takes each call without "
+                "`state` for the start of an episode. Pass it on: `action, state = model.predict(obs, state)`, "
+                "with `state=None` after a reset.",
+                stacklevel=5,
+            )
 
     def env_action(self, actions: np.ndarray, batched: bool) -> np.ndarray:
         """Policy form to env form, for one action or a batch."""

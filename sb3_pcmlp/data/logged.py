@@ -3,7 +3,7 @@
 import hashlib
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,14 @@ def checked_inputs(codec: Codec, obs: Any, action: Any) -> tuple[np.ndarray, np.
         raise ValueError(f"Got {len(rows)} observations and {len(vectors)} actions. Pass one action for each.")
     refuse_non_finite({"obs": rows, "action": vectors})
     return rows, vectors
+
+
+def as_batch(codec: Codec, fields: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of ``add_transitions``, as a batch of one if they are a single step's."""
+    if np.ndim(fields["terminated"]) or np.ndim(fields["reward"]):
+        return fields
+    batch = {name: np.asarray(fields[name])[None] for name in ("action", "reward", "terminated", "truncated")}
+    return batch | {name: codec.obs.as_batch(fields[name])[0] for name in ("obs", "next_obs")}
 
 
 class Log:
@@ -64,12 +72,15 @@ class Log:
 
     def chunks(self) -> Iterator[tuple[RawSteps, Transitions]]:
         """The steps in the form that replay holds, and flat."""
-        starts_episode = True
         for start in range(0, self.size, self._chunk_size):
             raw = self._raw(slice(start, start + self._chunk_size))
-            steps = raw.encode(self.codec)
-            steps.first[0], starts_episode = starts_episode, raw.done[-1]
-            yield raw, steps
+            yield raw, raw.encode(self.codec)
+
+    def pay(self, rewards_of: Callable[[Transitions], np.ndarray]) -> None:
+        """Replace the rewards."""
+        rewards = np.concatenate([rewards_of(steps) for _, steps in self.chunks()])
+        refuse_non_finite({"reward_fn": rewards.astype(np.float32)})
+        self._columns["reward"] = rewards
 
     def _checked_size(self) -> int:
         arrays = {f"{name} {key}".strip(): a for name, parts in self._observations.items() for key, a in parts.items()}
@@ -163,9 +174,12 @@ def origin(buffer: ReplayBuffer) -> tuple[str, int]:
 
 def newest_chunks(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[Transitions]:
     """At least the newest ``n_steps`` of a buffer, oldest first."""
+    return (replay.read(buffer, codec, ages) for ages in newest_ages(buffer, codec, n_steps))
+
+
+def newest_ages(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[np.ndarray]:
     n_rows = min(buffer.size(), -(-n_steps // buffer.n_envs))
-    for ages in replay.age_chunks(buffer, buffer.size() - n_rows, replay.chunk_size(codec, buffer.n_envs)):
-        yield replay.read(buffer, codec, ages)
+    return replay.age_chunks(buffer, buffer.size() - n_rows, replay.chunk_size(codec, buffer.n_envs))
 
 
 def newest_steps(buffer: ReplayBuffer, codec: Codec, n_steps: int, max_steps: int | None = None) -> Transitions:

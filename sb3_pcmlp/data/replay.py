@@ -37,7 +37,7 @@ class RawSteps(NamedTuple):
         return RawSteps._make(fields)
 
     def encode(self, codec: Codec) -> Transitions:
-        """Flatten the steps, linking each to the next row if that starts where it ends."""
+        """Flatten the steps, linking each to the next row if that starts where it ends. They get no history yet."""
         done = self.done > 0
         terminated, first = done & (self.timeout == 0), np.append(True, done[:-1])[: len(done)]
         steps = transitions.encode(codec, self.obs, self.action, self.reward, self.next_obs, terminated, first)
@@ -144,6 +144,21 @@ def _gather(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[RawSteps, np.ndarra
 
 
 def read(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
+    """The steps at ascending ``ages``, one env after another, with their history."""
+    if not (length := codec.obs.history.length):
+        return _read_without_history(buffer, codec, ages)
+    needed = np.unique((ages[:, None] - np.arange(length + 1)).clip(min=0))
+    steps = _read_without_history(buffer, codec, needed)
+    codec.obs.history.fill(steps.obs, steps.action, steps.next_obs, steps.continues, None)
+    return steps.kept(np.tile(np.isin(needed, ages), buffer.n_envs))
+
+
+def newest(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Transitions:
+    """At least the newest ``n_steps``, as far as there are any, one env after another."""
+    return read(buffer, codec, np.arange(max(buffer.size() + -n_steps // buffer.n_envs, 0), buffer.size()))
+
+
+def _read_without_history(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
     raw, adjacent = _gather(buffer, ages)
     steps = raw.encode(codec)
     is_oldest = np.tile(ages == 0, buffer.n_envs) & (not buffer.full)
@@ -178,3 +193,8 @@ def moved(source: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
     for ages in age_chunks(source, 0, n_steps):
         write(target, _gather(source, ages)[0])
     return target
+
+
+def ends(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For the steps that :func:`read` gives, whether each ends an episode, and the number of its env."""
+    return _gather(buffer, ages)[0].done > 0, np.arange(buffer.n_envs).repeat(len(ages))

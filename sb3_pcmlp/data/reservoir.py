@@ -93,6 +93,11 @@ class Reservoir(nn.Module):
     def read_episode_starts(self) -> np.ndarray:
         return self.episode_starts[: max(0, int(self.n_episode_starts))].cpu().numpy()
 
+    def keep_episode_starts(self, is_kept: np.ndarray) -> None:
+        kept = self.read_episode_starts()[is_kept]
+        self.n_episode_starts.zero_()
+        self.add_episode_starts(kept)
+
     def add_episode_starts(self, obs: np.ndarray) -> None:
         latest = np.concatenate([self.read_episode_starts(), obs])[-_MAX_EPISODE_STARTS:]
         self.episode_starts[: len(latest)] = th.as_tensor(latest)

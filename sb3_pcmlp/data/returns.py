@@ -37,12 +37,13 @@ class ReturnRecord(TypedDict):
     running: dict[int, tuple]
     #: The sum and the number of the rewards before any training.
     untrained: tuple[float, int]
-    #: Episodes up to this time were for another task, or on another plant.
+    #: Episodes up to this time were of another policy, and those up to this one for another task or on another plant.
     valid_after: int
+    baseline_after: int
 
 
 def new_return_record() -> ReturnRecord:
-    return ReturnRecord(ended=[], running={}, untrained=(0.0, 0), valid_after=0)
+    return ReturnRecord(ended=[], running={}, untrained=(0.0, 0), valid_after=0, baseline_after=0)
 
 
 class Progress(NamedTuple):
@@ -74,9 +75,9 @@ class Returns:
 
     def add(
         self, stream: int, rewards: np.ndarray, first: np.ndarray, done: np.ndarray, sources: np.ndarray, time: int
-    ) -> list[Episode]:
-        """Count one stream's steps, in order, and return the episodes that they end."""
-        record, ended = self.record, []
+    ) -> dict[int, Episode]:
+        """Count one stream's steps, in order, and return the episodes that they end, by their last rows."""
+        record, ended = self.record, {}
         untrained = rewards[sources == Source.UNTRAINED]
         record["untrained"] = record["untrained"][0] + float(untrained.sum()), record["untrained"][1] + len(untrained)
         starts = np.flatnonzero(np.append(True, first[1:] | done[:-1]))
@@ -89,22 +90,24 @@ class Returns:
             source = source if (sources[start:stop] == source).all() else int(Source.OTHER)
             episode = Episode(total + float(rewards[start:stop].sum()), length + int(stop - start), source, time)
             if done[stop - 1]:
-                ended.append(episode)
+                ended[stop - 1] = episode
             else:
                 record["running"][stream] = tuple(episode)
-        record["ended"] += map(tuple, ended)
+        record["ended"] += map(tuple, ended.values())
         del record["ended"][_FIRST_KEPT:-_LATEST_KEPT]
         return ended
 
-    def episodes(self, source: Source | None = None) -> list[Episode]:
+    def episodes(self, source: Source) -> list[Episode]:
         """Those that still count, oldest first."""
-        episodes = map(Episode._make, self.record["ended"])
-        return [e for e in episodes if e.time > self.record["valid_after"] and source in (None, e.source)]
+        start = self.record["valid_after"] if source == Source.TASK else self.record["baseline_after"]
+        return [e for e in map(Episode._make, self.record["ended"]) if e.time > start and e.source == source]
 
-    def forget(self) -> None:
+    def forget(self, *, keeps_baseline: bool = False) -> None:
         """The episodes so far no longer say how good a policy is."""
         times = [episode[-1] for episode in self.record["ended"]]
-        self.record["valid_after"], self.record["untrained"] = max(times, default=0), (0.0, 0)
+        self.record["valid_after"] = max(times, default=0)
+        if not keeps_baseline:
+            self.record["baseline_after"], self.record["untrained"] = self.record["valid_after"], (0.0, 0)
 
     def baseline(self, length: float) -> float:
         """The mean return before any training. If no episode ended by then, that of ``length`` such steps."""

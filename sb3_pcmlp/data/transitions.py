@@ -1,5 +1,6 @@
 """Real experience in flat form."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,9 @@ import numpy as np
 import torch as th
 
 from sb3_pcmlp.core.codec import Codec
+
+# A reward tells something if it is this many standard deviations from what the action alone explains.
+_TELLING = 0.25
 
 
 class Transitions(NamedTuple):
@@ -30,6 +34,13 @@ class Transitions(NamedTuple):
         """The given rows, as single steps."""
         taken = Transitions(*(field[rows] for field in self))
         return taken._replace(continues=np.zeros(taken.size, dtype=bool))
+
+    def kept(self, is_kept: np.ndarray) -> "Transitions":
+        """Without some rows. The others stay linked where they were."""
+        if is_kept.all():
+            return self
+        linked = self._replace(continues=self.continues & np.append(is_kept[1:], False))
+        return Transitions(*(field[is_kept] for field in linked))
 
     def stretches(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The ``(length, len(rows))`` rows that follow on from each, and whether its episode has lasted so far."""
@@ -72,3 +83,20 @@ def surprise(data: Transitions) -> np.ndarray:
     deviation = (data.reward - np.median(data.reward)) ** 2
     parts = [part / part.sum() for part in (deviation, data.terminated.astype(np.float64)) if part.any()]
     return np.mean(parts, axis=0) if parts else np.full(data.size, 1 / data.size)
+
+
+def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:
+    """Of the steps that end no episode, the share whose reward is neither the usual one nor a cost of acting."""
+    goes_on = ~steps.terminated & np.isfinite(rewards)
+    action, rewards, weights = steps.action[goes_on].astype(np.float64), rewards[goes_on], weights[goes_on]
+    if not goes_on.any() or np.ptp(rewards) == 0:
+        return 0.0
+    costs = np.column_stack([np.ones(len(action)), action, action**2, np.abs(action)])
+    standard = (rewards - rewards.mean()) / rewards.std()
+    residuals = standard - costs @ np.linalg.lstsq(costs.T @ costs, costs.T @ standard, rcond=None)[0]
+    return float(np.average(np.abs(residuals - np.median(residuals)) > _TELLING, weights=weights))
+
+
+def marks(rows: np.ndarray) -> list[int]:
+    """A number for each row by which to know it again, in any process."""
+    return [zlib.crc32(row.tobytes()) for row in rows.astype(np.float32) + 0.0]

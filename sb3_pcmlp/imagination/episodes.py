@@ -22,11 +22,13 @@ class RealSteps(NamedTuple):
     terminated: th.Tensor
     #: The running sum of how often each should be drawn.
     cumulative: th.Tensor
+    #: By how much the best of the task's rewards exceeds a poor one.
+    prize: float
 
     def draw(self, n_steps: int) -> "RealSteps":
         points = th.rand(n_steps, dtype=th.float64, device=self.state.device) * self.cumulative[-1]
         rows = th.searchsorted(self.cumulative, points)
-        return RealSteps(*(field[rows] for field in self))
+        return RealSteps._make([*(field[rows] for field in self[:-1]), self.prize])
 
 
 class Problem(NamedTuple):
@@ -41,6 +43,8 @@ class Problem(NamedTuple):
     real: Callable[[], RealSteps] | None = None
     #: How much planning the new real steps have earned, in usual iterations.
     effort: float = 1.0
+    #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
+    follows_log: bool = False
 
 
 class ImaginedStep(NamedTuple):

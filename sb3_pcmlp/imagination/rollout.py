@@ -65,3 +65,10 @@ def replayed(world_model: WorldModel, obs: np.ndarray, actions: np.ndarray) -> R
     """The model's mean path from flat observations, under real action vectors of shape ``(time, batch, action)``."""
     start = world_model.scaler(obs)
     return open_loop(lambda *step: (world_model.mean_next_state(*step),), start, th.as_tensor(actions).to(start))
+
+
+@th.no_grad()
+def episode_returns(simulator: Simulator, act: Actor, start: th.Tensor, length: int) -> th.Tensor:
+    """The undiscounted return of one imagined episode from each start."""
+    rewards, ends = outcomes(simulator, rollout(simulator.advance, act, start, length))
+    return rewards.masked_fill(after_first(ends)[:-1], 0.0).sum(dim=0)

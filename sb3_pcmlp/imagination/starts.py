@@ -13,6 +13,7 @@ from sb3_pcmlp.cover.sampling import favouring_recent
 from sb3_pcmlp.data.experience import reservoir_ages
 from sb3_pcmlp.data.transitions import Transitions, surprise
 from sb3_pcmlp.imagination.episodes import Problem, RealSteps
+from sb3_pcmlp.imagination.hindsight import with_hindsight
 from sb3_pcmlp.world_model.model import WorldModel
 
 # Enough that the episodes of an update seldom share one.
@@ -35,10 +36,14 @@ def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.
 
 
 def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> RealSteps:
+    steps = steps._replace(reward=world_model.task.net_rewards(steps))
+    if world_model.codec.obs.layout.shows_gap and world_model.reward_fn is not None:
+        steps, probability = with_hindsight(world_model, steps, probability)
     state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
-    action, reward = (th.as_tensor(array).to(state) for array in (steps.action, world_model.task_rewards(steps)))
+    action, reward = (th.as_tensor(array).to(state) for array in (steps.action, steps.reward))
     terminated = th.as_tensor(steps.terminated, device=state.device)
-    return RealSteps(state, action, reward, next_state, terminated, th.as_tensor(probability).cumsum(0).to(state.device))
+    cumulative, prize = th.as_tensor(probability).cumsum(0).to(state.device), np.ptp(np.quantile(steps.reward, [0.1, 1]))
+    return RealSteps(state, action, reward, next_state, terminated, cumulative, float(prize))
 
 
 def bonus_scale(simulator: BonusSimulator, world_model: WorldModel, cover: Cover) -> float:
@@ -56,7 +61,8 @@ def exploration_problem(
     steps, weights = cover.reservoir.view()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
     starts = _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share)
-    problem = Problem(simulator, starts, scale, task.real and partial(_with_bonus, task.real, simulator), task.effort)
+    real = task.real and partial(_with_bonus, task.real, simulator)
+    problem = Problem(simulator, starts, scale, real, task.effort)
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
@@ -79,5 +85,5 @@ def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, r
     if codec.obs.has_goal:
         # A goal does not affect the dynamics, so any goal that the env has set may go with any state. Half keep
         # their own, since the env may choose goals by the state.
-        obs[::2, codec.obs.is_goal] = obs[th.randperm(len(obs)).numpy()][::2, codec.obs.is_goal]
+        obs[::2] = codec.obs.with_goals(obs[::2], obs[th.randperm(len(obs)).numpy()][::2, codec.obs.is_goal])
     return cover.scaler(obs)

@@ -9,13 +9,11 @@ from torch import nn
 
 from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.front import Front
+from sb3_pcmlp.data.front import Front, Memory
 from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.rollout import Actor
 from sb3_pcmlp.imagination.routes.router import Router
 from sb3_pcmlp.interfaces import Simulator
-
-#: What a policy carries from one step to the next, as in the ``state`` of ``predict``.
-Memory = tuple[np.ndarray, ...] | None
 
 
 class PlannerContext(NamedTuple):
@@ -65,3 +63,11 @@ class Planner(nn.Module):
     def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
         """For each env, whether the :meth:`explore` that returned this memory acted as ``policy`` would."""
         return False
+
+    def actor(self, *, is_collecting: bool = False) -> Actor | None:
+        """
+        The task policy, for imagined episodes; None if it is too slow for them.
+
+        :param is_collecting: As it takes real steps, which is the newest with its noise. Else as in ``predict``.
+        """
+        return None

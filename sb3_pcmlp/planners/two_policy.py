@@ -9,8 +9,10 @@ import torch as th
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.rollout import Actor, episode_returns
 from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
+from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, NearLog, imitate
 from sb3_pcmlp.planners.keeper import Keeper
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
@@ -22,6 +24,10 @@ _EXPLORER_START_NOISE = 2.5
 _EXPLORER_NOISE = 1.5
 # Where nothing measures it.
 _TASK_SHARE = 0.25
+# A long log takes longer to imitate. Planning then goes on in small steps, and is kept only if the model approves.
+_STEPS_FOR_A_FIT = 8000
+_PACE_NEAR_LOG = 0.2
+_JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 
 class Learner:
@@ -34,8 +40,12 @@ class Learner:
         """Whether some actions did better than others in the last problem."""
         raise NotImplementedError
 
-    def improve(self, problem: Problem, n_updates: int, min_std: float) -> dict[str, float]:
-        """Update the policy, with its noise held above ``min_std``, and return metrics."""
+    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
+        """
+        Update the policy, with its noise held above ``min_std``, and return metrics.
+
+        :param pace: The size of its steps, against the usual. With 0, only the critic learns.
+        """
         raise NotImplementedError
 
     def restart(self, source: "Learner | None") -> None:
@@ -93,6 +103,7 @@ class TwoPolicyPlanner(Planner):
         self.register_buffer("n_explorers", th.zeros(()))
         self.register_buffer("reward_scale", th.zeros(()))
         self.task_learner, self.explore_learner = learners
+        self._codec, self._scaler = context.front.codec, context.front.scaler
         self._returns = context.experience and context.experience.returns
         self.keeper = None
         if checks.flag("keep_best", keep_best) and self._returns and not self.single_policy:
@@ -102,10 +113,12 @@ class TwoPolicyPlanner(Planner):
 
     def review(self) -> None:
         if self.keeper and self._returns and self.keeper.review(self._returns.progress()):
-            self._returns.forget()
+            self._returns.forget(keeps_baseline=True)
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         metrics: dict[str, float] = {}
+        if task is not None and task.follows_log:
+            self._imitate(task)
         if task is not None and not (self.single_policy and exploration):
             metrics |= self._improve_task(task)
         if self._balance and not (task and self.task_learner.has_signal):
@@ -129,9 +142,12 @@ class TwoPolicyPlanner(Planner):
             self.task_learner.restart(None)
         self.reward_scale.fill_(task.reward_scale)
         n_updates = _ITERATIONS_IN_A_PLAN * self.n_updates if n_updates is None else n_updates
-        metrics = self._improve(self.task_learner, task, n_updates, explores=False)
-        if self.keeper and (is_new or n_updates):
-            self._forget_returns()
+        if task.follows_log:
+            metrics = self._plan_near_log(task, n_updates)
+        else:
+            metrics = self._improve(self.task_learner, task, n_updates, explores=False)
+        if self.keeper and (is_new or n_updates or task.follows_log):
+            self._forget_returns(keeps_baseline=not is_new)
             self.keeper.publish()
         return metrics
 
@@ -158,6 +174,45 @@ class TwoPolicyPlanner(Planner):
         # A fixed share may end in the middle of an episode, which then is nobody's.
         return memory[0] if memory else False
 
+    def actor(self, *, is_collecting: bool = False) -> Actor:
+        policy = self.task_learner.policy if is_collecting else self.policy
+        codec, scaler = self._codec, self._scaler
+
+        def act(_time: int, state: th.Tensor) -> tuple[th.Tensor]:
+            # A kept policy has the scaling that it was planned under.
+            state = state if policy.front.scaler is scaler else policy.front.scaler(scaler.unscale(state))
+            distribution = policy.get_distribution(codec.obs.for_policy(state))
+            return (codec.action.to_vector(distribution.get_actions(deterministic=not is_collecting)),)
+
+        return act
+
+    def _imitate(self, task: Problem) -> float:
+        """Start the task policy from the behaviour in the real steps, and return how much that varies."""
+        assert task.real is not None
+        real = task.real()
+        spread = imitate(self.task_learner.policy, self._codec, real, 1 + min(len(real.state) // _STEPS_FOR_A_FIT, 4))
+        self.task_learner.improve(task, self.n_updates, LEAST_SPREAD, pace=0.0)
+        return spread
+
+    def _plan_near_log(self, task: Problem, n_updates: int) -> dict[str, float]:
+        learner = self.task_learner
+        metrics = {"log/action_spread": self._imitate(task)}
+        if metrics["log/action_spread"] < LEAST_SPREAD or not n_updates:
+            return metrics
+        # The explorer has nothing to do yet, so it holds the logged behaviour.
+        self.explore_learner.restart(learner)
+        cautious = NearLog(task.simulator, self.explorer, self._codec, task.reward_scale)
+
+        def imagined_return() -> float:
+            act = self.actor(is_collecting=True)
+            return episode_returns(cautious, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
+
+        logged_return, least_noise = imagined_return(), min(self.min_std, metrics["log/action_spread"] / 2)
+        metrics |= learner.improve(task._replace(simulator=cautious), n_updates, least_noise, _PACE_NEAR_LOG)
+        if not imagined_return() > logged_return:
+            learner.restart(self.explore_learner)
+        return metrics
+
     def _n_updates(self, problem: Problem) -> int:
         return math.ceil(self.n_updates * problem.effort - 1e-9)
 
@@ -168,7 +223,7 @@ class TwoPolicyPlanner(Planner):
         if is_discovery:
             # The task policy has settled on small change, while the explorer knows the way to the new reward.
             self.task_learner.restart(self.explore_learner)
-            self._forget_returns()
+            self._forget_returns(keeps_baseline=True)
         n_updates = 2 * self.n_updates if is_discovery else self._n_updates(task)
         metrics = self._improve(self.task_learner, task, n_updates, explores=False)
         self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
@@ -189,9 +244,9 @@ class TwoPolicyPlanner(Planner):
             self.task_learner.restart(self.explore_learner)
         return metrics
 
-    def _forget_returns(self) -> None:
+    def _forget_returns(self, *, keeps_baseline: bool) -> None:
         if self._returns:
-            self._returns.forget()
+            self._returns.forget(keeps_baseline=keeps_baseline)
         if self.keeper:
             self.keeper.forget()
 

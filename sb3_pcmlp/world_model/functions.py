@@ -26,7 +26,7 @@ def resolve(name: str, function: Any) -> Callable[..., Any] | None:
                 "the Python path."
             ) from error
     if function is not None and not callable(function):
-        signature = "f(obs, action)" if name == "dynamics_fn" else "f(obs, action, next_obs)"
+        signature = {"dynamics_fn": "f(obs, action)", "fallback_policy": "f(obs)"}.get(name, "f(obs, action, next_obs)")
         raise ValueError(f"`{name}` must be a function {signature} or 'module:name', got {function!r}.")
     return function
 

@@ -10,6 +10,7 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
+from sb3_pcmlp.world_model.categories import Categories, variables
 from sb3_pcmlp.world_model.chance_heads import ChanceHeads
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
@@ -30,7 +31,9 @@ class WorldModel(nn.Module, Simulator):
     #: Lowest and highest state: those that the env can reach, and those that the model is trusted with.
     space_bounds: th.Tensor
     trusted_bounds: th.Tensor
+    #: The columns that the dynamics see, and those whose change they predict.
     is_physical: th.Tensor
+    is_regressed: th.Tensor
     is_fitted: th.Tensor
 
     def __init__(self, codec: Codec, scaler: Scaler, dynamics: Dynamics) -> None:
@@ -47,7 +50,13 @@ class WorldModel(nn.Module, Simulator):
         self.register_buffer("trusted_bounds", th.zeros(2, codec.obs.size))
         self.register_buffer("is_fitted", th.zeros(()))
         # The goal is hidden from the dynamics, which would only overfit to it.
-        self.register_buffer("is_physical", th.as_tensor(~codec.obs.is_goal).float(), persistent=False)
+        self.register_buffer("is_physical", _is_physical(codec), persistent=False)
+        found = variables(codec.obs) if dynamics.has_chance else []
+        self.categories = Categories(found, codec.obs.size + codec.action.size) if found else None
+        is_regressed = th.as_tensor(codec.obs.is_dynamic).float()
+        if self.categories:
+            is_regressed[self.categories.columns] = 0.0
+        self.register_buffer("is_regressed", is_regressed, persistent=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -55,6 +64,8 @@ class WorldModel(nn.Module, Simulator):
             # In a shooting policy that 0.1.0 saved, the model held the functions itself.
             self.task = Task(self.codec, self.heads)
             self.task.reward_fn, self.task.termination_fn = state["reward_fn"], state["termination_fn"]
+            self.categories = None
+            self.register_buffer("is_regressed", self.is_physical, persistent=False)
 
     @property
     def reward_fn(self) -> TaskFunction | None:
@@ -74,27 +85,38 @@ class WorldModel(nn.Module, Simulator):
         """Train on real steps, which the dynamics draw with the given probabilities."""
         state, next_state = self.scaler(steps.obs), self.scaler(steps.next_obs)
         action = th.as_tensor(steps.action, device=state.device)
-        difference = self.scaler.difference(steps.next_obs - steps.obs) * self.is_physical
+        difference = self.scaler.difference((steps.next_obs - steps.obs) * self.codec.obs.is_dynamic)
         self._measure(th.cat([state, next_state]), difference)
         self.is_fitted.fill_(1.0)
         if gradient_steps == 0:
             return {}
         change = self._as_change(difference)
         continues, weights = (th.as_tensor(array, device=state.device) for array in (steps.continues, probability))
-        data = FitData(state * self.is_physical, action, change, self.change_scale, continues, weights)
-        metrics = self.dynamics.fit(data, gradient_steps, batch_size, learning_rate)
+        # A loss over several steps would not move the history along.
+        continues = continues & (not self.codec.obs.history.length)
+        scale, effort = self.change_scale * self.is_regressed, (gradient_steps, batch_size, learning_rate)
+        data = FitData(state * self.is_physical, action, change, scale, continues, weights)
+        metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
+        if self.categories:
+            self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
         inputs = th.cat([next_state, state, action, change], dim=1)
         return metrics | self.task.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         change, doubt = self.dynamics.sample(state * self.is_physical, action)
-        next_state, escape = self._apply_change(state, change)
-        return next_state, th.linalg.vector_norm(doubt * self.change_scale, dim=1) + escape.masked_fill(
-            escape > 0, th.inf
-        )
+        next_state, escape = self._apply_change(state, action, change, draws=True)
+        drift = th.linalg.vector_norm(doubt * (self.change_scale * self.is_regressed), dim=1)
+        return next_state, drift + escape.masked_fill(escape > 0, th.inf)
 
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        return self._apply_change(state, self.dynamics(state * self.is_physical, action))[0]
+        return self._apply_change(state, action, self.dynamics(state * self.is_physical, action), draws=False)[0]
+
+    def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
+        """``next_state``, with the gap and the history that follow from its other columns."""
+        obs, scaler = self.codec.obs, self.scaler
+        if obs.size == obs.n_read:
+            return next_state
+        return scaler(obs.history.pushed(scaler.unscale(state), action, obs.with_gap(scaler.unscale(next_state))))
 
     def moved(self, obs: np.ndarray, state: th.Tensor, next_state: th.Tensor) -> np.ndarray:
         """``obs`` after a step. Adding the difference keeps what the scaler cannot represent, such as a new goal."""
@@ -146,15 +168,21 @@ class WorldModel(nn.Module, Simulator):
     def _as_change(self, difference: th.Tensor) -> th.Tensor:
         return difference * th.where(self.change_scale > 0, 1 / self.change_scale, 0.0)
 
-    def _apply_change(self, state: th.Tensor, change: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    def _apply_change(
+        self, state: th.Tensor, action: th.Tensor, change: th.Tensor, *, draws: bool
+    ) -> tuple[th.Tensor, th.Tensor]:
         """The next state within the bounds, and by how much it would have left the trusted ones."""
-        possible = th.addcmul(state, change, self.change_scale).clamp(self.space_bounds[0], self.space_bounds[1])
+        scale = self.change_scale * self.is_regressed
+        possible = th.addcmul(state, change, scale).clamp(self.space_bounds[0], self.space_bounds[1])
         next_state = possible.nan_to_num().clamp(self.trusted_bounds[0], self.trusted_bounds[1])
         escape = th.linalg.vector_norm(next_state - possible, dim=1)
-        next_state = th.where(self.change_scale > 0, next_state, state)
+        next_state = th.where(scale > 0, next_state, state)
         if self.codec.obs.has_discrete:
-            next_state = self.scaler(self.codec.obs.snap(self.scaler.restore(next_state)))
-        return next_state, escape
+            rows = self.scaler.unscale(next_state)
+            if self.categories:
+                rows[:, self.categories.columns] = self.categories(th.cat([state * self.is_physical, action], 1), draws)
+            next_state = self.scaler(self.codec.obs.snap(rows.cpu().numpy()))
+        return self.with_derived(state, action, next_state), escape
 
     def _measure(self, states: th.Tensor, difference: th.Tensor) -> None:
         self.change_scale.copy_(difference.square().mean(dim=0).sqrt())
@@ -168,3 +196,10 @@ class WorldModel(nn.Module, Simulator):
         self.space_bounds.copy_(th.stack([low.minimum(lowest), high.maximum(highest)]))
         room = _STATE_ROOM * (highest - lowest)
         self.trusted_bounds.copy_(th.stack([lowest - room, highest + room]))
+        self.trusted_bounds[:, self.codec.obs.n_read :] = self.space_bounds[:, self.codec.obs.n_read :]
+
+
+def _is_physical(codec: Codec) -> th.Tensor:
+    is_physical = th.as_tensor(~codec.obs.is_goal).float()
+    is_physical[codec.obs.gap] = 0.0
+    return is_physical

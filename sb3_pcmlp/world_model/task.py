@@ -1,5 +1,6 @@
 """What the agent is asked to do: reward, termination and goals, each given or learned."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +13,7 @@ from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.goal_reward import GoalRecord, GoalReward, pickle_compute_reward
 from sb3_pcmlp.world_model.heads import Heads
+from sb3_pcmlp.world_model.limits import Limits
 
 
 class Task:
@@ -20,6 +22,8 @@ class Task:
 
     :param residual_heads: Learn what a goal env's own function leaves out
     """
+
+    limits = Limits()
 
     def __init__(self, codec: Codec, heads: Heads, residual_heads: Heads | None = None) -> None:
         self.codec, self.heads, self.residual_heads = codec, heads, residual_heads
@@ -73,9 +77,10 @@ class Task:
 
         :param ends: Gives the flat observations before and after, for functions
         :param inputs: Gives the heads' inputs
-        :param draws: Whether a plausible outcome is wanted, and not the likeliest
+        :param draws: Whether it is for planning, which draws terminations and pays the costs of the limits
         """
         reward = terminated = None
+        ends = functools.cache(ends)
         if self.reward_fn is not None or self.termination_fn is not None:
             obs, next_obs = ends()
             if self.reward_fn is not None:
@@ -89,6 +94,9 @@ class Task:
             reward = learned_reward if reward is None else reward
         if self.residual_heads is not None and isinstance(self.reward_fn, GoalReward):
             reward = reward + self.residual_heads(inputs())[0]
+        if draws and self.limits.are_set:
+            obs, next_obs = ends()
+            reward = reward - th.as_tensor(self.limits.costs(self.codec, obs, action, next_obs)).to(reward)
         return reward, terminated
 
     def rewards(self, steps: Transitions) -> np.ndarray:
@@ -97,3 +105,13 @@ class Task:
             return steps.reward
         action = th.as_tensor(steps.action)
         return functions.evaluate("reward_fn", self.reward_fn, self.codec, steps.obs, action, steps.next_obs)
+
+    def net_rewards(self, steps: Transitions) -> np.ndarray:
+        """:meth:`rewards`, less the costs of the limits."""
+        return self.rewards(steps) - self.limits.costs(self.codec, steps.obs, th.as_tensor(steps.action), steps.next_obs)
+
+    def net_rewards_of_any_goal(self, steps: Transitions) -> np.ndarray:
+        """Likewise for steps whose goals have been replaced. It needs a ``reward_fn``."""
+        assert self.reward_fn is not None
+        ends = steps.obs, th.as_tensor(steps.action), steps.next_obs
+        return functions.evaluate("reward_fn", self.reward_fn, self.codec, *ends) - self.limits.costs(self.codec, *ends)

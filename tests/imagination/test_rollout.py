@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_pcmlp.agent.diagnosis import return_gap
+from sb3_pcmlp.diagnosis.forecast import return_gap
 from sb3_pcmlp.imagination.rollout import after_first, outcomes, rollout
 from sb3_pcmlp.interfaces import Simulator
 from tests.envs import Counter, modelling, stored

@@ -7,7 +7,7 @@ far. So imagined steps are kept where real ones have been, and are paid for thei
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
@@ -62,7 +62,7 @@ class RoutedSimulator(Simulator):
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         next_state, drift = self.simulator.advance(state, action)
-        return self.routes.confine(state, next_state, self.is_open), drift
+        return self.simulator.with_derived(state, action, self.routes.confine(state, next_state, self.is_open)), drift
 
     def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         reward, terminated = self.simulator.outcome(state, action, next_state)
@@ -76,7 +76,9 @@ class RoutedSimulator(Simulator):
 
 
 class Router:
-    """Puts an agent's simulators on the map of its cover's steps. It keeps nothing, so there is nothing to save."""
+    """Puts an agent's simulators on the map of its cover's steps. There is nothing in it to save."""
+
+    _last: tuple[th.Tensor, RouteMap | None] | None = None
 
     def __init__(self, world_model: WorldModel, exploring: BonusSimulator, cover: Cover) -> None:
         self.world_model, self.exploring, self.cover = world_model, exploring, cover
@@ -87,7 +89,7 @@ class Router:
         if not (steps.size and self.world_model.is_fitted):
             return None
         state = self.cover.scaler(steps.obs)
-        if (routes := RouteMap.of(state, self.cover.scaler(steps.next_obs))) is None:
+        if (routes := self._map(state, self.cover.scaler(steps.next_obs))) is None:
             return None
         if not explores:
             is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
@@ -102,6 +104,16 @@ class Router:
         frontier = Destination(lambda _: lengths, max(float(bonuses.max()), 0.0), leads_on=True)
         return RoutedSimulator(self.exploring, routes, visits < _KNOWN_VISITS, frontier)
 
+    def _map(self, state: th.Tensor, next_state: th.Tensor) -> RouteMap | None:
+        """The task policy and the explorer share one."""
+        if self._last is None or not th.equal(self._last[0], state):
+            is_dynamic = th.as_tensor(self.world_model.codec.obs.is_dynamic, device=state.device)
+            self._last = state, RouteMap.of(state, th.where(is_dynamic, next_state, state))
+        return self._last[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_last": None}
+
     def problem(self, plain: Problem, simulator: RoutedSimulator) -> Problem:
         """``plain`` on the map. Its starts are spread evenly over it, since most real steps are in a few corners."""
         routes, scaler, codec = simulator.routes, self.cover.scaler, self.world_model.codec.obs
@@ -111,10 +123,11 @@ class Router:
         starts = obs[rows.cpu().numpy()]
         if simulator.destination and simulator.destination.is_goal:
             # The env's one goal an episode is too few to generalise from, and all far goals begin alike.
-            goals = th.multinomial((routes.distances[nearest[rows]] + _NEAR_GOAL) ** -2, 1)[:, 0]
-            starts[:, codec.is_goal] = scaler.restore(routes.states[goals])[:, codec.fields["achieved_goal"].columns]
+            places = th.multinomial((routes.distances[nearest[rows]] + _NEAR_GOAL) ** -2, 1)[:, 0]
+            goals = scaler.restore(routes.states[places])[:, codec.fields["achieved_goal"].columns]
         else:
-            starts[:, codec.is_goal] = scaler.restore(plain.starts)[:, codec.is_goal]
+            goals = scaler.restore(plain.starts)[:, codec.is_goal]
+        starts = codec.with_goals(starts, goals)
         real = plain.real and partial(_paid_by, simulator, plain)
         return plain._replace(simulator=simulator, starts=scaler(starts), real=real)
 

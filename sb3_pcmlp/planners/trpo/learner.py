@@ -68,12 +68,13 @@ class TrpoLearner(Learner):
     def has_signal(self) -> bool:
         return self.episodes.has_signal
 
-    def improve(self, problem: Problem, n_updates: int, min_std: float) -> dict[str, float]:
+    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         self.episodes.begin(problem)
         _, callback = self.trpo._setup_learn(1)
         n_skipped = 0
         for update in range(n_updates):
-            self.trpo.target_kl = self.target_kl * min(1.0, 2 * (1 - update / n_updates)) ** _SETTLING_POWER
+            settling = min(1.0, 2 * (1 - update / n_updates)) ** _SETTLING_POWER
+            self.trpo.target_kl, self.trpo.line_search_max_iter = self.target_kl * pace * settling, 10 * (pace > 0)
             weights = {key: value.clone() for key, value in self.policy.state_dict().items()}
             n_invalid = self.episodes.n_invalid_rewards
             self._imagine(callback)

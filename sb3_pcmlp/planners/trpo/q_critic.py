@@ -33,11 +33,7 @@ class QCritic(nn.Module):
         self.slow = copy.deepcopy(self.net)
         self.register_buffer("scale", th.zeros(2))
 
-    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        """The twins' mean, less a constant, in units of ``scale``: enough to compare actions."""
-        return self.net(th.cat([state, action], dim=-1)).mean(dim=0)[:, 0]
-
-    def target(self, state: th.Tensor, action: th.Tensor, caution: float) -> th.Tensor:
+    def forward(self, state: th.Tensor, action: th.Tensor, caution: float) -> th.Tensor:
         """The value to bootstrap from: the slow twins' mean, less ``caution`` times their difference."""
         first, second = self.slow(th.cat([state, action], dim=-1))[..., 0]
         return ((first + second) / 2 - caution * (first - second).abs()) * self.scale[1] + self.scale[0]

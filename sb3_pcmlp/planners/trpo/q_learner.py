@@ -5,22 +5,35 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
+from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep, Problem, RealSteps
-from sb3_pcmlp.imagination.rollout import Rollout
+from sb3_pcmlp.imagination.hindsight import pulled
+from sb3_pcmlp.imagination.rollout import Rollout, rollout
+from sb3_pcmlp.imagination.routes.router import RoutedSimulator
+from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import PlannerContext
 from sb3_pcmlp.planners.trpo.fast import FastTRPO, generalized_advantages, unchecked_distributions
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.planners.trpo.q_critic import QCritic
 from sb3_pcmlp.planners.two_policy import Learner
+from sb3_pcmlp.world_model.model import WorldModel
 
-N_STATES = 256
-N_ACTIONS = 8
+# The states that an update tries two actions at.
+N_STATES = 768
+# A drawn termination can make one difference far larger than the rest. They are cut at this many standard deviations.
+_LARGEST_ADVANTAGE = 3.0
+# For each start that the problem offers, this many more come from the real steps, which favour the newest.
+_REAL_STARTS = 3
+LOOKAHEAD = 2
 CAUTION = 0.0
-CAUTION0 = 0.0
 
 
 class QTRPO(FastTRPO):
-    """An action's advantage is its ``Q`` less the mean over several actions at the same state."""
+    """
+    Two actions are tried at each of some states, under the same luck. An action's advantage is half the difference in
+    what follows: a few steps in the model, and then the critic's value. The critic alone is blind to much of what one
+    action does, since that is small beside the differences between states.
+    """
 
     critic: QCritic
     real: RealSteps
@@ -35,47 +48,58 @@ class QTRPO(FastTRPO):
             path = self._roll_out(env.episodes, n_rollout_steps)
             n_imagined = path.actions.shape[0] * path.actions.shape[1]
             real = self.real.draw(round(n_imagined * self.real_share / (1 - self.real_share)))
-            caution = CAUTION if self.real.terminated.any() else CAUTION0
             states = th.cat([path.states[:-1].flatten(0, 1), real.state])
             actions = th.cat([path.actions.flatten(0, 1), real.action])
-            real_targets = real.reward + self.gamma * self._value(real.next_state, caution) * ~real.terminated
-            targets = th.cat([self._returns(path, caution).flatten(), real_targets])
-            loss = self.critic.fit(th.cat([states, actions], dim=1), targets, self.critic_steps, self.critic_batch_size)
-            self.logger.record("train/critic_loss", loss)
-            rollout_buffer.fill(self._codec, self._compare_actions(states[th.randperm(len(states))[:N_STATES]]))
+            real_targets = real.reward + self.gamma * self._value(real.next_state) * ~real.terminated
+            targets = th.cat([self._returns(path).flatten(), real_targets])
+            if targets.isfinite().all():
+                inputs = th.cat([states, actions], dim=1)
+                self.logger.record("train/critic_loss", self.critic.fit(inputs, targets, self.critic_steps, self.critic_batch_size))
+            states = states[th.randperm(len(states), device=states.device)[:N_STATES]]
+            rollout_buffer.fill(self._codec, self._compare_actions(env.episodes.problem.simulator, states))
         return True
 
-    def _value(self, state: th.Tensor, caution: float) -> th.Tensor:
-        action = self.policy.get_distribution(self._codec.obs.for_policy(state)).sample()
-        return self.critic.target(state, self._codec.action.to_vector(action), caution)
+    def _sample(self, state: th.Tensor) -> th.Tensor:
+        return self._codec.action.to_vector(self.policy.get_distribution(self._codec.obs.for_policy(state)).sample())
 
-    def _returns(self, path: Rollout, caution: float) -> th.Tensor:
+    def _value(self, state: th.Tensor) -> th.Tensor:
+        return self.critic(state, self._sample(state), CAUTION)
+
+    def _returns(self, path: Rollout) -> th.Tensor:
         """SARSA(λ)'s targets along imagined episodes."""
         steps = ImaginedStep(*path.effects)
-        values = self.critic.target(path.states[:-1].flatten(0, 1), path.actions.flatten(0, 1), caution)
-        values = values.view_as(steps.reward)
+        values = self.critic(path.states[:-1].flatten(0, 1), path.actions.flatten(0, 1), CAUTION).view_as(steps.reward)
         next_values, cut = values.roll(-1, dims=0), steps.truncated.clone()
         cut[-1] = True
-        next_values[cut] = self._value(steps.next_state[cut], caution)
+        next_values[cut] = self._value(steps.next_state[cut])
         return values + generalized_advantages(steps, values, next_values, self.gamma, self.gae_lambda)
 
-    def _compare_actions(self, states: th.Tensor) -> RolloutBufferSamples:
-        states = states.repeat(N_ACTIONS, 1)
+    def _compare_actions(self, simulator: Simulator, states: th.Tensor) -> RolloutBufferSamples:
         distribution = self.policy.get_distribution(self._codec.obs.for_policy(states))
-        actions, modes = distribution.sample(), distribution.mode()
-        if self._codec.action.is_continuous:
-            # In mirrored pairs, what is even in the noise cancels from the mean's gradient.
-            half = len(states) // 2
-            actions[half:] = 2 * modes[half:] - actions[:half]
-        log_probs = distribution.log_prob(actions)
-        values = self.critic(states, self._codec.action.to_vector(actions)).view(N_ACTIONS, -1)
-        state_values = values.mean(dim=0).expand_as(values)
-        advantages = self._regularized((values - state_values).flatten(), actions, modes, log_probs)
-        advantages = advantages.view_as(values) - advantages.view_as(values).mean(dim=0)
-        # The policy's own value head follows, for `predict_values` and for an explorer that starts from this policy.
-        self.policy.value_scale.copy_(self.critic.scale)
-        state_values = state_values.flatten()
-        return RolloutBufferSamples(states, actions.float(), state_values, log_probs, advantages.flatten(), state_values)
+        first, modes = distribution.sample(), distribution.mode()
+        # In a mirrored pair, what is even in the noise cancels.
+        pair = first, 2 * modes - first if self._codec.action.is_continuous else distribution.sample()
+        log_probs, luck = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
+        one, other = (self._outlook(simulator, states, action, luck) for action in pair)
+        difference = (one - other) / 2
+        limit = _LARGEST_ADVANTAGE * difference.std()
+        difference, actions = difference.clamp(-limit, limit), th.cat(pair)
+        advantages = self._regularized(th.cat([difference, -difference]), actions, th.cat([modes, modes]), log_probs)
+        # The policy's own value network follows, for `predict_values`.
+        mean, std = self.policy.value_scale.copy_(self.critic.scale)
+        values = (((one + other) / 2 - mean) / std).repeat(2)
+        return RolloutBufferSamples(states.repeat(2, 1), actions.float(), values, log_probs, advantages, values)
+
+    def _outlook(self, simulator: Simulator, start: th.Tensor, first: th.Tensor, luck: int) -> th.Tensor:
+        def act(time: int, state: th.Tensor) -> tuple[th.Tensor]:
+            return (self._sample(state) if time else self._codec.action.to_vector(first),)
+
+        with seeded(start.device, luck):
+            path = rollout(simulator.step, act, start, LOOKAHEAD)
+            outlook = self._value(path.states[-1])
+        for reward, terminated in zip(path.effects[0].flip(0), path.effects[1].flip(0), strict=True):
+            outlook = reward + self.gamma * outlook * ~terminated
+        return outlook
 
 
 class QLearner(TrpoLearner):
@@ -92,17 +116,22 @@ class QLearner(TrpoLearner):
         critic_batch_size: int,
         **options: Any,
     ) -> None:
-        super().__init__(context, episodes, QTRPO, batch_size=N_STATES * N_ACTIONS, n_critic_updates=1, **options)
+        super().__init__(context, episodes, QTRPO, batch_size=2 * N_STATES, n_critic_updates=1, **options)
+        self._context = context
         self.critic = self.trpo.critic = critic
         self.trpo.real_share, self.trpo.critic_steps = real_share, critic_steps
         self.trpo.critic_batch_size = critic_batch_size
 
-    def improve(self, problem: Problem, n_updates: int, min_std: float) -> dict[str, float]:
+    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         assert problem.real is not None
-        self.trpo.real = real = problem.real()
+        world = self._context.task_simulator
+        if isinstance(world, WorldModel) and world.codec.obs.layout.shows_gap and world.reward_fn is not None:
+            is_routed = isinstance(problem.simulator, RoutedSimulator) and problem.simulator.destination
+            problem = problem if is_routed else pulled(problem, world, self._context.gamma)
+        self.trpo.real = real = problem.real()  # type: ignore[misc]
         self.critic.begin()
-        starts = th.cat([problem.starts, real.draw(3 * len(problem.starts)).state])
-        return super().improve(problem._replace(starts=starts), n_updates, min_std)
+        starts = th.cat([problem.starts, real.draw(_REAL_STARTS * len(problem.starts)).state])
+        return super().improve(problem._replace(starts=starts), n_updates, min_std, pace)
 
     def restart(self, source: Learner | None) -> None:
         super().restart(source)

@@ -1,0 +1,146 @@
+"""Bad readings: single values far outside everything that the env has ever held for two readings in a row."""
+
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.data.transitions import Transitions, telling_share
+
+REWARD = -1
+# Until there are this many steps, nothing is known of what is usual.
+_FEWEST_STEPS = 50
+# In widths of the range that has been held: how far outside it a reading may lie. One that ends an episode, or that has
+# come this many times, may be a real event, and gets more room.
+_ROOM, _WIDE_ROOM, _REPEATS = 4.0, 1000.0, 3
+# Likewise for a reward that has come only once. Unless rewards guide most steps, it is more likely a goal.
+_ROOM_IF_DENSE, _ROOM_IF_SPARSE, _DENSE_SHARE = 200.0, 1e5, 0.15
+_MOST_LISTED = 1000
+
+
+class Glitch(NamedTuple):
+    #: Counted from 1, over all the agent's real steps.
+    step: int
+    #: Of the flat observation, or ``REWARD``.
+    column: int
+    value: float
+
+
+class GlitchRecord(TypedDict):
+    """Saved in the agent's zip as plain data."""
+
+    n_steps: int
+    #: Rows: the lowest and the highest value that each column has held.
+    held: np.ndarray | None
+    #: The two lowest and the two highest rewards of steps that end no episode.
+    rewards: list[float]
+    is_dense: bool
+    found: list[tuple]
+
+
+def new_glitch_record() -> GlitchRecord:
+    return GlitchRecord(n_steps=0, held=None, rewards=[], is_dense=False, found=[])
+
+
+class Glitches:
+    """No verdict is final: a step that later ones make plausible is used again, since replay still has it."""
+
+    def __init__(self, record: GlitchRecord, codec: Codec) -> None:
+        self.record, self._obs = record, codec.obs
+
+    def observe(self, steps: Transitions, n_before: int, seen: Transitions) -> None:
+        """
+        Learn what is usual from new steps, and note the values in them that are not.
+
+        :param n_before: The real steps before these
+        :param seen: A sample of all real steps
+        """
+        record, (before, after) = self.record, self._readings(steps)
+        record["n_steps"] += steps.size
+        self._widen(np.maximum(before, after).min(axis=0), np.minimum(before, after).max(axis=0))
+        # A reading is noted when the env has come back from it.
+        rows, columns = np.nonzero(self._is_outside(before, _ROOM))
+        self._note(n_before + rows, columns, before[rows, columns])
+        self._accept_repeats()
+
+        is_plain = ~(steps.terminated | self._has_bad_reading(steps))
+        rewards = np.sort(np.append(record["rewards"], steps.reward[is_plain]))
+        record["rewards"] = (rewards if len(rewards) < 4 else rewards[[0, 1, -2, -1]]).tolist()
+        if not record["is_dense"] and len(rewards) >= 4 and self._is_stray(seen.reward, _ROOM_IF_DENSE).any():
+            usual = seen.reward.clip(*record["rewards"][1:3])
+            record["is_dense"] = telling_share(seen, usual, np.ones(seen.size)) > _DENSE_SHARE
+        (rows,) = np.nonzero(is_plain & self._has_bad_reward(steps))
+        self._note(n_before + rows + 1, np.full(len(rows), REWARD), steps.reward[rows])
+
+    def found(self) -> list[Glitch]:
+        """Those that still count as such."""
+        return [glitch for glitch in map(Glitch._make, self.record["found"]) if self._is_glitch(glitch)]
+
+    def is_sound(self, steps: Transitions) -> np.ndarray:
+        """Whether each step is free of bad values, in its history too."""
+        return ~(self._has_bad_reading(steps) | self._has_bad_reward(steps))
+
+    def is_sound_start(self, obs: np.ndarray) -> np.ndarray:
+        return ~self._is_outside(obs[:, : self._obs.n_read], _ROOM).any(axis=1)
+
+    def _readings(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]
+
+    def _widen(self, low: np.ndarray, high: np.ndarray) -> None:
+        held = self.record["held"]
+        self.record["held"] = np.stack([low, high] if held is None else [np.fmin(held[0], low), np.fmax(held[1], high)])
+
+    def _limits(self, room: float) -> tuple[np.ndarray, np.ndarray]:
+        if (held := self.record["held"]) is None or self.record["n_steps"] < _FEWEST_STEPS:
+            held = np.zeros((2, self._obs.n_read))
+        # In a column that has always been the same, any other value is a rare event.
+        margin = np.where(held[1] > held[0], room * (held[1] - held[0]), np.inf)
+        return held[0] - margin, held[1] + margin
+
+    def _is_outside(self, readings: np.ndarray, room: float) -> np.ndarray:
+        low, high = self._limits(room)
+        return (readings < low) | (readings > high)
+
+    def _has_bad_reading(self, steps: Transitions) -> np.ndarray:
+        before, after = self._readings(steps)
+        is_bad = self._is_outside(before, _ROOM).any(axis=1) | (self._is_outside(after, _ROOM).any(axis=1) & ~steps.terminated)
+        is_bad[steps.terminated] |= self._is_outside(after[steps.terminated], _WIDE_ROOM).any(axis=1)
+        low, high = self._limits(_ROOM / 2)
+        changes = self._obs.history.blocks(steps.obs)[..., : self._obs.n_read]
+        return is_bad | (np.abs(changes) > high - low).any(axis=(1, 2))
+
+    def _is_stray(self, rewards: np.ndarray, room: float) -> np.ndarray:
+        if self.record["n_steps"] < _FEWEST_STEPS or len(self.record["rewards"]) < 4:
+            return np.zeros(len(rewards), dtype=bool)
+        low, high = self.record["rewards"][1:3]
+        margin = room * (high - low) or _ROOM_IF_SPARSE * abs(high) or np.inf
+        return (rewards < low - margin) | (rewards > high + margin)
+
+    @property
+    def _reward_room(self) -> float:
+        return _ROOM_IF_DENSE if self.record["is_dense"] else _ROOM_IF_SPARSE
+
+    def _has_bad_reward(self, steps: Transitions) -> np.ndarray:
+        return self._is_stray(steps.reward, self._reward_room) & ~steps.terminated
+
+    def _is_glitch(self, glitch: Glitch) -> bool:
+        if glitch.column == REWARD:
+            return bool(self._is_stray(np.array([glitch.value]), self._reward_room)[0])
+        low, high = self._limits(_ROOM)
+        return not low[glitch.column] <= glitch.value <= high[glitch.column]
+
+    def _note(self, steps: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
+        self.record["found"] += zip(steps.tolist(), columns.tolist(), values.tolist(), strict=True)
+        del self.record["found"][:-_MOST_LISTED]
+
+    def _accept_repeats(self) -> None:
+        """A value that keeps coming, as the force of an impact does, counts as held. A sensor's 1e9 never does."""
+        if not (found := [glitch for glitch in self.found() if glitch.column != REWARD]):
+            return
+        low, high = self._limits(_WIDE_ROOM)
+        widened = np.full((2, self._obs.n_read), np.nan)
+        for column in {glitch.column for glitch in found}:
+            values = sorted(g.value for g in found if g.column == column and low[column] < g.value < high[column])
+            if len(values) >= _REPEATS:
+                widened[:, column] = values[_REPEATS - 1], values[-_REPEATS]
+        self._widen(*widened)

@@ -1,0 +1,1 @@
+"""Whether an agent is learning, and if not, why."""

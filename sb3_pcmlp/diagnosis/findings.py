@@ -1,0 +1,171 @@
+"""From the evidence to findings. ``docs/troubleshooting.md`` lists their kinds."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.data.glitches import REWARD
+from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.data.transitions import telling_share
+from sb3_pcmlp.diagnosis.forecast import Errors
+from sb3_pcmlp.diagnosis.notes import Notes
+from sb3_pcmlp.diagnosis.report import Finding, Interval
+from sb3_pcmlp.planners.from_logs import LEAST_SPREAD
+from sb3_pcmlp.world_model.model import WorldModel
+from sb3_pcmlp.world_model.probe import Verdict
+
+#: Before this many real steps, not having learned says nothing.
+FEWEST_STEPS = 1000
+_POOR_RATIO = 0.9
+_FEWEST_EPISODES, _JUDGED_EPISODES = 2, 10
+# A policy is worse than the log if it is behind by this share of the log's return.
+_BEHIND_LOG = 0.1
+_MOST_NAMED = 3
+
+
+def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    """What is certain as soon as it is seen."""
+    names = experience.codec.obs.names()
+    if glitches := experience.glitches.found():
+        named = ", ".join(
+            f"{'the reward' if column == REWARD else names[column]} was {value:.4g} at step {step}"
+            for step, column, value in glitches[:_MOST_NAMED]
+        )
+        yield Finding(
+            "outliers",
+            f"{len(glitches)} value(s) lay far outside all others for a single step: {named}. Those steps are kept out "
+            "of learning. Check the sensor; if such values are real, they are used as soon as they repeat or last.",
+        )
+    if experience.clock.record["is_clock"]:
+        yield Finding(
+            "clock",
+            f"Episodes terminate at step {experience.clock.time_limit}, and no observation explains that, so it is "
+            "treated as a time limit. Return `truncated`, and not `terminated`, for it.",
+        )
+    for time, before, after, adapts in notes["changes"][-1:]:
+        remedy = "Older steps are put aside, and their places are explored again" if adapts else "Train a new agent"
+        yield Finding(
+            "plant_changed",
+            f"From about step {time}, the model's error on familiar states rose from {before:.2g} to {after:.2g} of a "
+            f"typical change. {remedy}. If the plant was not meant to change, check it.",
+        )
+    verdict = Verdict(*notes["verdict"]) if notes["verdict"] else Verdict(0, 1.0, [], [])
+    if verdict.history and not settings["history"]:
+        yield Finding(
+            "hidden_state",
+            f"The last {verdict.history} step(s) cut the error of predicting the next observation to {verdict.gain:.0%}, "
+            f"so the env has a delay or hidden state. Make a new agent with `history={verdict.history}`.",
+        )
+    if verdict.useless and not notes["inert"]:
+        yield Finding(
+            "distractors",
+            f"Nothing predicts {_some(names, verdict.useless)}, and nothing depends on them. Remove them from the "
+            "observation, or use the default `dynamics`, which ignores them.",
+        )
+    if notes["action_spread"] is not None and notes["action_spread"] < LEAST_SPREAD and experience.is_all_logged:
+        yield Finding(
+            "narrow_log",
+            f"Given the state, the logged actions vary by only {notes['action_spread'] / 2:.1%} of their range, so the "
+            "log does not show what other actions would do, and the policy imitates it. Log steps with a few percent "
+            "of noise on the actions, or go on with `explore`.",
+        )
+
+
+def about_learning(
+    experience: Experience,
+    world_model: WorldModel,
+    notes: Notes,
+    settings: Mapping[str, Any],
+    errors: Errors | None,
+    expected: Interval,
+) -> Iterator[Finding]:
+    """What more steps might still cure."""
+    returns = experience.returns
+    if experience.is_all_logged and (logged := [episode.total for episode in returns.episodes(Source.LOG)]):
+        if expected.high < np.mean(logged) - _BEHIND_LOG * abs(np.mean(logged)):
+            yield Finding(
+                "worse_than_log",
+                f"The model expects {expected.mean:.4g} of the new policy, and the log earned {np.mean(logged):.4g}. "
+                "Keep the old controller until more steps have been added.",
+            )
+    if experience.n_seen < FEWEST_STEPS:
+        return
+    steps, weights = experience.reservoir.view()
+    is_silent = not steps.terminated.any() and telling_share(steps, world_model.task_rewards(steps), weights) == 0
+    if is_silent and not settings["reward_free"]:
+        remedy = "Leave `bonus_coef` at 'auto'" if settings["bonus_coef"] != "auto" else "Learn for longer"
+        yield Finding(
+            "constant_reward",
+            f"In {experience.n_seen} steps the reward has never varied, beyond a cost of acting, and no episode has "
+            f"terminated, so there is nothing to plan for. {remedy}, or check that a reward can be reached.",
+        )
+    has_gained, comparison = _has_gained(experience)
+    ratios = notes["error_ratios"] or ([errors.ratio] if errors else [])
+    if ratios and min(ratios) > _POOR_RATIO and not has_gained:
+        yield Finding(
+            "poor_model",
+            f"On new steps the model's error is {ratios[-1]:.0%} of that of predicting no change, or the usual value. "
+            "The observation may be mostly noise, or lack what drives it. Add the missing signals, or hold each action "
+            "for longer so that its effect shows.",
+        )
+    if is_overestimated := _is_overestimated(experience, notes):
+        _, imagined, real = notes["checks"][-1]
+        yield Finding(
+            "overestimate",
+            f"The model expected {imagined:.4g} of the task policy, whose real episodes earned {real:.4g}: planning "
+            "exploits the model's errors. Learn for longer, give `reward_fn` if you know it, or raise `gradient_steps`.",
+        )
+    # The newest policy may have found something that no real episode has tried yet.
+    progress = returns.progress()
+    is_hopeful = progress and expected.low > max(progress.baseline, progress.recent) and not is_overestimated
+    if has_gained is False and not (is_silent or is_hopeful):
+        yield Finding(
+            "no_progress",
+            f"The task policy does no better than untrained actions did: {comparison}. Learn for longer, and check "
+            "that actions affect the reward, and that the observation shows what they should depend on.",
+        )
+
+
+def adaptations(experience: Experience, notes: Notes, settings: Any) -> Iterator[str]:
+    names = experience.codec.obs.names()
+    if settings.history and "history" not in settings.given:
+        yield (
+            f"The state holds the last {settings.history} step(s), which reveal a delay or hidden state. Pass "
+            "`predict`'s state on: `action, state = model.predict(obs, state)`."
+        )
+    if notes["ignored"]:
+        yield f"Nothing predicts {_some(names, notes['ignored'])}, and nothing depends on them, so they are ignored."
+    if settings.constraint_fn is not None:
+        yield f"Forbidden real steps: {notes['n_violations']}. Actions replaced: {notes['n_hand_backs']}."
+
+
+def _some(names: list[str], columns: list[int]) -> str:
+    more = f" and {len(columns) - _MOST_NAMED} more" if len(columns) > _MOST_NAMED else ""
+    return ", ".join(names[column] for column in columns[:_MOST_NAMED]) + more
+
+
+def _has_gained(experience: Experience) -> tuple[bool | None, str]:
+    """Whether the task policy's latest episodes clearly beat untrained ones; None if there are too few to tell."""
+    returns = experience.returns
+    latest, progress = returns.episodes(Source.TASK)[-_JUDGED_EPISODES:], returns.progress()
+    if len(latest) < _FEWEST_EPISODES or not (progress and math.isfinite(progress.baseline)):
+        return None, ""
+    totals, untrained = ([e.total for e in group] for group in (latest, returns.episodes(Source.UNTRAINED)))
+    error = math.sqrt(sum(np.var(group, ddof=1) / len(group) for group in (totals, untrained) if len(group) > 1))
+    has_gained = np.mean(totals) - progress.baseline > 2 * error or progress.recent - progress.baseline > 3 * error
+    return bool(has_gained), f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
+
+
+def _is_overestimated(experience: Experience, notes: Notes) -> bool:
+    """Whether, twice running, the real return fell short by most of what the model expected to gain."""
+    progress = experience.returns.progress()
+    if not progress or len(notes["checks"]) < 2 or not math.isfinite(progress.baseline):
+        return False
+    checks = [notes["checks"][-2][1:], (notes["checks"][-1][1], max(notes["checks"][-1][2], progress.recent))]
+    return all(
+        imagined - real > max(0.6 * abs(imagined - progress.baseline), 2 * progress.noise, 0.1 * abs(real))
+        for imagined, real in checks
+    )

@@ -1,0 +1,71 @@
+"""What ``diagnose`` returns."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sb3_pcmlp.diagnosis.forecast import SEVERAL_STEPS, Errors
+
+_MOST_COLUMNS_SHOWN = 40
+
+
+class LearningWarning(UserWarning):
+    """Something stands in the way of learning. ``model.diagnose()`` has the details."""
+
+
+class Finding(NamedTuple):
+    #: One of those in ``docs/troubleshooting.md``.
+    kind: str
+    #: The evidence, and a remedy.
+    message: str
+
+
+class Interval(NamedTuple):
+    low: float
+    mean: float
+    high: float
+
+
+class ColumnError(NamedTuple):
+    """Mean absolute errors in the env's units, on real steps that the model had not been fitted on."""
+
+    one_step: float
+    several_steps: float
+    #: Those of predicting no change.
+    one_step_unchanged: float
+    several_steps_unchanged: float
+
+
+def by_column(names: list[str], errors: Errors | None) -> dict[str, ColumnError]:
+    return {name: ColumnError(*(float(part[i]) for part in errors[:4])) for i, name in enumerate(names)} if errors else {}
+
+
+@dataclass(frozen=True)
+class Report:
+    #: Empty when all is well.
+    findings: list[Finding]
+    #: For the mean return of ``predict(deterministic=True)``; NaN until there is a model.
+    expected_return: Interval
+    errors: dict[str, ColumnError]
+    #: Mean returns of real episodes, by who took them: ``"untrained"``, ``"logged"`` or ``"task policy"``.
+    real_returns: dict[str, float]
+    #: What the agent has done about its env, which needs no remedy.
+    notes: list[str]
+
+    def __str__(self) -> str:
+        low, mean, high = self.expected_return
+        lines = [f"Expected return: {mean:.4g} ({low:.4g} to {high:.4g})"]
+        lines += [f"Real return, {name}: {value:.4g}" for name, value in self.real_returns.items()]
+        lines += self.notes
+        if self.errors:
+            width = max(map(len, self.errors))
+            lines += ["", "Held-out error of the model (of predicting no change):"]
+            lines.append(f"{'':{width}}  {'1 step':>22}  {f'{SEVERAL_STEPS} steps':>22}")
+            for name, error in list(self.errors.items())[:_MOST_COLUMNS_SHOWN]:
+                cells = (f"{own:.3g} ({unchanged:.3g})" for own, unchanged in (error[::2], error[1::2]))
+                lines.append("  ".join([f"{name:{width}}", *(f"{cell:>22}" for cell in cells)]))
+            if len(self.errors) > _MOST_COLUMNS_SHOWN:
+                lines.append("The other columns are in `.errors`.")
+        lines += ["", "Findings:" if self.findings else "No findings."]
+        lines += [textwrap.fill(f"- {kind}: {message}", 116, subsequent_indent="  ") for kind, message in self.findings]
+        return "\n".join(lines)

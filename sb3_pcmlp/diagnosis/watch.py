@@ -1,0 +1,126 @@
+"""Measuring a learning agent: its model's errors, a change of its plant, and what its policy should earn."""
+
+import copy
+import math
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.diagnosis.forecast import Errors, column_errors
+from sb3_pcmlp.diagnosis.notes import Notes
+from sb3_pcmlp.diagnosis.report import Interval
+from sb3_pcmlp.imagination.rollout import Actor, episode_returns
+from sb3_pcmlp.world_model.change import surprise_at
+from sb3_pcmlp.world_model.model import WorldModel
+
+_FEWEST_MEASURED, _MOST_MEASURED = 20, 2000
+_BATCHES_REMEMBERED = 5
+_N_EPISODES = 48
+# For an env that has shown no time limit, and the most for any.
+_USUAL_LENGTH, _LONGEST = 1000, 2000
+# Returns are checked each time the real steps have grown by this factor.
+_CHECK_GROWTH = 1.3
+_RECENT_EPISODES = 10
+# However well real and imagined returns agree, the model may be off by this share of the return and its gain.
+_LEAST_DOUBT = 0.03
+_HELD_OUT_SHARE = 0.2
+
+
+class Watch:
+    def __init__(self, experience: Experience, world_model: WorldModel, notes: Notes) -> None:
+        self.experience, self.world_model, self.notes = experience, world_model, notes
+
+    def measure_new_steps(self) -> int | None:
+        """
+        Test the model on the steps that it is about to be fitted on.
+
+        :return: If the plant has changed, the number of steps since
+        """
+        experience, notes, n_new = self.experience, self.notes, self.experience.ledger["n_unfitted"]
+        if not self.world_model.is_fitted or (new := experience.newest(min(n_new, _MOST_MEASURED))).size < _FEWEST_MEASURED:
+            return None
+        errors = column_errors(self.world_model, new)
+        notes["errors"], notes["error_ratios"] = tuple(errors), [*notes["error_ratios"][-1:], errors.ratio]
+        held, weights = experience.reservoir.view()
+        old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
+        # The envs come one after another.
+        n_envs = experience.buffer.n_envs
+        by_time = np.argsort(np.arange(new.size) % math.ceil(new.size / n_envs), kind="stable")
+        if (surprise := surprise_at(self.world_model, new.take(by_time), old)) is None:
+            return None
+        if not surprise.is_change(notes["surprises"]):
+            notes["surprises"] = [*notes["surprises"], surprise.on_new][-_BATCHES_REMEMBERED:]
+            return None
+        n_before = round(surprise.unchanged_share * new.size)
+        n_since = new.size - n_before if n_before else n_new
+        adapts = self.world_model.dynamics.has_chance
+        notes["changes"].append((experience.n_seen - n_since, max(notes["surprises"]), surprise.on_new, adapts))
+        notes["surprises"], notes["checks"] = [], []
+        return n_since
+
+    def errors(self, gradient_steps: int, batch_size: int, learning_rate: float) -> Errors | None:
+        """The latest held-out errors. After a single fit there are none, so a new model is fitted on most steps."""
+        if self.notes["errors"] is not None:
+            return Errors(*self.notes["errors"])
+        steps = self.experience.steps()
+        is_held_out = np.arange(steps.size) >= steps.size - min(_HELD_OUT_SHARE * steps.size, _MOST_MEASURED)
+        if not self.world_model.is_fitted or is_held_out.sum() < _FEWEST_MEASURED:
+            return None
+        task = self.world_model.task
+        shared = self.world_model.scaler, task.reward_fn, task.termination_fn, task.limits, task.goal_record
+        model = copy.deepcopy(self.world_model, {id(part): part for part in shared})
+        for name, parameter in model.named_parameters():
+            parameter.data.normal_(0, 0.1 if "bias" in name else parameter.shape[-1] ** -0.5)
+        fitted = steps.kept(~is_held_out)
+        model.fit(fitted, np.full(fitted.size, 1 / fitted.size), gradient_steps, batch_size, learning_rate)
+        return column_errors(model, steps.kept(is_held_out))
+
+    def check_returns(self, act: Actor | None) -> None:
+        """Now and then, note what the model expects of the policy that has just taken real steps, and what it got."""
+        checks, time, progress = self.notes["checks"], self.experience.n_seen, self.experience.returns.progress()
+        if not (act and progress and self.world_model.is_fitted) or (checks and time < _CHECK_GROWTH * checks[-1][0]):
+            return
+        if self.experience.returns.episodes(Source.TASK)[-1].time > time - self.experience.ledger["n_unfitted"]:
+            checks.append((time, float(self.imagined_returns(act).mean()), progress.recent))
+
+    def imagined_returns(self, act: Actor, n_episodes: int = _N_EPISODES) -> np.ndarray:
+        """Of whole episodes, from where real ones have started."""
+        reservoir = self.experience.reservoir
+        starts = reservoir.read_episode_starts()
+        starts = starts if len(starts) else reservoir.view()[0].obs[:1]
+        start = self.world_model.scaler(starts[th.randperm(max(n_episodes, len(starts)))[:n_episodes].numpy() % len(starts)])
+        return episode_returns(self.world_model, act, start, self.episode_length()).cpu().numpy().astype(np.float64)
+
+    def episode_length(self) -> int:
+        return min(self.experience.clock.time_limit or self.notes["time_limit"] or _USUAL_LENGTH, _LONGEST)
+
+    def real_returns(self) -> dict[str, float]:
+        returns = self.experience.returns
+        groups = {"untrained": returns.episodes(Source.UNTRAINED), "logged": returns.episodes(Source.LOG)}
+        groups["task policy"] = returns.episodes(Source.TASK)[-_RECENT_EPISODES:]
+        return {name: float(np.mean([episode.total for episode in group])) for name, group in groups.items() if group}
+
+    def expected_return(self, imagined: np.ndarray | None, errors: Errors | None) -> Interval:
+        """The model's figure, widened by what is known of how far it can be trusted."""
+        progress = self.experience.returns.progress()
+        if imagined is None or not np.isfinite(imagined).all():
+            real = [progress.recent, progress.best] if progress else [math.nan]
+            noise = 2 * progress.noise if progress else 0.0
+            return Interval(min(real) - noise, real[0], max(real) + noise)
+        mean, n_starts = float(imagined.mean()), len(self.experience.reservoir.read_episode_starts())
+        baseline = self.experience.returns.baseline(self.episode_length())
+        doubt = _LEAST_DOUBT * max(abs(mean), abs(mean - baseline) if math.isfinite(baseline) else 0.0)
+        doubt += 2 * float(imagined.std()) / math.sqrt(min(len(imagined), max(n_starts, 1)))
+        # By how much it was off the last time that real episodes could tell, or else on single steps.
+        if self.notes["checks"]:
+            miss = self.notes["checks"][-1][1] - self.notes["checks"][-1][2]
+        else:
+            miss = errors.reward_bias * self.episode_length() if errors else 0.0
+        low, high = mean - doubt - max(miss, 0.0), mean + doubt - min(miss, 0.0)
+        if progress:
+            # `predict` does not fall far behind what real episodes have shown.
+            high = max(high, progress.recent + progress.noise)
+            low = min(low, progress.best) if miss > 0 else low
+        return Interval(low, mean - miss / 2, high)

@@ -1,0 +1,60 @@
+"""Noticing that the plant has changed: the model is suddenly wrong where it has been right."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.world_model.model import WorldModel
+
+# A step is familiar if an old one started within this distance: a root mean square over the columns, in their scales.
+_NEAR = 0.3
+_FEWEST_FAMILIAR = 30
+_MOST_COMPARED = 8192
+# The typical error on familiar steps has to be this many times that of any recent batch and that on the old steps
+# beside them, and this share of a typical change.
+_JUMP, _LEAST_ERROR = 3.0, 0.06
+
+
+class Surprise(NamedTuple):
+    """Median errors, in typical changes."""
+
+    on_new: float
+    on_old: float
+    #: The share of the new steps that came before the errors rose.
+    unchanged_share: float
+
+    def is_change(self, earlier: list[float]) -> bool:
+        """:param earlier: ``on_new`` of the last few batches"""
+        return bool(earlier) and self.on_new > max(_JUMP * max(*earlier, self.on_old), _LEAST_ERROR)
+
+
+@th.no_grad()
+def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> Surprise | None:
+    """
+    None if too few of the ``new`` steps are familiar.
+
+    :param new: In the order of time. The model has been fitted on ``old``, and not on these.
+    """
+    is_used = world_model.change_scale > 0
+    if not (is_used.any() and old.size and new.size >= _FEWEST_FAMILIAR):
+        return None
+    old = old.take(np.arange(max(old.size - _MOST_COMPARED, 0), old.size))
+    distances, nearest = th.cdist(*(world_model.scaler(steps.obs)[:, is_used] for steps in (new, old))).min(dim=1)
+    (rows,) = np.nonzero((distances <= _NEAR * is_used.sum().sqrt()).cpu().numpy())
+    if len(rows) < _FEWEST_FAMILIAR:
+        return None
+    errors, beside = (_errors(world_model, steps) for steps in (new.take(rows), old.take(nearest.cpu().numpy()[rows])))
+    # The running sum of log errors less a threshold is lowest where they step up.
+    logs = np.log(errors + 1e-6)
+    threshold = (np.median(logs) + np.log(np.median(beside) + 1e-6)) / 2
+    split = np.append(0, np.cumsum(logs - threshold))[: len(rows) // 2 + 1].argmin()
+    return Surprise(float(np.median(errors)), float(np.median(beside)), rows[split] / new.size)
+
+
+def _errors(world_model: WorldModel, steps: Transitions) -> np.ndarray:
+    state = world_model.scaler(steps.obs)
+    miss = world_model.mean_next_state(state, th.as_tensor(steps.action).to(state)) - world_model.scaler(steps.next_obs)
+    is_used = world_model.change_scale > 0
+    return (miss[:, is_used] / world_model.change_scale[is_used]).square().mean(dim=1).sqrt().cpu().numpy()
