@@ -10,6 +10,16 @@ from sb3_pcmlp.pets import PETS
 from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
 from sb3_pcmlp.wrappers import VecCoverBonus
 
-__all__ = ["MBPO", "PCMLP", "PETS", "CoverCallback", "LearningWarning", "MlpPolicy", "ModelEnv", "MultiInputPolicy", "VecCoverBonus"]
+__all__ = [
+    "MBPO",
+    "PCMLP",
+    "PETS",
+    "CoverCallback",
+    "LearningWarning",
+    "MlpPolicy",
+    "ModelEnv",
+    "MultiInputPolicy",
+    "VecCoverBonus",
+]
 
 _legacy.install()

@@ -13,7 +13,9 @@ _ALGORITHMS: dict[str, type[PCMLP | MBPO]] = {cls.format_name: cls for cls in (P
 
 
 def inspect() -> None:
-    parser = argparse.ArgumentParser(description="Print a saved agent's settings, and plot what it has learned.")
+    parser = argparse.ArgumentParser(
+        description="Print a saved agent's settings and diagnosis, and plot what it has learned."
+    )
     parser.add_argument("path", type=Path, help="an agent's zip, or the folder of an RL Zoo run")
     parser.add_argument("--buffer", type=Path, help="its replay buffer (default: replay_buffer.pkl beside it)")
     parser.add_argument("--dims", type=int, nargs=2, metavar="DIM", help="the dimensions to plot (default: 0 1)")
@@ -26,12 +28,14 @@ def inspect() -> None:
         buffer = args.buffer or path.with_name("replay_buffer.pkl")
         if args.buffer or buffer.exists():
             agent.load_replay_buffer(buffer)
+        if isinstance(agent, PCMLP):
+            print(f"\n{agent.diagnose()}\n")
         if not replay.count(agent.replay_buffer):
             print("The model's errors are not plotted. For them, train with --save-replay-buffer or give --buffer.")
             if isinstance(agent, MBPO):
                 return
         output = args.output or path.with_name("diagnostics.png")
-        plot_diagnostics(agent, args.dims or (0, min(1, agent.world_model.codec.obs.size - 1))).savefig(output)
+        plot_diagnostics(agent, args.dims or (0, min(1, agent.world_model.codec.obs.n_read - 1))).savefig(output)
     except (ValueError, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")
     print(f"Wrote {output}")

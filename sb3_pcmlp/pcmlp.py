@@ -218,7 +218,9 @@ class PCMLP(ReportingAlgorithm):
         self._warn_of_findings(is_final=self._experience.n_seen - n_before >= FEWEST_STEPS)
         return self
 
-    def explore(self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None) -> tuple[np.ndarray, Memory]:
+    def explore(
+        self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Memory]:
         """:meth:`predict`'s twin: the action that collection would take now, and the ``state`` for the next call."""
         if self._ledger["has_new_logs"] and not self._n_updates and self._is_due():
             self.update()

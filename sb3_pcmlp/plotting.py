@@ -26,11 +26,12 @@ from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.rollout import replayed
 
-__all__ = ["plot_coverage", "plot_diagnostics", "plot_model_error", "plot_rollouts"]
+__all__ = ["plot_coverage", "plot_diagnostics", "plot_model_error", "plot_rollouts", "plot_signals"]
 
 _GRID_SIZE = 60
 _NEIGHBOURS = 8
 _MAX_STEPS = 50_000
+_STRETCHES_TRIED, _SIGNALS_SHOWN = 200, 8
 
 
 def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = None) -> Axes:
@@ -80,7 +81,14 @@ def plot_rollouts(
 def plot_model_error(model: PCMLP | MBPO, length: int = 50, n_rollouts: int = 500, ax: Axes | None = None) -> Axes:
     """How far imagined states stray from real ones as a rollout goes on: the median, and the middle 80%."""
     real, imagined = _replay_in_model(model, n_rollouts, length)
-    errors = model.world_model.scaler.difference(imagined - real).square().mean(dim=-1).sqrt().cpu().numpy()
+    errors = (
+        model.world_model.scaler.difference(imagined - real)[..., : model.world_model.codec.obs.n_read]
+        .square()
+        .mean(dim=-1)
+        .sqrt()
+        .cpu()
+        .numpy()
+    )
     errors = errors[:, ~np.isnan(errors).all(axis=0)]
     low, median, high = np.nanpercentile(errors, [10, 50, 90], axis=0)
     ax = ax or plt.subplots()[1]
@@ -88,6 +96,36 @@ def plot_model_error(model: PCMLP | MBPO, length: int = 50, n_rollouts: int = 50
     ax.fill_between(range(len(median)), low, high, alpha=0.25)
     ax.set(xlabel="rollout length", ylabel="error (standard deviations)", title="Model error")
     return ax
+
+
+def plot_signals(
+    model: PCMLP | MBPO, dims: Sequence[int] | None = None, names: Sequence[str] | None = None, length: int = 100
+) -> Figure:
+    """
+    The newest long real stretch against time, and what the model imagines from its start under the same actions.
+
+    :param dims: The dimensions to show; by default the first eight that move
+    :param names: What to call each of them
+    """
+    real, imagined = _replay_in_model(model, _STRETCHES_TRIED, length)
+    newest = len(real) - 1 - np.isfinite(real[::-1, :, 0]).sum(axis=1).argmax()
+    codec = model.world_model.codec.obs
+    if dims is None:
+        moving = np.flatnonzero(np.nanmax(real[newest], axis=0) > np.nanmin(real[newest], axis=0))
+        dims = moving[moving < codec.n_read][:_SIGNALS_SHOWN].tolist() or [0]
+    dims = [checks.integer("dims", dim, 0, codec.n_read - 1) for dim in dims]
+    names = [codec.names()[dim] for dim in dims] if names is None else names
+    if isinstance(names, str) or len(names) != len(dims):
+        raise ValueError(f"`names` must hold one name for each of the dimensions {dims}, got {names!r}.")
+    size = 8, 1 + 1.5 * len(dims)
+    figure, axes = plt.subplots(len(dims), figsize=size, layout="constrained", sharex=True, squeeze=False)
+    for ax, dim, name in zip(axes[:, 0], dims, names, strict=True):
+        ax.plot(real[newest, :, dim], color="black", label="real")
+        ax.plot(imagined[newest, :, dim], color="tab:red", label="imagined")
+        ax.set_ylabel(name, parse_math=False)
+    axes[0, 0].legend()
+    axes[-1, 0].set_xlabel("step")
+    return figure
 
 
 def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figure:
@@ -104,7 +142,7 @@ def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figur
 def _plane(model: PCMLP | MBPO, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, list[int]]:
     if len(dims) != 2:
         raise ValueError(f"`dims` must name two dimensions of the observation, got {dims!r}.")
-    dims = [checks.integer("dims", dim, 0, model.world_model.codec.obs.size - 1) for dim in dims]
+    dims = [checks.integer("dims", dim, 0, model.world_model.codec.obs.n_read - 1) for dim in dims]
     ax = ax or plt.subplots()[1]
     ax.set(xlabel=f"observation[{dims[0]}]", ylabel=f"observation[{dims[1]}]")
     return ax, dims

@@ -5,7 +5,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
+import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import MBPO, PCMLP, PETS
+from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import replay
 
 TINY_TRPO = {"n_updates": 1, "n_envs": 8, "n_steps": 4, "cg_max_steps": 2}
@@ -24,7 +26,9 @@ TINY = {
 #: Every choice of parts that has to keep SB3's contract.
 VARIANTS = {
     "trpo": {},
-    "stock-trpo": {"planner_kwargs": TINY_TRPO | {"fast": False}, "feature_map": "random_net"},
+    "trpo-q": {"planner": "trpo-q", "planner_kwargs": TINY_TRPO | {"critic_steps": 2, "critic_arch": [8]}},
+    "history": {"history": 2},
+    "stock-trpo": {"planner_kwargs": TINY_TRPO | {"fast": False}, "feature_map": "random_net", "dynamics": "ensemble"},
     "mppi": {"planner": "mppi", "planner_kwargs": TINY_SHOOTING | {"critic_kwargs": TINY_TRPO}},
     "cem-knr": {
         "planner": "cem",
@@ -67,7 +71,7 @@ def modelling(env, **options):
 
 def stored(agent):
     """Every step in the agent's replay buffer."""
-    return replay.sample(agent.replay_buffer, agent.world_model.codec, 10**6)
+    return replay.sample(agent.replay_buffer, Codec(agent.observation_space, agent.action_space), 10**6)
 
 
 def weights(agent):
@@ -181,3 +185,19 @@ class Reach(gym.Env):
 
 def distance_to_half(obs, action, next_obs):
     return -np.abs(next_obs[:, 0] - 0.5)
+
+
+def logged(env, n_steps, act=None, seed=0):
+    """The arguments of ``add_transitions``, from random actions or from a controller that takes a batch."""
+    env.action_space.seed(seed)
+    obs, steps = env.reset(seed=seed)[0], []
+    for _ in range(n_steps):
+        action = env.action_space.sample() if act is None else act(obs[None])[0]
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        steps.append((obs, action, reward, next_obs, terminated, truncated))
+        obs = env.reset()[0] if terminated or truncated else next_obs
+    return [np.array(column) for column in zip(*steps, strict=True)]
+
+
+def kinds(agent):
+    return {finding.kind for finding in agent.diagnose().findings}

@@ -14,7 +14,7 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
-from tests.envs import Reach, tiny
+from tests.envs import VARIANTS, Reach, tiny
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,7 +39,7 @@ def quick(monkeypatch, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
-    ["README.md", *(f"docs/{name}.md" for name in ("own-env", "saving", "using-the-model", "method", "baselines"))],
+    ["README.md", *(f"docs/{name}.md" for name in ("own-env", "rig", "troubleshooting", "saving", "using-the-model", "method", "baselines"))],
 )
 @pytest.mark.slow
 def test_the_code_on_a_page_runs(name, quick):
@@ -54,6 +54,7 @@ def test_the_code_on_a_page_runs(name, quick):
     [
         ("demo", "Mean return after 60 real steps", "demo.png"),
         ("own_env", "Uncertainty", "lift.zip"),
+        ("rig", "with the exported controller", "kiln.onnx"),
         ("reward_free", "Target 0.3", None),
         ("mujoco_pendulum", "Mean return", "diagnostics.png"),
     ],
@@ -91,9 +92,12 @@ def test_the_documented_metrics_are_those_that_are_logged():
         def write(self, values, excluded, step=0):
             logged.update(values)
 
-    logged, agent = set(), tiny(Reach(), reward_fn=lambda obs, action, next_obs: action[:, 0])
-    agent.set_logger(Logger(None, [Keys()]))
-    agent.learn(40)
+    logged = set()
+    for variant in ("trpo", "trpo-q"):
+        functions = {"reward_fn": lambda o, a, n: a[:, 0], "constraint_fn": lambda o, a, n: a[:, 0] > 9}
+        agent = tiny(Reach(), **functions | VARIANTS[variant])
+        agent.set_logger(Logger(None, [Keys()]))
+        agent.learn(60)
     first_cells = re.findall(r"^\| (`.*?) \|", page("docs/metrics.md"), re.MULTILINE)
     names = [name for cell in first_cells for name in re.findall(r"`(.*?)`", cell)]
     documented = {full for name in names for full in ([name] if "/" in name else [f"task/{name}", f"explore/{name}"])}

@@ -54,6 +54,24 @@ def test_the_exported_explorer_draws_as_collection_does(action_space, tmp_path):
     assert np.abs(actions.mean(axis=0) - task.mean(axis=0)).max() > 0.2
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["vec-normalize", "dict"])
+def test_the_onnx_file_carries_the_history(name, tmp_path):
+    agent = tiny(ENVS[name](), history=2).learn(60)
+    export_onnx(agent, tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    own, state = None, np.zeros((16, session.get_inputs()[-1].shape[1]))
+    for time in range(5):
+        obs, starts = sample(agent.observation_space, 16), (np.arange(16) < 8) & (time == 3)
+        obs = {key: np.roll(obs[key], time, 0) for key in obs} if name == "dict" else np.roll(obs, time, 0)
+        state[starts] = 0
+        actions, state = session.run(["action", "next_state"], (obs if name == "dict" else {"obs": obs}) | {"state": state})
+        expected, own = agent.predict(obs, own, starts, deterministic=True)
+        np.testing.assert_allclose(actions, expected, rtol=1e-4)
+        np.testing.assert_allclose(state[:, :-1], np.hstack(own), atol=1e-4)
+
+
 def test_a_shooting_planner_is_refused():
     with pytest.raises(ValueError, match="planner='trpo'"):
         export_policy(tiny(Slider(), **VARIANTS["mppi"]))

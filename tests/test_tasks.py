@@ -6,7 +6,8 @@ from stable_baselines3.common.env_checker import check_env
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.presets import load_preset
 from sb3_pcmlp.tasks import true_functions
-from tests.envs import tiny
+from sb3_pcmlp.zoo.env_ids import split_env_id
+from tests.envs import logged, tiny
 
 CAR = "MountainCarContinuous-v0"
 
@@ -107,3 +108,21 @@ def test_the_eggs_reward_ignores_the_length_of_an_imagined_quaternion():
     goal = env.reset(seed=0)[0]["desired_goal"]
     achieved = goal * np.array([[1] * 3 + [0.98] * 4, [1] * 3 + [-1, 1, 1, 1]])
     assert env.compute_reward(achieved, np.array([goal, goal]), {}).tolist() == [0, -1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["Kiln", "Gantry", "Upkeep"])
+def test_random_actions_do_not_solve_a_messy_task(name):
+    env = gym.make(f"pcmlp/{name}-v0")
+    check_env(env)
+    assert logged(env, 10 * env.spec.max_episode_steps)[2].sum() / 10 < env.spec.reward_threshold - 20
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_dm_control_task_holds_each_action_and_adds_up_the_rewards(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    modules, env_id = split_env_id("dmc/cartpole-balance-v0")
+    single, double = (gym.make(f"{modules[0]}:{env_id}", action_repeat=repeat) for repeat in (1, 2))
+    fine, coarse = (logged(env, n, lambda obs: np.ones((1, 1))) for env, n in ((single, 1000), (double, 500)))
+    np.testing.assert_allclose(coarse[3], fine[3][1::2])
+    assert coarse[2].sum() == pytest.approx(fine[2].sum()) and coarse[5].nonzero()[0].tolist() == [499]

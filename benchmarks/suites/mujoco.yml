@@ -1,4 +1,4 @@
-# MuJoCo with the packaged settings, and RL Zoo's for PPO and SAC. Reward and termination are learned.
+# MuJoCo with the settings that 0.1.0 packaged, and RL Zoo's for PPO and SAC. Reward and termination are learned.
 steps: 50000
 seeds: 3
 eval_every: 5000
@@ -14,6 +14,20 @@ envs:
 
 algos:
   pcmlp:
+    envs:
+      InvertedPendulum-v5:
+      Reacher-v5:
+        hyperparams: {gamma: 0.95, bonus_coef: 1}
+      HalfCheetah-v5:
+        hyperparams: {steps_per_iteration: 1000, gradient_steps: 500, learning_rate: 0.003, bonus_coef: 0.1, recent_share: 0.3,
+          dynamics_kwargs: {net_arch: [200, 200], loss_steps: 1, n_members: 2}, planner_kwargs: {n_updates: 32,
+            horizon: 48, max_drift: 100, ent_coef: 0, target_kl: 0.07, gae_lambda: 0.9, single_policy: true}}
+      Hopper-v5: &hopper
+        hyperparams: {steps_per_iteration: 1000, gradient_steps: 1000, learning_rate: 0.003, bonus_coef: 0.5, recent_share: 0.5,
+          dynamics_kwargs: {net_arch: [160, 160], loss_steps: 1}, planner_kwargs: {n_updates: 40, horizon: 64,
+            max_drift: 100, single_policy: true}}
+      Walker2d-v5: *hopper
+      Ant-v5: *hopper
   ppo:
     envs: [HalfCheetah-v5, Hopper-v5]
   sac:

@@ -29,6 +29,7 @@ from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.world_model import functions, probe
 from sb3_pcmlp.world_model.limits import Limits
 from sb3_pcmlp.world_model.model import WorldModel
+from sb3_pcmlp.world_model.precedents import Precedents
 
 
 class Purpose(IntEnum):
@@ -91,6 +92,8 @@ class AssembledAlgorithm(IterativeAlgorithm):
         self._hide_distractors()
         self.world_model = self._new_world_model(encoder).to(self.device)
         self.world_model.task.goal_record = self._goal_record
+        if self.world_model.dynamics.has_chance and codec.is_discrete:
+            self.world_model.precedents = Precedents(self._experience.reservoir, encoder)
         self._intake = Intake(self._experience, self.cover, self.world_model, self._notes)
         self._monitor = Watch(self._experience, self.world_model, self._notes)
         # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
@@ -197,7 +200,9 @@ class AssembledAlgorithm(IterativeAlgorithm):
         return [*super()._excluded_save_params(), *parts]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "_planner", "world_model", "cover", "_bonus"], []
+        # A kept policy is a copy, and the one that goes on learning has an optimiser of its own.
+        newest = ["_planner.newest.optimizer"] if hasattr(self._planner, "newest") else []
+        return ["policy", "policy.optimizer", "_planner", *newest, "world_model", "cover", "_bonus"], []
 
     def _prepare_to_save(self) -> None:
         super()._prepare_to_save()

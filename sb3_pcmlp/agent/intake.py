@@ -3,13 +3,14 @@
 import numpy as np
 import torch as th
 
-from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import logged, replay
 from sb3_pcmlp.data.experience import Experience, Origins, reservoir_ages
 from sb3_pcmlp.data.front import Memory
+from sb3_pcmlp.data.glitches import FEWEST_STEPS
 from sb3_pcmlp.data.reservoir import thin
 from sb3_pcmlp.data.transitions import Transitions, surprise
+from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.world_model.model import WorldModel
 
 # After a change of the plant, old steps are kept to this share of the new ones: enough to remember a rare reward.
@@ -32,7 +33,7 @@ class Intake:
         is_sound = experience.glitches.is_sound(steps)
         rewards = np.where(is_sound, np.nan_to_num(task.net_rewards(steps), posinf=0, neginf=0), 0.0)
         experience.count_episodes(steps, rewards, origins, time)
-        self._clean_cover()
+        self._clean_cover(is_suspect=not is_sound.all() or time - steps.size < FEWEST_STEPS)
         ends = steps.obs, th.as_tensor(steps.action), steps.next_obs
         self.notes["n_violations"] += int(task.limits.is_forbidden(experience.codec, *ends).sum())
         experience.ledger["n_unfitted"] += steps.size
@@ -44,7 +45,7 @@ class Intake:
         ledger["n_unfitted"] = min(replay.count(buffer), experience.n_seen - ledger["changed_at"])
         for steps in logged.newest_chunks(buffer, codec, ledger["n_unfitted"]):
             self.cover.add(steps.kept(experience.glitches.is_sound(steps)))
-        self._clean_cover()
+        self._clean_cover(is_suspect=False)
         if ledger["tail"] is not None:
             ledger["tail"] = replay.newest(buffer, codec, 1).next_obs[-1]
         experience.returns.forget(keeps_baseline=True)
@@ -52,7 +53,9 @@ class Intake:
     def memory_of_newest(self, n_envs: int) -> Memory:
         """What collection would carry from each env's newest step, if it carries a history."""
         newest = replay.newest(self.experience.buffer, self.experience.codec, 1)
-        return (newest.obs, newest.action) if self.experience.codec.obs.history.length and newest.size == n_envs else None
+        return (
+            (newest.obs, newest.action) if self.experience.codec.obs.history.length and newest.size == n_envs else None
+        )
 
     def put_aside(self, n_new: int) -> None:
         """All but the newest ``n_new`` steps are of a plant that is no more. Their places count as unexplored again."""
@@ -66,12 +69,13 @@ class Intake:
         experience.ledger["changed_at"] = experience.n_seen - n_new
         experience.returns.forget()
 
-    def _clean_cover(self) -> None:
+    def _clean_cover(self, *, is_suspect: bool) -> None:
         """Take back what has turned out to be a bad reading, or a clock's termination."""
         experience, reservoir = self.experience, self.cover.reservoir
         held, weights = reservoir.view()
         experience.clock.judge(held)
-        relabelled, is_sound = experience.clock.relabelled(held), experience.glitches.is_sound(held)
+        relabelled = experience.clock.relabelled(held)
+        is_sound = experience.glitches.is_sound(held) if is_suspect else np.ones(held.size, dtype=bool)
         if is_sound.any() and (relabelled is not held or not is_sound.all()):
             self.cover.keep(relabelled.take(np.flatnonzero(is_sound)), weights[is_sound])
             reservoir.keep_episode_starts(experience.glitches.is_sound_start(reservoir.read_episode_starts()))

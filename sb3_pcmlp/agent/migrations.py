@@ -77,11 +77,15 @@ def _from_pcmlp_2(attributes: Attributes) -> None:
     _infer_given(attributes, _PETS_2_DEFAULTS if attributes["format_name"] == "PETS" else _PCMLP_2_DEFAULTS)
     attributes["effort_steps"] = 0
     for name in ("TrpoPlanner", "MppiPlanner.TrpoPlanner", "CemPlanner.TrpoPlanner"):
-        attributes["_part_defaults"][name] = {"keep_best": False, "task_share": 0.25} | attributes["_part_defaults"].get(name, {})
+        attributes["_part_defaults"][name] = {"keep_best": False, "task_share": 0.25} | attributes[
+            "_part_defaults"
+        ].get(name, {})
     attributes["history"] = 0
     attributes["_given"] = sorted({*attributes["_given"], "history"})
     # These formats do not say who took a step.
-    origins = [(ends, np.full(len(ends), Source.OTHER), np.arange(len(ends))) for *_, ends, _, _ in attributes["_fresh"]]
+    origins = [
+        (ends, np.full(len(ends), Source.OTHER), np.arange(len(ends))) for *_, ends, _, _ in attributes["_fresh"]
+    ]
     attributes["_ledger"] |= {
         "fresh_origins": origins,
         "lineage": attributes.pop("_lineage"),

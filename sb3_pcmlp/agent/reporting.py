@@ -19,8 +19,6 @@ _FEW_EPISODES = 8
 
 
 class ReportingAlgorithm(GatheringAlgorithm):
-    _judged_at = 0
-
     def diagnose(self) -> Report:
         """Whether learning works, and if not, why. It takes no real step, and does not change what is learned."""
         return self._report(is_thorough=True)
@@ -32,7 +30,9 @@ class ReportingAlgorithm(GatheringAlgorithm):
             self._bind_task()
             with self._seeded(Purpose.DIAGNOSE):
                 if is_thorough or notes["errors"]:
-                    errors = watch.errors(max(abs(settings.gradient_steps), 1), settings.batch_size, self.lr_schedule(1))
+                    errors = watch.errors(
+                        max(abs(settings.gradient_steps), 1), settings.batch_size, self.lr_schedule(1)
+                    )
                 if actor := self._planner.actor():
                     imagined = watch.imagined_returns(actor)
                 elif is_thorough:
@@ -59,8 +59,8 @@ class ReportingAlgorithm(GatheringAlgorithm):
     def _warn_of_findings(self, *, is_final: bool = False) -> None:
         """:param is_final: Whether the user has now had all the learning that was asked for"""
         time, notes = self._experience.n_seen, self._notes
-        if is_final or time >= max(_PATIENCE, _RECHECK_GROWTH * self._judged_at):
-            self._judged_at, found = time, self._report(is_thorough=False).findings
+        if is_final or time >= max(_PATIENCE, _RECHECK_GROWTH * notes["judged_at"]):
+            notes["judged_at"], found = time, self._report(is_thorough=False).findings
         else:
             found = list(findings.about_the_env(self._experience, notes, self.settings))
         if self.settings.history > (self.settings.action_change_cost > 0) and "history" not in self.settings.given:

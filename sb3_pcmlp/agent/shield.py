@@ -44,7 +44,7 @@ def first_actions(fallback: Controller, codec: Codec, rows: np.ndarray) -> th.Te
 
 class Shield:
     """
-    Looks ahead from a proposed action, with the way back that it would leave: the fallback's, or else the task policy's.
+    Looks ahead from a proposed action, with the way back from it: the fallback's, or else the task policy's.
 
     :param task_actor: Of a policy that has been planned within the limits
     """
@@ -59,10 +59,11 @@ class Shield:
         state, action = self.world_model.scaler(rows), self.codec.action
         vectors = action.to_vector(actions).to(state)
         is_unsafe = self._risks(state, vectors) > 0
+        unsafe = th.as_tensor(is_unsafe, device=state.device)
         if is_unsafe.any() and self.fallback is not None:
-            vectors[is_unsafe] = action.to_vector(fallback_actions(self.fallback, self.codec, rows[is_unsafe])).to(state)
+            vectors[unsafe] = action.to_vector(fallback_actions(self.fallback, self.codec, rows[is_unsafe])).to(state)
         elif is_unsafe.any():
-            vectors[is_unsafe] = self._least_risky(state[is_unsafe], vectors[is_unsafe])
+            vectors[unsafe] = self._least_risky(state[unsafe], vectors[unsafe])
         return action.from_vector(vectors), is_unsafe
 
     def _least_risky(self, state: th.Tensor, proposed: th.Tensor) -> th.Tensor:

@@ -24,7 +24,9 @@ def unfinished(runs: list[Run], folder: Path) -> list[Run]:
             pending.append(run)
             continue
         old, new = asdict(earlier), asdict(run)
-        if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in new if old[key] != new[key]]:
+        # Where settings came from makes no difference to a run.
+        differing = [key for key in new if old[key] != new[key] and key != "source"]
+        if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in differing]:
             raise ValueError(
                 f"In {folder}, {earlier} was made with other settings: {'; '.join(changes)}. "
                 "Choose another folder with --out, or replace the results with --rerun."

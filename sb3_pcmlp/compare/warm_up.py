@@ -57,6 +57,9 @@ def _timing(algo: str, hyperparams: dict[str, Any]) -> dict[str, int]:
     # As SB3's `load` does, to get an agent that has its defaults and nothing else.
     blank = algorithm(policy=next(iter(algorithm.policy_aliases)), env=None, _init_setup_model=False)
     defaults = {name: getattr(blank, name, None) for name in _TIMING}
+    if issubclass(algorithm, PCMLP):
+        # It follows the task, and is never above this.
+        defaults["steps_per_iteration"] = algorithm.settings_class.defaults()["steps_per_iteration"]
     given = {name: as_typed(hyperparams[name]) for name in (*_TIMING, "n_envs", "n_timesteps") if name in hyperparams}
     timing = {}
     for name, value in [*defaults.items(), *given.items()]:

@@ -183,7 +183,9 @@ class ObservationCodec:
             )
         self.low, self.high = np.full(self.size, -np.inf), np.full(self.size, np.inf)
         for field in self.fields.values():
-            bounds = (field.space.low.ravel(), field.space.high.ravel()) if isinstance(field.space, spaces.Box) else (0, 1)
+            bounds = (
+                (field.space.low.ravel(), field.space.high.ravel()) if isinstance(field.space, spaces.Box) else (0, 1)
+            )
             self.low[field.columns], self.high[field.columns] = bounds
         self.is_goal = np.zeros(self.size, dtype=bool)
         if self.has_goal:
@@ -387,3 +389,7 @@ class Codec:
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, layout: Layout = PLAIN) -> None:
         self.action = ActionCodec(action_space)
         self.obs = ObservationCodec(observation_space, layout, self.action.size)
+
+    @property
+    def is_discrete(self) -> bool:
+        return not self.action.is_continuous and all(field.is_whole for field in self.obs.fields.values())

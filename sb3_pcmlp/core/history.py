@@ -30,7 +30,12 @@ class History:
         return th.cat([next_rows[:, : self.offset], *block, rows[:, self.offset : -self.block_size]], dim=1)
 
     def fill(
-        self, obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray, continues: np.ndarray, before: np.ndarray | None
+        self,
+        obs: np.ndarray,
+        action: np.ndarray,
+        next_obs: np.ndarray,
+        continues: np.ndarray,
+        before: np.ndarray | None,
     ) -> None:
         """
         Write the past into the rows of consecutive steps.

@@ -43,7 +43,9 @@ class Balance:
     def __init__(self, record: BalanceRecord, steps_per_iteration: int) -> None:
         self.record, self._steps_per_iteration = record, steps_per_iteration
 
-    def follow(self, steps: Transitions, rewards: np.ndarray, weights: np.ndarray, progress: Progress | None, time: int) -> None:
+    def follow(
+        self, steps: Transitions, rewards: np.ndarray, weights: np.ndarray, progress: Progress | None, time: int
+    ) -> None:
         """
         :param steps: A sample of all real steps, with what the task pays for them and how many each stands for
         :param time: The real steps so far

@@ -52,7 +52,6 @@ class Cover(nn.Module):
     input_weights: th.Tensor
     #: Columns that no action moves. They earn no bonus.
     inert: Sequence[int] = ()
-    _goal_weights: th.Tensor | None
 
     def __init__(
         self,
@@ -87,9 +86,10 @@ class Cover(nn.Module):
         """``φ(s, a)``."""
         inputs = th.cat([state, action], dim=-1)
         features = self.features(inputs * self.input_weights)
-        if self._buffers.get("_goal_weights") is None:
+        # Shooting policies of 0.1.0 hold a cover that has no such entry.
+        if (goal_weights := self._buffers.get("_goal_weights")) is None:
             return features
-        return th.cat([features, self.features(inputs * self._goal_weights)], dim=-1).mul_(math.sqrt(0.5))
+        return th.cat([features, self.features(inputs * goal_weights)], dim=-1).mul_(math.sqrt(0.5))
 
     def uncertainty(self, obs: np.ndarray, action: np.ndarray, dtype: th.dtype = th.float64) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)`` for flat observations and action vectors."""

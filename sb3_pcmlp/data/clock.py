@@ -54,10 +54,11 @@ class Clock:
 
     def judge(self, seen: Transitions) -> None:
         """:param seen: A sample of all real steps"""
-        record, ordinary = self.record, seen.next_obs[~seen.terminated, : self._n_read]
+        record = self.record
         n_needed = _FEWEST_ENDINGS if record["has_shorter"] else 2
-        if record["is_clock"] or record["is_declared"] or len(record["endings"]) < n_needed or not len(ordinary):
+        if record["is_clock"] or record["is_declared"] or len(record["endings"]) < n_needed or seen.terminated.all():
             return
+        ordinary = seen.next_obs[~seen.terminated, : self._n_read]
         # The state explains an ending if it is one that no episode has ever gone on from.
         endings = np.stack(record["endings"])
         is_explained = ((endings < ordinary.min(axis=0)) | (endings > ordinary.max(axis=0))).any(axis=1)

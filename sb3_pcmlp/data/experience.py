@@ -142,8 +142,10 @@ class Experience:
         """:param rewards: What the task pays for the steps"""
         for stream in np.unique(origins.stream).tolist():
             (rows,) = np.nonzero(origins.stream == stream)
-            fields = rewards, steps.first, origins.done, origins.source
-            for last, episode in self.returns.add(stream, *(field[rows] for field in fields), time=time).items():
+            ended = self.returns.add(
+                stream, rewards[rows], steps.first[rows], origins.done[rows], origins.source[rows], time
+            )
+            for last, episode in ended.items():
                 self.clock.observe(episode.length, steps.next_obs[rows[last]], steps.terminated[rows[last]])
 
     def note_proposals(self, rows: np.ndarray, sources: np.ndarray) -> None:

@@ -45,7 +45,9 @@ class Moment(NamedTuple):
     memory: Memory
 
 
-def recalled(codec: Codec, rows: th.Tensor, memory: Memory, episode_start: np.ndarray | None) -> tuple[th.Tensor, Memory]:
+def recalled(
+    codec: Codec, rows: th.Tensor, memory: Memory, episode_start: np.ndarray | None
+) -> tuple[th.Tensor, Memory]:
     """Whole rows with the past that is last in ``memory``, and the rest of that."""
     if memory is None or (episode_start is not None and np.all(episode_start)):
         return rows, None
@@ -58,7 +60,9 @@ def recalled(codec: Codec, rows: th.Tensor, memory: Memory, episode_start: np.nd
         return rows, None
     pushed = codec.obs.history.pushed(th.as_tensor(memory[-2]).to(rows), th.as_tensor(memory[-1]).to(rows), rows)
     if episode_start is not None:
-        pushed = th.where(th.as_tensor(np.asarray(episode_start, dtype=bool), device=rows.device).view(-1, 1), rows, pushed)
+        pushed = th.where(
+            th.as_tensor(np.asarray(episode_start, dtype=bool), device=rows.device).view(-1, 1), rows, pushed
+        )
     return pushed, tuple(memory[:-2]) or None
 
 

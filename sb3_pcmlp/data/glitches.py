@@ -8,8 +8,8 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data.transitions import Transitions, telling_share
 
 REWARD = -1
-# Until there are this many steps, nothing is known of what is usual.
-_FEWEST_STEPS = 50
+#: Until there are this many steps, nothing is known of what is usual.
+FEWEST_STEPS = 50
 # In widths of the range that has been held: how far outside it a reading may lie. One that ends an episode, or that has
 # come this many times, may be a real event, and gets more room.
 _ROOM, _WIDE_ROOM, _REPEATS = 4.0, 1000.0, 3
@@ -47,6 +47,8 @@ class Glitches:
 
     def __init__(self, record: GlitchRecord, codec: Codec) -> None:
         self.record, self._obs = record, codec.obs
+        # Whole numbers are often codes, whose sizes say nothing.
+        self._is_whole = np.concatenate([np.full(f.encoded_shape, f.is_whole).ravel() for f in codec.obs.fields.values()])
 
     def observe(self, steps: Transitions, n_before: int, seen: Transitions) -> None:
         """
@@ -67,7 +69,7 @@ class Glitches:
         rewards = np.sort(np.append(record["rewards"], steps.reward[is_plain]))
         record["rewards"] = (rewards if len(rewards) < 4 else rewards[[0, 1, -2, -1]]).tolist()
         if not record["is_dense"] and len(rewards) >= 4 and self._is_stray(seen.reward, _ROOM_IF_DENSE).any():
-            usual = seen.reward.clip(*record["rewards"][1:3])
+            usual = seen.reward.clip(record["rewards"][1], record["rewards"][2])
             record["is_dense"] = telling_share(seen, usual, np.ones(seen.size)) > _DENSE_SHARE
         (rows,) = np.nonzero(is_plain & self._has_bad_reward(steps))
         self._note(n_before + rows + 1, np.full(len(rows), REWARD), steps.reward[rows])
@@ -81,7 +83,7 @@ class Glitches:
         return ~(self._has_bad_reading(steps) | self._has_bad_reward(steps))
 
     def is_sound_start(self, obs: np.ndarray) -> np.ndarray:
-        return ~self._is_outside(obs[:, : self._obs.n_read], _ROOM).any(axis=1)
+        return self._is_outside(obs[:, : self._obs.n_read], _ROOM).sum(axis=1) == 0
 
     def _readings(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
         return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]
@@ -91,10 +93,10 @@ class Glitches:
         self.record["held"] = np.stack([low, high] if held is None else [np.fmin(held[0], low), np.fmax(held[1], high)])
 
     def _limits(self, room: float) -> tuple[np.ndarray, np.ndarray]:
-        if (held := self.record["held"]) is None or self.record["n_steps"] < _FEWEST_STEPS:
+        if (held := self.record["held"]) is None or self.record["n_steps"] < FEWEST_STEPS:
             held = np.zeros((2, self._obs.n_read))
         # In a column that has always been the same, any other value is a rare event.
-        margin = np.where(held[1] > held[0], room * (held[1] - held[0]), np.inf)
+        margin = np.where(held[1] > held[0], np.where(self._is_whole, _WIDE_ROOM, room) * (held[1] - held[0]), np.inf)
         return held[0] - margin, held[1] + margin
 
     def _is_outside(self, readings: np.ndarray, room: float) -> np.ndarray:
@@ -103,14 +105,16 @@ class Glitches:
 
     def _has_bad_reading(self, steps: Transitions) -> np.ndarray:
         before, after = self._readings(steps)
-        is_bad = self._is_outside(before, _ROOM).any(axis=1) | (self._is_outside(after, _ROOM).any(axis=1) & ~steps.terminated)
+        is_bad = self._is_outside(before, _ROOM).any(axis=1) | (
+            self._is_outside(after, _ROOM).any(axis=1) & ~steps.terminated
+        )
         is_bad[steps.terminated] |= self._is_outside(after[steps.terminated], _WIDE_ROOM).any(axis=1)
         low, high = self._limits(_ROOM / 2)
         changes = self._obs.history.blocks(steps.obs)[..., : self._obs.n_read]
         return is_bad | (np.abs(changes) > high - low).any(axis=(1, 2))
 
     def _is_stray(self, rewards: np.ndarray, room: float) -> np.ndarray:
-        if self.record["n_steps"] < _FEWEST_STEPS or len(self.record["rewards"]) < 4:
+        if self.record["n_steps"] < FEWEST_STEPS or len(self.record["rewards"]) < 4:
             return np.zeros(len(rewards), dtype=bool)
         low, high = self.record["rewards"][1:3]
         margin = room * (high - low) or _ROOM_IF_SPARSE * abs(high) or np.inf

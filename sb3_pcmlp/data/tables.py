@@ -20,7 +20,9 @@ def from_dataset(dataset: Any, codec: Codec) -> dict[str, Any]:
         raise ValueError("The data set holds no step.")
     observations = [codec.obs.split(episode.observations) for episode in episodes]
     arguments = {
-        name: codec.obs.join({key: np.concatenate([part[key][rows] for part in observations]) for key in codec.obs.fields})
+        name: codec.obs.join(
+            {key: np.concatenate([part[key][rows] for part in observations]) for key in codec.obs.fields}
+        )
         for name, rows in (("obs", slice(-1)), ("next_obs", slice(1, None)))
     }
     for name, field in (("action", "actions"), ("reward", "rewards"), ("terminated", "terminations")):
@@ -41,8 +43,12 @@ def from_table(
 ) -> dict[str, Any]:
     """The steps from each row of a DataFrame to the next one of its episode."""
     if not hasattr(frame, "columns"):
-        raise ValueError(f"Expected a pandas DataFrame, got {type(frame).__name__}. Read a file with `pandas.read_csv`.")
-    if isinstance(obs, Mapping) != codec.obs.is_dict or (isinstance(obs, Mapping) and set(obs) != set(codec.obs.fields)):
+        raise ValueError(
+            f"Expected a pandas DataFrame, got {type(frame).__name__}. Read a file with `pandas.read_csv`."
+        )
+    if isinstance(obs, Mapping) != codec.obs.is_dict or (
+        isinstance(obs, Mapping) and set(obs) != set(codec.obs.fields)
+    ):
         form = f"a dict of column names for each of {list(codec.obs.fields)}" if codec.obs.is_dict else "column names"
         raise ValueError(f"`obs` must be {form}, got {obs!r}.")
     names = obs if isinstance(obs, Mapping) else {"": obs}
@@ -109,7 +115,9 @@ def _numbers(frame: Any, argument: str, names: Columns, shape: tuple[int, ...]) 
         column = _column(frame, name)
         # Times would pass for their nanoseconds.
         is_time = column.dtype.kind in "mM"
-        values = pd.to_numeric(column.astype(str if is_time else object), errors="coerce").to_numpy(float, na_value=np.nan)
+        values = pd.to_numeric(column.astype(str if is_time else object), errors="coerce").to_numpy(
+            float, na_value=np.nan
+        )
         if (is_bad := np.isinf(values) | (np.isnan(values) & column.notna().to_numpy())).any():
             raise ValueError(
                 f"Column {name!r} holds {column.iloc[is_bad.argmax()]!r} in row {_row(frame, is_bad)}, which is not a "
@@ -134,7 +142,8 @@ def _refuse_outside(frame: Any, names: Columns, array: np.ndarray, check: Any) -
         check(array[rows])
     except OutsideSpaceError as error:
         raise ValueError(
-            f"In row {frame.index[rows[error.row]]}, {_listed(names)[error.column]!r}: {error.problem} Nothing was added."
+            f"Nothing was added. In row {frame.index[rows[error.row]]} of {_listed(names)[error.column]!r}, "
+            f"{error.problem}"
         ) from None
 
 

@@ -56,7 +56,7 @@ def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, A
     if verdict.history and not settings["history"]:
         yield Finding(
             "hidden_state",
-            f"The last {verdict.history} step(s) cut the error of predicting the next observation to {verdict.gain:.0%}, "
+            f"The last {verdict.history} step(s) cut the error of a prediction to {verdict.gain:.0%}, "
             f"so the env has a delay or hidden state. Make a new agent with `history={verdict.history}`.",
         )
     if verdict.useless and not notes["inert"]:
@@ -84,13 +84,13 @@ def about_learning(
 ) -> Iterator[Finding]:
     """What more steps might still cure."""
     returns = experience.returns
-    if experience.is_all_logged and (logged := [episode.total for episode in returns.episodes(Source.LOG)]):
-        if expected.high < np.mean(logged) - _BEHIND_LOG * abs(np.mean(logged)):
-            yield Finding(
-                "worse_than_log",
-                f"The model expects {expected.mean:.4g} of the new policy, and the log earned {np.mean(logged):.4g}. "
-                "Keep the old controller until more steps have been added.",
-            )
+    logged = [episode.total for episode in returns.episodes(Source.LOG) if experience.is_all_logged]
+    if logged and expected.high < np.mean(logged) - _BEHIND_LOG * abs(np.mean(logged)):
+        yield Finding(
+            "worse_than_log",
+            f"The model expects {expected.mean:.4g} of the new policy, and the log earned {np.mean(logged):.4g}. "
+            "Keep the old controller until more steps have been added.",
+        )
     if experience.n_seen < FEWEST_STEPS:
         return
     steps, weights = experience.reservoir.view()
@@ -116,7 +116,8 @@ def about_learning(
         yield Finding(
             "overestimate",
             f"The model expected {imagined:.4g} of the task policy, whose real episodes earned {real:.4g}: planning "
-            "exploits the model's errors. Learn for longer, give `reward_fn` if you know it, or raise `gradient_steps`.",
+            "exploits the model's errors. Learn for longer, give `reward_fn` if you know it, or raise "
+            "`gradient_steps`.",
         )
     # The newest policy may have found something that no real episode has tried yet.
     progress = returns.progress()
@@ -154,9 +155,12 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     if len(latest) < _FEWEST_EPISODES or not (progress and math.isfinite(progress.baseline)):
         return None, ""
     totals, untrained = ([e.total for e in group] for group in (latest, returns.episodes(Source.UNTRAINED)))
-    error = math.sqrt(sum(np.var(group, ddof=1) / len(group) for group in (totals, untrained) if len(group) > 1))
+    # If nothing has been gained, both vary alike, and the larger group tells by how much.
+    error = float(np.std(max(totals, untrained, key=len), ddof=1)) * math.sqrt(1 / len(totals) + 1 / max(len(untrained), 1))
     has_gained = np.mean(totals) - progress.baseline > 2 * error or progress.recent - progress.baseline > 3 * error
-    return bool(has_gained), f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
+    return bool(
+        has_gained
+    ), f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
 
 
 def _is_overestimated(experience: Experience, notes: Notes) -> bool:

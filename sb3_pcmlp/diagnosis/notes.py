@@ -32,6 +32,8 @@ class Notes(TypedDict):
     n_hand_backs: int
     #: The kinds of finding that have been given as a warning.
     warned: list[str]
+    #: When they were last all looked for.
+    judged_at: int
 
 
 def new_notes() -> Notes:
@@ -51,4 +53,5 @@ def new_notes() -> Notes:
         n_violations=0,
         n_hand_backs=0,
         warned=[],
+        judged_at=0,
     )

@@ -37,7 +37,9 @@ class ColumnError(NamedTuple):
 
 
 def by_column(names: list[str], errors: Errors | None) -> dict[str, ColumnError]:
-    return {name: ColumnError(*(float(part[i]) for part in errors[:4])) for i, name in enumerate(names)} if errors else {}
+    return (
+        {name: ColumnError(*(float(part[i]) for part in errors[:4])) for i, name in enumerate(names)} if errors else {}
+    )
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from sb3_pcmlp.data.returns import Source
 from sb3_pcmlp.diagnosis.forecast import Errors, column_errors
 from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.report import Interval
-from sb3_pcmlp.imagination.rollout import Actor, episode_returns
+from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.world_model.change import surprise_at
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -39,7 +39,10 @@ class Watch:
         :return: If the plant has changed, the number of steps since
         """
         experience, notes, n_new = self.experience, self.notes, self.experience.ledger["n_unfitted"]
-        if not self.world_model.is_fitted or (new := experience.newest(min(n_new, _MOST_MEASURED))).size < _FEWEST_MEASURED:
+        if (
+            not self.world_model.is_fitted
+            or (new := experience.newest(min(n_new, _MOST_MEASURED))).size < _FEWEST_MEASURED
+        ):
             return None
         errors = column_errors(self.world_model, new)
         notes["errors"], notes["error_ratios"] = tuple(errors), [*notes["error_ratios"][-1:], errors.ratio]
@@ -83,15 +86,23 @@ class Watch:
         if not (act and progress and self.world_model.is_fitted) or (checks and time < _CHECK_GROWTH * checks[-1][0]):
             return
         if self.experience.returns.episodes(Source.TASK)[-1].time > time - self.experience.ledger["n_unfitted"]:
-            checks.append((time, float(self.imagined_returns(act).mean()), progress.recent))
+            checks.append((time, float(self.imagined_returns(act)[-1].mean()), progress.recent))
 
     def imagined_returns(self, act: Actor, n_episodes: int = _N_EPISODES) -> np.ndarray:
-        """Of whole episodes, from where real ones have started."""
+        """
+        Of episodes from where real ones have started. The first row is at the time limit. Where none is known, that
+        may be anywhere from the longest real episode, which is the second row, upwards.
+        """
         reservoir = self.experience.reservoir
         starts = reservoir.read_episode_starts()
         starts = starts if len(starts) else reservoir.view()[0].obs[:1]
-        start = self.world_model.scaler(starts[th.randperm(max(n_episodes, len(starts)))[:n_episodes].numpy() % len(starts)])
-        return episode_returns(self.world_model, act, start, self.episode_length()).cpu().numpy().astype(np.float64)
+        start = self.world_model.scaler(
+            starts[th.randperm(max(n_episodes, len(starts)))[:n_episodes].numpy() % len(starts)]
+        )
+        length, clock = self.episode_length(), self.experience.clock
+        shortest = length if clock.time_limit or self.notes["time_limit"] else min(clock.record["longest"] or length, length)
+        totals = episode_rewards(self.world_model, act, start, length).double().cumsum(dim=0)
+        return totals[[length - 1, shortest - 1]].cpu().numpy()
 
     def episode_length(self) -> int:
         return min(self.experience.clock.time_limit or self.notes["time_limit"] or _USUAL_LENGTH, _LONGEST)
@@ -109,6 +120,7 @@ class Watch:
             real = [progress.recent, progress.best] if progress else [math.nan]
             noise = 2 * progress.noise if progress else 0.0
             return Interval(min(real) - noise, real[0], max(real) + noise)
+        (least, most), imagined = np.sort(imagined.mean(axis=1)), imagined[0]
         mean, n_starts = float(imagined.mean()), len(self.experience.reservoir.read_episode_starts())
         baseline = self.experience.returns.baseline(self.episode_length())
         doubt = _LEAST_DOUBT * max(abs(mean), abs(mean - baseline) if math.isfinite(baseline) else 0.0)
@@ -118,9 +130,9 @@ class Watch:
             miss = self.notes["checks"][-1][1] - self.notes["checks"][-1][2]
         else:
             miss = errors.reward_bias * self.episode_length() if errors else 0.0
-        low, high = mean - doubt - max(miss, 0.0), mean + doubt - min(miss, 0.0)
+        low, high = least - doubt - max(miss, 0.0), most + doubt - min(miss, 0.0)
         if progress:
             # `predict` does not fall far behind what real episodes have shown.
             high = max(high, progress.recent + progress.noise)
             low = min(low, progress.best) if miss > 0 else low
-        return Interval(low, mean - miss / 2, high)
+        return Interval(float(low), mean - miss / 2, float(high))

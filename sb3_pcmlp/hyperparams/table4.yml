@@ -7,6 +7,9 @@ default: &table
   buffer_size: 30000
   learning_rate: 0.001
   gradient_steps: 100
+  recent_share: 0
+  history: 0
+  dynamics: ensemble
   dynamics_kwargs: {net_arch: [500, 500], n_members: 1, loss_steps: 2}
   feature_map: random_net
   cover_reg: 0.01

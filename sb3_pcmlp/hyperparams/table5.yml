@@ -6,6 +6,10 @@ default: &table
   steps_per_iteration: 1000
   buffer_size: 10000
   learning_rate: 0.005
+  gradient_steps: 300
+  recent_share: 0
+  history: 0
+  dynamics: ensemble
   dynamics_kwargs: {net_arch: [64], n_members: 1}
   feature_map: rff
   # The table gives no bandwidth. With a wide one, the bonus keeps growing with the distance from the data. With a

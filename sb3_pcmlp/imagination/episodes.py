@@ -1,7 +1,7 @@
 """Episodes in a simulator, in tensors: when they end, and how they restart."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 
@@ -31,20 +31,28 @@ class RealSteps(NamedTuple):
         return RealSteps._make([*(field[rows] for field in self[:-1]), self.prize])
 
 
-class Problem(NamedTuple):
-    """Something to plan for."""
-
+class _Essentials(NamedTuple):
     simulator: Simulator
     #: States to start imagined episodes from, all equally likely.
     starts: th.Tensor
     #: The size of a typical difference between rewards.
     reward_scale: float
+
+
+class Problem(_Essentials):
+    """Something to plan for. Users' planners unpack it as three values, so the rest are attributes."""
+
     #: Gives the real steps of this problem, for a planner that learns from them too.
     real: Callable[[], RealSteps] | None = None
     #: How much planning the new real steps have earned, in usual iterations.
     effort: float = 1.0
     #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
     follows_log: bool = False
+
+    def _replace(self, **changes: Any) -> "Problem":  # type: ignore[override]
+        problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))
+        vars(problem).update(vars(self) | changes)
+        return problem
 
 
 class ImaginedStep(NamedTuple):

@@ -68,7 +68,7 @@ def replayed(world_model: WorldModel, obs: np.ndarray, actions: np.ndarray) -> R
 
 
 @th.no_grad()
-def episode_returns(simulator: Simulator, act: Actor, start: th.Tensor, length: int) -> th.Tensor:
-    """The undiscounted return of one imagined episode from each start."""
+def episode_rewards(simulator: Simulator, act: Actor, start: th.Tensor, length: int) -> th.Tensor:
+    """Of one imagined episode from each start, by time. They are 0 after its end."""
     rewards, ends = outcomes(simulator, rollout(simulator.advance, act, start, length))
-    return rewards.masked_fill(after_first(ends)[:-1], 0.0).sum(dim=0)
+    return rewards.masked_fill(after_first(ends)[:-1], 0.0)

@@ -42,7 +42,10 @@ def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndar
     state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
     action, reward = (th.as_tensor(array).to(state) for array in (steps.action, steps.reward))
     terminated = th.as_tensor(steps.terminated, device=state.device)
-    cumulative, prize = th.as_tensor(probability).cumsum(0).to(state.device), np.ptp(np.quantile(steps.reward, [0.1, 1]))
+    cumulative, prize = (
+        th.as_tensor(probability).cumsum(0).to(state.device),
+        np.ptp(np.quantile(steps.reward, [0.1, 1])),
+    )
     return RealSteps(state, action, reward, next_state, terminated, cumulative, float(prize))
 
 
@@ -62,7 +65,7 @@ def exploration_problem(
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
     starts = _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share)
     real = task.real and partial(_with_bonus, task.real, simulator)
-    problem = Problem(simulator, starts, scale, real, task.effort)
+    problem = Problem(simulator, starts, scale)._replace(real=real, effort=task.effort)
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 

@@ -6,4 +6,9 @@ from sb3_pcmlp.planners.shooting.mppi import MppiPlanner
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 
-PLANNERS: dict[str, type[Planner]] = {"trpo-q": QTrpoPlanner, "trpo": TrpoPlanner, "mppi": MppiPlanner, "cem": CemPlanner}
+PLANNERS: dict[str, type[Planner]] = {
+    "trpo-q": QTrpoPlanner,
+    "trpo": TrpoPlanner,
+    "mppi": MppiPlanner,
+    "cem": CemPlanner,
+}

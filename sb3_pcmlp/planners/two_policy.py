@@ -9,7 +9,7 @@ import torch as th
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.imagination.rollout import Actor, episode_returns
+from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, NearLog, imitate
@@ -205,7 +205,7 @@ class TwoPolicyPlanner(Planner):
 
         def imagined_return() -> float:
             act = self.actor(is_collecting=True)
-            return episode_returns(cautious, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
+            return episode_rewards(cautious, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
 
         logged_return, least_noise = imagined_return(), min(self.min_std, metrics["log/action_spread"] / 2)
         metrics |= learner.improve(task._replace(simulator=cautious), n_updates, least_noise, _PACE_NEAR_LOG)
@@ -217,7 +217,7 @@ class TwoPolicyPlanner(Planner):
         return math.ceil(self.n_updates * problem.effort - 1e-9)
 
     def _improve_task(self, task: Problem) -> dict[str, float]:
-        is_discovery = 0 < _DISCOVERY_FACTOR * self.reward_scale < task.reward_scale
+        is_discovery = 0 < _DISCOVERY_FACTOR * self.reward_scale.item() < task.reward_scale
         is_discovery = is_discovery and not (self._balance and self._balance.record["is_guided"])
         self.reward_scale.fill_(task.reward_scale)
         if is_discovery:
@@ -239,6 +239,9 @@ class TwoPolicyPlanner(Planner):
             from_task = has_task and (self.explorer_start == "task" or is_tasks_turn)
             self.explore_learner.restart(self.task_learner if from_task else None)
             self.explore_learner.raise_noise(_EXPLORER_START_NOISE * self.min_std)
+        else:
+            # Its optimiser is not saved, so it must not matter.
+            self.explore_learner.restart(self.explore_learner)
         metrics = self._improve(self.explore_learner, exploration, self._n_updates(exploration), explores=True)
         if not has_task:
             self.task_learner.restart(self.explore_learner)

@@ -1,4 +1,4 @@
-"""Two sparse tasks that no default may be tuned on: they are run only to report a result."""
+"""Two sparse tasks that were held out from the tuning of version 0.1.0."""
 
 import numpy as np
 from gymnasium import spaces

@@ -14,9 +14,7 @@ from sb3_pcmlp.world_model.heads import HIDDEN_WIDTHS, RELIANCE_COST, Heads
 # fitting the luck would gain. The cost fades with this power of the share of variance that is unexplained.
 _LUCK_COST = 1.0
 _LUCK_POWER = 2
-# Rare steps are drawn often, and weighed down to match. The others' weight is bounded, or a rare prize would shrink to
-# a point that planning cannot find.
-MAXW = 1e9
+_N_CANDIDATES = 64
 
 
 class ChanceHeads(Heads):
@@ -25,11 +23,14 @@ class ChanceHeads(Heads):
     net: FastMlp
     #: The share of the rewards' variance that the last fit left unexplained.
     luck: th.Tensor
+    #: By how much the log odds of a termination are higher in a batch than in the world.
+    inflation: th.Tensor
 
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__(state_size, action_size)
         self.net = FastMlp(1, [3 * state_size + action_size, *HIDDEN_WIDTHS, 3])
         self.register_buffer("luck", th.zeros(()))
+        self.register_buffer("inflation", th.zeros(()))
 
     def _ends(self, logits: th.Tensor, draws: bool) -> th.Tensor:
         return (th.rand_like(logits) if draws else 0.5) < logits.sigmoid() * self.has_terminated
@@ -44,24 +45,38 @@ class ChanceHeads(Heads):
         batch_size: int,
         learning_rate: float,
     ) -> float:
-        weights, odds_offset = _corrections(steps.terminated, probability)
+        weights, most_inflated = _corrections(steps.terminated, probability)
         ends = th.as_tensor(steps.terminated).to(target)
         spread = _spread(target, ends)
-        reward_weights = th.as_tensor(weights).to(target) / spread.clamp(min=1 / MAXW)
+        reward_weights = th.as_tensor(weights).to(target) / spread
         # For each output, what it should be, and how much that counts.
         wanted = th.stack([target, target, ends], dim=1)
-        counts = th.stack([2 * reward_weights * (1 - ends), 2 * reward_weights * ends, th.as_tensor(weights).to(ends)], 1)
+        counts = th.stack(
+            [2 * reward_weights * (1 - ends), 2 * reward_weights * ends, th.as_tensor(weights).to(ends)], 1
+        )
 
         def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
-            outputs[..., 2].add_(odds_offset).sigmoid_()
+            outputs[..., 2].add_(self.inflation).sigmoid_()
             return outputs.sub_(take(wanted, rows)).mul_(take(counts, rows))
 
         batches = draw_in_bulk(th.as_tensor(probability, device=inputs.device), gradient_steps, 1, batch_size)
         costs = self._input_costs(inputs.shape[1], steps.size)
         fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, input_costs=costs)
-        other, terminal, _ = self.net(inputs)[0].unbind(1)
+        other, terminal, logits = self.net(inputs)[0].unbind(1)
+        self._deflate(logits + self.inflation, ends, most_inflated)
         self.luck.copy_(((th.where(ends > 0, terminal, other) - target).square() / spread).mean().clamp(max=1))
         return self.luck.item()
+
+    def _deflate(self, logits: th.Tensor, ends: th.Tensor, most: float) -> None:
+        """
+        Lower the odds until as many terminations are expected as there were. Where they are a matter of chance, that
+        undoes all of their being drawn more often. Where the state decides them, it takes next to nothing.
+        """
+        candidates = th.linspace(0, max(most, 0.0), _N_CANDIDATES, device=logits.device)
+        expected = (logits - candidates[:, None]).sigmoid_().sum(dim=1)
+        inflation = candidates[(expected - ends.sum()).abs().argmin()]
+        self.net.biases[-1][..., 2] += self.inflation - inflation
+        self.inflation.copy_(inflation)
 
     def _input_costs(self, n_inputs: int, n_steps: int) -> th.Tensor:
         size = self._state_size

@@ -14,11 +14,13 @@ _FEWEST_FAMILIAR = 30
 _MOST_COMPARED = 8192
 # The typical error on familiar steps has to be this many times that of any recent batch and that on the old steps
 # beside them, and this share of a typical change.
-_JUMP, _LEAST_ERROR = 3.0, 0.06
+_JUMP, _LEAST_ERROR = 3.0, 0.05
+# The quantile that counts as typical. A new regime, such as a first contact, spoils fewer steps than a change does.
+_TYPICAL = 0.35
 
 
 class Surprise(NamedTuple):
-    """Median errors, in typical changes."""
+    """Errors in typical changes: what most new steps exceed, and the mean on the old ones beside them."""
 
     on_new: float
     on_old: float
@@ -41,8 +43,14 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
     if not (is_used.any() and old.size and new.size >= _FEWEST_FAMILIAR):
         return None
     old = old.take(np.arange(max(old.size - _MOST_COMPARED, 0), old.size))
-    distances, nearest = th.cdist(*(world_model.scaler(steps.obs)[:, is_used] for steps in (new, old))).min(dim=1)
+    # With discrete actions, another one is another step.
+    weight = 0.0 if world_model.codec.action.is_continuous else float(is_used.sum())
+    inputs = (world_model.scaler(steps.obs)[:, is_used] for steps in (new, old))
+    actions = (weight * th.as_tensor(steps.action, device=is_used.device) for steps in (new, old))
+    distances, nearest = th.cdist(*(th.cat(pair, dim=1) for pair in zip(inputs, actions, strict=True))).min(dim=1)
     (rows,) = np.nonzero((distances <= _NEAR * is_used.sum().sqrt()).cpu().numpy())
+    # A long rest in one new spot must count once.
+    rows = np.sort(rows[np.unique(nearest.cpu().numpy()[rows], return_index=True)[1]])
     if len(rows) < _FEWEST_FAMILIAR:
         return None
     errors, beside = (_errors(world_model, steps) for steps in (new.take(rows), old.take(nearest.cpu().numpy()[rows])))
@@ -50,7 +58,7 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
     logs = np.log(errors + 1e-6)
     threshold = (np.median(logs) + np.log(np.median(beside) + 1e-6)) / 2
     split = np.append(0, np.cumsum(logs - threshold))[: len(rows) // 2 + 1].argmin()
-    return Surprise(float(np.median(errors)), float(np.median(beside)), rows[split] / new.size)
+    return Surprise(float(np.quantile(errors, _TYPICAL)), float(np.mean(beside)), rows[split] / new.size)
 
 
 def _errors(world_model: WorldModel, steps: Transitions) -> np.ndarray:

@@ -14,6 +14,7 @@ from sb3_pcmlp.world_model.categories import Categories, variables
 from sb3_pcmlp.world_model.chance_heads import ChanceHeads
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
+from sb3_pcmlp.world_model.precedents import Precedents
 from sb3_pcmlp.world_model.task import Task
 
 # An imagined state has diverged once it leaves the range seen by this many times that range.
@@ -35,6 +36,7 @@ class WorldModel(nn.Module, Simulator):
     is_physical: th.Tensor
     is_regressed: th.Tensor
     is_fitted: th.Tensor
+    precedents: Precedents | None = None
 
     def __init__(self, codec: Codec, scaler: Scaler, dynamics: Dynamics) -> None:
         super().__init__()
@@ -103,6 +105,15 @@ class WorldModel(nn.Module, Simulator):
         return metrics | self.task.fit(inputs, steps, gradient_steps, batch_size, learning_rate)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        if self.precedents is None:
+            return self._advance_by_network(state, action)
+        next_state, is_known = self.precedents.draw(state, action)
+        drift = th.zeros_like(state[:, 0])
+        if not is_known.all():
+            next_state[~is_known], drift[~is_known] = self._advance_by_network(state[~is_known], action[~is_known])
+        return next_state, drift
+
+    def _advance_by_network(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         change, doubt = self.dynamics.sample(state * self.is_physical, action)
         next_state, escape = self._apply_change(state, action, change, draws=True)
         drift = th.linalg.vector_norm(doubt * (self.change_scale * self.is_regressed), dim=1)

@@ -108,7 +108,9 @@ class Task:
 
     def net_rewards(self, steps: Transitions) -> np.ndarray:
         """:meth:`rewards`, less the costs of the limits."""
-        return self.rewards(steps) - self.limits.costs(self.codec, steps.obs, th.as_tensor(steps.action), steps.next_obs)
+        return self.rewards(steps) - self.limits.costs(
+            self.codec, steps.obs, th.as_tensor(steps.action), steps.next_obs
+        )
 
     def net_rewards_of_any_goal(self, steps: Transitions) -> np.ndarray:
         """Likewise for steps whose goals have been replaced. It needs a ``reward_fn``."""

@@ -130,7 +130,7 @@ def test_tensorboard_and_the_progress_bar(tmp_path, capsys):
     assert "40/40" in capsys.readouterr().out
     assert [folder.name for folder in tmp_path.iterdir()] == ["PCMLP_1"]
     events = EventAccumulator(str(tmp_path / "PCMLP_1")).Reload()
-    assert [event.step for event in events.Scalars("explore/rollout_length")] == [20, 40]
+    assert [event.step for event in events.Scalars("task/rollout_length")] == [20, 40]
 
 
 def test_the_inner_trpo_leaves_no_folders(variant, tmp_path, monkeypatch):
@@ -202,7 +202,7 @@ def test_a_rare_flag_that_vec_normalize_clips_reaches_the_policy_whole(variant, 
     agent.save(tmp_path / "agent")
     loaded = type(agent).load(tmp_path / "agent", device="cpu")
     for model in (agent, loaded):
-        th.testing.assert_close(model.policy.front.observe(env.normalize_obs(raw))[0], agent.cover.scaler(raw))
+        th.testing.assert_close(model.policy.front.observe(env.normalize_obs(raw))[0], agent.cover.scaler.encode(raw))
 
 
 def test_clipping_that_cannot_be_undone_gets_a_warning():

@@ -40,7 +40,8 @@ OUR_KEYS = set(
     """_batch_progress _explorer_memory _given _goal_record _has_planned_task _ledger _part_defaults _stream_seed
     bonus_cap bonus_coef cover_reg dynamics dynamics_kwargs feature_map feature_map_kwargs format_name format_version
     normalize_bonus planner planner_kwargs recent_share reward_fn reward_free steps_per_iteration
-    termination_fn""".split()  # noqa: SIM905
+    termination_fn _balance_record _notes action_change_cost constraint_fn effort_steps fallback_policy
+    history""".split()  # noqa: SIM905
 )
 
 

@@ -173,4 +173,4 @@ def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
     monkeypatch.setattr("sb3_pcmlp.planners.trpo.learner.sharpen", lambda policy, routes: sharpened.append(policy))
     agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
     agent.plan(n_updates=1).plan(n_updates=1)
-    assert sharpened == [agent.policy]
+    assert sharpened == [agent._planner.task_learner.policy]

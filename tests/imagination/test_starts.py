@@ -15,7 +15,7 @@ def test_recent_share_of_the_draws_decay_with_age_over_three_iterations(share, n
     codec, newest = agent.world_model.codec, 170 / n_envs
 
     def shares_of_the_newest(recent_share):
-        steps, probability = fitting_set(agent.replay_buffer, agent.cover, codec, recent_share)
+        steps, probability = fitting_set(agent._experience, agent.cover, recent_share)
         starts = agent.cover.scaler.restore(task_problem(agent.world_model, agent.cover, recent_share).starts)
         return probability[steps.obs[:, 0] >= newest].sum(), (starts > newest - 0.5).mean()
 

@@ -89,7 +89,11 @@ class TrpoLearner(Learner):
                 self.policy.value_scale[1] = 1.0
             self.raise_noise(min_std)
         logged = self.trpo.logger.name_to_value
-        metrics = {key: logged[f"train/{key}"] for key in ("explained_variance", "critic_loss", "std") if f"train/{key}" in logged}
+        metrics = {
+            key: logged[f"train/{key}"]
+            for key in ("explained_variance", "critic_loss", "std")
+            if f"train/{key}" in logged
+        }
         return self.episodes.metrics() | {"skipped_updates": n_skipped} | metrics
 
     def restart(self, source: Learner | None) -> None:

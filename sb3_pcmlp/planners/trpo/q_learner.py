@@ -26,6 +26,7 @@ _LARGEST_ADVANTAGE = 3.0
 _REAL_STARTS = 3
 LOOKAHEAD = 2
 CAUTION = 0.0
+MIX = 0.5
 
 
 class QTRPO(FastTRPO):
@@ -54,7 +55,9 @@ class QTRPO(FastTRPO):
             targets = th.cat([self._returns(path).flatten(), real_targets])
             if targets.isfinite().all():
                 inputs = th.cat([states, actions], dim=1)
-                self.logger.record("train/critic_loss", self.critic.fit(inputs, targets, self.critic_steps, self.critic_batch_size))
+                self.logger.record(
+                    "train/critic_loss", self.critic.fit(inputs, targets, self.critic_steps, self.critic_batch_size)
+                )
             states = states[th.randperm(len(states), device=states.device)[:N_STATES]]
             rollout_buffer.fill(self._codec, self._compare_actions(env.episodes.problem.simulator, states))
         return True
@@ -81,12 +84,16 @@ class QTRPO(FastTRPO):
         pair = first, 2 * modes - first if self._codec.action.is_continuous else distribution.sample()
         log_probs, luck = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
         one, other = (self._outlook(simulator, states, action, luck) for action in pair)
-        difference = (one - other) / 2
+        first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a), 0.0) for a in (*pair, modes))
+        difference = (one - other).lerp(first_q - second_q, MIX) / 2
         limit = _LARGEST_ADVANTAGE * difference.std()
         difference, actions = difference.clamp(-limit, limit), th.cat(pair)
-        advantages = self._regularized(th.cat([difference, -difference]), actions, th.cat([modes, modes]), log_probs)
+        # What a mirrored pair has in common is all that tells what the noise costs.
+        common = ((first_q + second_q) / 2 - usual_q) * self._codec.action.is_continuous
+        advantages = th.cat([common + difference, common - difference])
+        advantages = self._regularized(advantages, actions, th.cat([modes, modes]), log_probs)
         # The policy's own value network follows, for `predict_values`.
-        mean, std = self.policy.value_scale.copy_(self.critic.scale)
+        mean, std = self.policy.get_buffer("value_scale").copy_(self.critic.scale)
         values = (((one + other) / 2 - mean) / std).repeat(2)
         return RolloutBufferSamples(states.repeat(2, 1), actions.float(), values, log_probs, advantages, values)
 

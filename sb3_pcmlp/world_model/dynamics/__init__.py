@@ -6,4 +6,9 @@ from sb3_pcmlp.world_model.dynamics.gaussian import GaussianEnsemble
 from sb3_pcmlp.world_model.dynamics.knr import Knr
 from sb3_pcmlp.world_model.dynamics.noisy import NoisyEnsemble
 
-DYNAMICS: dict[str, type[Dynamics]] = {"ensemble": Ensemble, "gaussian": GaussianEnsemble, "noisy": NoisyEnsemble, "knr": Knr}
+DYNAMICS: dict[str, type[Dynamics]] = {
+    "ensemble": Ensemble,
+    "gaussian": GaussianEnsemble,
+    "noisy": NoisyEnsemble,
+    "knr": Knr,
+}

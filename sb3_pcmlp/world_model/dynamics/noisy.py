@@ -79,7 +79,9 @@ class NoisyEnsemble(Dynamics):
             return th.cat([miss / distances[-1].clamp(min=1e-9), _NOISE_WEIGHT * size_slopes], dim=-1)
 
         batches = draw_in_bulk(data.probability, gradient_steps, self.n_members, -(-batch_size // 2))
-        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=self.weight_decay)
+        fast_net.fit(
+            self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=self.weight_decay
+        )
         return {"dynamics_loss": th.stack(distances[-max(gradient_steps // 10, 1) :]).mean().item()}
 
 

@@ -1,0 +1,100 @@
+"""Defaults that follow the task, and inputs that follow the data."""
+
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from sb3_pcmlp import PCMLP, LearningWarning
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
+from tests.envs import AnySpaces, Slider, kinds, logged, tiny
+
+
+@pytest.mark.parametrize(
+    ("space", "options", "expected"),
+    [
+        (spaces.Box(-1, 1, (6,)), {}, ("trpo", "noisy", 500)),
+        (spaces.Discrete(100), {}, ("trpo", "noisy", 500)),
+        (spaces.Box(-1, 1, (17,)), {}, ("trpo-q", "noisy", 250)),
+        (spaces.Box(-1, 1, (17,)), {"planner_kwargs": {"horizon": 64}, "steps_per_iteration": 99}, ("trpo", "noisy", 99)),
+        (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"critic_steps": 5}}, ("trpo-q", "noisy", 500)),
+        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo", "ensemble", 500)),
+    ],
+)
+def test_parts_follow_the_spaces_and_the_options_given(space, options, expected, tmp_path):
+    agent = PCMLP("MlpPolicy", AnySpaces(space), buffer_size=10, **options)
+    agent.save(tmp_path / "agent")
+    for settings in (agent.settings, PCMLP.load(tmp_path / "agent").settings):
+        assert (settings.planner, settings.dynamics, settings.steps_per_iteration) == expected
+
+
+def test_effort_follows_the_new_steps(monkeypatch):
+    counts = []
+    monkeypatch.setattr(TrpoLearner, "has_signal", True)
+    monkeypatch.setattr(TrpoLearner, "improve", lambda _, __, n, *___: counts.append(n) or {"skipped_updates": -1})
+    agent = PCMLP("MlpPolicy", Slider(), bonus_coef=0, dynamics_kwargs={"net_arch": [4]}, buffer_size=999, seed=0)
+    for _ in range(101):
+        agent.learn(1, reset_num_timesteps=False)
+    agent.learn(75, reset_num_timesteps=False)
+    # The first fit is a whole one. After that, 25 steps earn one of the 20 updates that 500 do.
+    assert counts == [20, 1, 1, 1, 1, 1, 3]
+
+
+def probed(env, **options):
+    agent = tiny(env, steps_per_iteration=500, **options)
+    agent.add_transitions(*logged(env, 500))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        agent.update()
+    return agent, [str(warning.message).partition(":")[0] for warning in caught if warning.category is LearningWarning]
+
+
+def test_a_delay_gets_its_history_and_the_agent_says_so(tmp_path):
+    agent, warned = probed(gym.make("pcmlp/Kiln-v0"))
+    assert (agent.settings.history, warned) == (4, ["history"]) and "hidden_state" not in kinds(agent)
+    assert agent.cover.reservoir.view()[1].sum() == 500
+    agent.learn(10).save(tmp_path / "agent")
+    loaded, obs = PCMLP.load(tmp_path / "agent", device="cpu"), np.float32([[400, 700], [450, 700]])
+    actions = [model.predict(obs[1], model.predict(obs[0], None, [True], True)[1], None, True)[0] for model in (agent, loaded)]
+    with pytest.warns(UserWarning, match="Pass it on"):
+        forgetful = loaded.predict(obs[1], episode_start=np.array([False]), deterministic=True)[0]
+    assert actions[0] == actions[1] != forgetful
+    with pytest.raises(ValueError, match="cannot change"):
+        PCMLP.load(tmp_path / "agent", history=0)
+
+
+def test_with_history_off_the_cause_is_named():
+    agent, warned = probed(gym.make("pcmlp/Kiln-v0"), history=0)
+    assert (agent.settings.history, warned) == (0, ["hidden_state"])
+
+
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "pcmlp/RiverCrossing-v0"])
+def test_a_clean_env_is_left_as_it_is(env_id):
+    agent, warned = probed(gym.make(env_id))
+    assert (agent.settings.history, agent._notes["inert"], warned) == (0, [], [])
+
+
+def test_a_hidden_speed_distractors_and_error_codes_at_once():
+    agent, warned = probed(gym.make("pcmlp/Gantry-v0"))
+    assert agent.settings.history >= 1 and agent._notes["ignored"] == [1, 2, 3] and "outliers" in warned
+    obs = np.float32([[1, 0, 0, 0], [1, 3, -3, 3]])
+    assert np.ptp(agent.uncertainty(obs, np.zeros((2, 1)))) < 1e-4 > np.ptp(agent.predict(obs, deterministic=True)[0])
+    assert "distractors" in probed(gym.make("pcmlp/Gantry-v0"), dynamics="ensemble")[1]
+
+
+def test_a_column_that_no_action_moves_is_seen_if_it_matters_but_earns_no_bonus():
+    rng = np.random.default_rng(0)
+
+    class Priced(Slider):
+        def step(self, action):
+            price = self.price
+            obs, _, *rest = super().step(action)
+            return obs, price * action[0], *rest
+
+        def observe(self):
+            self.price = rng.normal()
+            return np.array([self.position, self.price])
+
+    agent, _ = probed(Priced(extra=True))
+    assert (agent._notes["inert"], agent._notes["ignored"], agent.cover.input_weights[1]) == ([1], [], 0)

@@ -1,0 +1,77 @@
+"""Each finding comes with its cause, and not without it."""
+
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from sb3_pcmlp import PCMLP, LearningWarning
+from tests.agent.test_numbers import PLANNING, slider_return
+from tests.envs import AnySpaces, Slider, kinds, modelling, same_weights, tiny, weights
+
+
+def warned(agent, n_steps):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        agent.learn(n_steps, reset_num_timesteps=False)
+    return [str(warning.message).partition(":")[0] for warning in caught if warning.category is LearningWarning]
+
+
+def test_it_works_with_any_planner_at_any_time_and_changes_nothing(variant):
+    agent, twin = tiny(Slider(), **variant), tiny(Slider(), **variant)
+    report = agent.diagnose()
+    assert np.isnan(report.expected_return).all() and report.findings == [] and "No findings" in str(report)
+    report = agent.learn(40).diagnose()
+    assert report.expected_return.low <= report.expected_return.mean <= report.expected_return.high < 10
+    assert list(report.errors) == ["obs[0]"] and "obs[0]" in str(report)
+    assert same_weights(weights(agent.learn(20)), weights(twin.learn(40).learn(20)))
+
+
+@pytest.mark.slow
+def test_a_solved_task_gets_no_finding_and_a_true_interval():
+    agent = modelling(Slider(scale=100), planner_kwargs=PLANNING, gamma=0.9)
+    assert warned(agent, 1200) == [] and kinds(agent) == set()
+    report = agent.diagnose()
+    low, _, high = report.expected_return
+    assert report.real_returns["untrained"] < low < slider_return(agent, scale=100) < high
+    # In the env's units: a step moves by up to 10.
+    error = report.errors["obs[0]"]
+    assert error.one_step < 0.5 and error.several_steps < 3 and 2 < error.one_step_unchanged < 10
+
+
+@pytest.mark.slow
+def test_an_env_that_cannot_be_learned_says_why_once():
+    agent = modelling(AnySpaces(), gradient_steps=100)
+    assert sorted(warned(agent, 1200)) == ["no_progress", "poor_model"]
+    assert warned(agent, 1200) == [] and "poor_model" in kinds(agent)
+
+
+@pytest.mark.slow
+def test_a_reward_that_never_varies():
+    agent = modelling(gym.make("MountainCarContinuous-v0"), gradient_steps=100, bonus_coef=0)
+    assert warned(agent, 600) == [] and warned(agent, 1000) == ["constant_reward"]
+
+
+@pytest.mark.slow
+def test_a_model_that_promises_too_much():
+    agent = modelling(Slider(), planner_kwargs=PLANNING, gamma=0.9, bonus_coef=0).learn(300)
+    # From now on the plant does the opposite, and the model cannot follow.
+    agent.set_env(gym.wrappers.TransformAction(Slider(), lambda action: -action, None))
+    agent.gradient_steps = 0
+    assert "overestimate" in warned(agent, 1200)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dynamics", "adapts"), [("noisy", True), ("ensemble", False)])
+def test_a_plant_that_changes_between_runs(dynamics, adapts, tmp_path):
+    agent = modelling(Slider(), dynamics=dynamics)
+    assert "plant_changed" not in warned(agent, 900)
+    obs, action = np.zeros((1, 1)), np.ones((1, 1))
+    before = agent.uncertainty(obs, action)
+    agent.save(tmp_path / "agent")
+    agent.save_replay_buffer(tmp_path / "buffer")
+    agent = PCMLP.load(tmp_path / "agent", gym.wrappers.TransformAction(Slider(), lambda action: -action, None))
+    agent.load_replay_buffer(tmp_path / "buffer")
+    assert "plant_changed" in warned(agent, 300)
+    assert (agent.imagine(obs, action)[0] == pytest.approx(-0.1, abs=0.02)) == adapts
+    assert (agent.uncertainty(obs, action) > before) == adapts

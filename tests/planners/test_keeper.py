@@ -1,0 +1,75 @@
+"""What ``predict`` keeps, and how the real steps are shared."""
+
+import numpy as np
+import pytest
+import torch as th
+
+from sb3_pcmlp import PCMLP
+from sb3_pcmlp.cover.balance import Balance, new_balance_record
+from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.data.transitions import Transitions
+from tests.envs import TINY_TRPO, Slider, tiny
+
+OBS = np.linspace(-1, 1, 5)[:, None]
+
+
+def after_an_episode(agent, total):
+    """Pretend that the task policy has earned this, update, and return what ``predict`` then does."""
+    agent._ledger["returns"]["ended"].append((total, 1000, int(Source.TASK), 100 + agent._n_updates))
+    return agent.update().predict(OBS, deterministic=True)[0]
+
+
+@pytest.mark.parametrize("keep_best", [True, False], ids=["kept", "control"])
+def test_a_policy_that_did_better_is_kept_until_a_newer_one_matches_it(keep_best, tmp_path):
+    agent = tiny(Slider(), planner_kwargs=TINY_TRPO | {"keep_best": keep_best}).learn(20)
+    good = after_an_episode(agent, 10.0)
+    # A record: `good` earned it, and its successor is shown.
+    assert not np.array_equal(after_an_episode(agent, 100.0), good)
+    # Its scaling has to stay with it.
+    agent.add_transitions(10 * OBS, 0 * OBS, np.zeros(5), 10 * OBS, np.zeros(5), np.zeros(5))
+    assert np.array_equal(after_an_episode(agent, 20.0), good) == keep_best
+    agent.save(tmp_path / "agent")
+    agent = PCMLP.load(tmp_path / "agent", device="cpu")
+    assert np.array_equal(after_an_episode(agent, 30.0), good) == keep_best
+    assert not np.array_equal(after_an_episode(agent, 99.0), good)
+
+
+def test_planning_goes_on_from_a_policy_that_the_user_has_changed():
+    agent = tiny(Slider(), planner_kwargs=TINY_TRPO | {"n_updates": 0}).learn(20)
+    with th.no_grad():
+        agent.policy.action_net.bias.fill_(0.7)
+    assert (agent.learn(20).policy.action_net.bias == 0.7).all()
+
+
+def followed(reward, time, progress=None):
+    rng, flags = np.random.default_rng(0), np.zeros(time, bool)
+    obs, action = rng.uniform(-1, 1, (2, time, 1))
+    steps = Transitions(obs, action, reward(obs[:, 0], action[:, 0]), obs, flags, flags, flags)
+    balance = Balance(new_balance_record(), 500)
+    balance.follow(steps, steps.reward, np.ones(time), progress, time)
+    return balance.record["coef"], balance.record["share"]
+
+
+def test_the_bonus_grows_while_reward_is_only_a_cost_of_acting_and_yields_to_a_guide():
+    assert [followed(lambda x, u: -1e-3 * u**2, time) for time in (500, 1500, 9000)] == [(15, 1), (60, 1), (240, 1)]
+    assert followed(lambda x, u: (x > 0.99) - 1e-3 * u**2, 1500) == (15, 0.75)
+    assert followed(lambda x, u: x - u**2, 1500) == (2, 0.1)
+
+
+@pytest.mark.parametrize("n_envs", [1, 4])
+@pytest.mark.parametrize("share", [0.1, 0.75])
+def test_whole_episodes_add_up_to_the_share(share, n_envs):
+    balance, is_tasks, history = Balance(new_balance_record() | {"share": share}, 100), np.zeros(n_envs, bool), []
+    for time in range(6000):
+        history.append(is_tasks := balance.assign(is_tasks, np.full(n_envs, time % 30 == 0)))
+    assert 1 - np.mean(history) == pytest.approx(share, abs=0.02)
+    assert np.ptp(np.reshape(history, (-1, 30, n_envs)).astype(int), axis=1).max() == 0
+
+
+def test_the_weight_is_a_number_that_can_be_fixed_and_freed():
+    agent = tiny(Slider()).learn(20)
+    assert (agent.settings.bonus_coef, agent.bonus_coef) == ("auto", 2)
+    agent.bonus_coef *= 3
+    assert agent.learn(20).bonus_coef == agent._bonus.coef == agent.settings.bonus_coef == 6
+    agent.bonus_coef = "auto"
+    assert agent.learn(20)._bonus.coef == agent._balance_record["coef"] != 6
