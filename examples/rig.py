@@ -61,7 +61,9 @@ def error(firings: list[pd.DataFrame]) -> float:
 def main(plant: subprocess.Popen, n_firings: int) -> None:
     # The old controller's log. A little noise on its actions shows what they do.
     rng = np.random.default_rng(0)
-    old = [fire(plant, lambda obs, _: (rng.normal(kiln_controller(obs), 3).clip(0, 40), None)) for _ in range(n_firings)]
+    old = [
+        fire(plant, lambda obs, _: (rng.normal(kiln_controller(obs), 3).clip(0, 40), None)) for _ in range(n_firings)
+    ]
     model = PCMLP.from_spaces(
         spaces.Box(0, 1400, (2,)),
         spaces.Box(0, 40, (1,)),

@@ -256,7 +256,7 @@ class PCMLP(ReportingAlgorithm):
         self._require_data()
         # Looking at the new steps may change the default.
         timer, is_default = PhaseTimer(), gradient_steps == self.gradient_steps
-        with self._seeded(Purpose.TRAIN), undone_on_failure(self):
+        with self._seeded(Purpose.TRAIN), self._threads(), undone_on_failure(self):
             self._bind_task()
             with timer("model"):
                 metrics = forecast_errors(self.world_model, self._last_batch, self.n_envs)
@@ -405,7 +405,7 @@ class PCMLP(ReportingAlgorithm):
         is_new = bool(given) or (self.settings.reward_free and not self._has_planned_task)
         is_offline = self._experience.is_all_logged
         try:
-            with self._seeded(Purpose.PLAN), undone_on_failure(self):
+            with self._seeded(Purpose.PLAN), self._threads(), undone_on_failure(self):
                 vars(self).update(given)
                 self._bind_task()
                 self._look_at_new_steps()

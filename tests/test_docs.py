@@ -39,7 +39,13 @@ def quick(monkeypatch, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",
-    ["README.md", *(f"docs/{name}.md" for name in ("own-env", "rig", "troubleshooting", "saving", "using-the-model", "method", "baselines"))],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("own-env", "rig", "troubleshooting", "saving", "using-the-model", "method", "baselines")
+        ),
+    ],
 )
 @pytest.mark.slow
 def test_the_code_on_a_page_runs(name, quick):

@@ -66,7 +66,9 @@ def test_the_onnx_file_carries_the_history(name, tmp_path):
         obs, starts = sample(agent.observation_space, 16), (np.arange(16) < 8) & (time == 3)
         obs = {key: np.roll(obs[key], time, 0) for key in obs} if name == "dict" else np.roll(obs, time, 0)
         state[starts] = 0
-        actions, state = session.run(["action", "next_state"], (obs if name == "dict" else {"obs": obs}) | {"state": state})
+        actions, state = session.run(
+            ["action", "next_state"], (obs if name == "dict" else {"obs": obs}) | {"state": state}
+        )
         expected, own = agent.predict(obs, own, starts, deterministic=True)
         np.testing.assert_allclose(actions, expected, rtol=1e-4)
         np.testing.assert_allclose(state[:, :-1], np.hstack(own), atol=1e-4)

@@ -14,6 +14,7 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.cover.balance import Balance, BalanceRecord
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
@@ -21,6 +22,7 @@ from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.collector import Collector
 from sb3_pcmlp.data.experience import Experience, Ledger
 from sb3_pcmlp.data.front import Front, Memory
+from sb3_pcmlp.diagnosis.forecast import Errors
 from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.watch import Watch
 from sb3_pcmlp.imagination.routes.router import Router
@@ -71,6 +73,9 @@ class AssembledAlgorithm(IterativeAlgorithm):
     def _seeded(self, purpose: Purpose, *more: int) -> AbstractContextManager[None]:
         """Randomness that depends on the seed and on how far training has come, and on nothing else."""
         return seeded(self.device, self._stream_seed or 0, self._experience.n_seen, self._n_updates, purpose, *more)
+
+    def _threads(self) -> AbstractContextManager[None]:
+        return fitting_threads(self.world_model, self._planner)
 
     def _setup_model(self) -> None:
         settings = self._resolve_settings(len(self._notes["ignored"]))
@@ -150,7 +155,9 @@ class AssembledAlgorithm(IterativeAlgorithm):
         codec = Codec(*spaces, Layout(probe.longest_history(self._codec)))
         if (steps := experience.newest(probe.MOST_STEPS, codec)).size < probe.FEWEST_STEPS:
             return
-        verdict = probe.examine(steps, self.world_model.task_rewards(steps), codec)
+        errors = Errors(*notes["errors"]) if notes["errors"] and not settings.history else None
+        model_errors = np.append(errors.one_step, errors.reward) if errors else None
+        verdict = probe.examine(steps, self.world_model.task_rewards(steps), codec, model_errors)
         notes["probed_at"], notes["verdict"] = experience.n_seen, tuple(verdict)
         # The paper's model takes the observations as they come, and a frozen one cannot follow.
         if not (self.world_model.dynamics.has_chance and settings.gradient_steps):

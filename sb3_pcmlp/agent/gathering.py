@@ -110,7 +110,7 @@ class GatheringAlgorithm(AssembledAlgorithm):
         if self.settings.reward_fn is None and self.env is not None:
             self.world_model.task.check_goal_reward(self.env, steps)
         self._bind_task()
-        with self._seeded(Purpose.COVER):
+        with self._seeded(Purpose.COVER), self._threads():
             self._intake.count(steps, origins, time)
 
     def add_transitions(

@@ -28,7 +28,7 @@ class ReportingAlgorithm(GatheringAlgorithm):
         imagined = errors = None
         if self.world_model.is_fitted:
             self._bind_task()
-            with self._seeded(Purpose.DIAGNOSE):
+            with self._seeded(Purpose.DIAGNOSE), self._threads():
                 if is_thorough or notes["errors"]:
                     errors = watch.errors(
                         max(abs(settings.gradient_steps), 1), settings.batch_size, self.lr_schedule(1)

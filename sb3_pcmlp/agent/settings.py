@@ -5,7 +5,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -181,9 +181,14 @@ class Settings(Mapping[str, Any]):
 
     def following(self, attributes: Mapping[str, Any]) -> Self:
         """These settings, with the live ones that someone has assigned to on the agent since."""
-        live = (field.name for field in self._fields() if field.metadata["live"])
-        changed = {name: attributes[name] for name in live if attributes[name] is not self[name]}
+        own = vars(self)
+        changed = {name: attributes[name] for name in self._live_names() if attributes[name] is not own[name]}
         return dataclasses.replace(self, given=self.given | changed.keys(), **changed) if changed else self
+
+    @classmethod
+    @cache
+    def _live_names(cls) -> list[str]:
+        return [field.name for field in cls._fields() if field.metadata["live"]]
 
     @classmethod
     def _fields(cls) -> list[dataclasses.Field]:

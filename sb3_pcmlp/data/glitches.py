@@ -48,7 +48,9 @@ class Glitches:
     def __init__(self, record: GlitchRecord, codec: Codec) -> None:
         self.record, self._obs = record, codec.obs
         # Whole numbers are often codes, whose sizes say nothing.
-        self._is_whole = np.concatenate([np.full(f.encoded_shape, f.is_whole).ravel() for f in codec.obs.fields.values()])
+        self._is_whole = np.concatenate(
+            [np.full(f.encoded_shape, f.is_whole).ravel() for f in codec.obs.fields.values()]
+        )
 
     def observe(self, steps: Transitions, n_before: int, seen: Transitions) -> None:
         """
@@ -58,11 +60,14 @@ class Glitches:
         :param seen: A sample of all real steps
         """
         record, (before, after) = self.record, self._readings(steps)
-        record["n_steps"] += steps.size
+        record["n_steps"], n_earlier = record["n_steps"] + steps.size, n_before
         self._widen(np.maximum(before, after).min(axis=0), np.minimum(before, after).max(axis=0))
+        if record["n_steps"] - steps.size < FEWEST_STEPS and seen.size == record["n_steps"] == n_before + steps.size:
+            # The first steps could not be judged when they came.
+            before, n_earlier = self._readings(seen)[0], 0
         # A reading is noted when the env has come back from it.
         rows, columns = np.nonzero(self._is_outside(before, _ROOM))
-        self._note(n_before + rows, columns, before[rows, columns])
+        self._note(n_earlier + rows, columns, before[rows, columns])
         self._accept_repeats()
 
         is_plain = ~(steps.terminated | self._has_bad_reading(steps))

@@ -11,6 +11,10 @@ _FIRST_KEPT, _LATEST_KEPT = 100, 2000
 # A policy is judged on episodes of about this many steps in all.
 _WINDOW_STEPS = 600
 _LONGEST_WINDOW = 20
+# For Gaussian returns.
+_STD_PER_USUAL_STEP = 1.37
+# A record by less than this share of what has been gained is no progress.
+_SAME_SHARE = 0.03
 # However noisy the returns, losing this share of what has been gained is a setback.
 _SETBACK_SHARE = 0.15
 
@@ -51,7 +55,7 @@ class Progress(NamedTuple):
 
     recent: float
     best: float
-    #: When the best was first reached.
+    #: When about the best was first reached.
     best_time: int
     #: The standard error of a difference between two windows.
     noise: float
@@ -123,9 +127,13 @@ class Returns:
         totals, lengths, _, times = np.array(episodes).T
         size = min(math.ceil(_WINDOW_STEPS / lengths[-_LONGEST_WINDOW:].mean()), _LONGEST_WINDOW, len(totals))
         means = np.lib.stride_tricks.sliding_window_view(totals, size).mean(axis=1)
-        # From one episode to the next, which leaves out slow progress.
-        steps = np.abs(np.diff(totals[-2 * _LONGEST_WINDOW :]))
-        noise = math.sqrt(math.pi / 2 / size) * float(steps.mean()) if len(steps) else 0.0
-        best_time = int(times[size - 1 + means.argmax()])
-        baseline = self.baseline(float(lengths.mean()))
-        return Progress(float(means[-1]), float(means.max()), best_time, noise, baseline, best_time == times[-1])
+        # From one episode to the next, which leaves out slow progress; and without the largest quarter, for leaps.
+        steps = np.sort(np.abs(np.diff(totals[-2 * _LONGEST_WINDOW :])))
+        usual = steps[: 3 * len(steps) // 4]
+        noise = _STD_PER_USUAL_STEP * math.sqrt(2 / size) * float(usual.mean()) if len(usual) else 0.0
+        baseline, best = self.baseline(float(lengths.mean())), float(means.max())
+        is_about_best = means >= best - _SAME_SHARE * (
+            best - (baseline if -math.inf < baseline < best else means.min())
+        )
+        best_time = int(times[size - 1 + is_about_best.argmax()])
+        return Progress(float(means[-1]), best, best_time, noise, baseline, best_time == times[-1])

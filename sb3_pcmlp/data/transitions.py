@@ -11,6 +11,7 @@ from sb3_pcmlp.core.codec import Codec
 
 # A reward tells something if it is this many standard deviations from what the action alone explains.
 _TELLING = 0.25
+_RARE_REWARD = 3.0
 
 
 class Transitions(NamedTuple):
@@ -93,7 +94,10 @@ def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) 
         return 0.0
     costs = np.column_stack([np.ones(len(action)), action, action**2, np.abs(action)])
     standard = (rewards - rewards.mean()) / rewards.std()
-    residuals = standard - costs @ np.linalg.lstsq(costs.T @ costs, costs.T @ standard, rcond=None)[0]
+    # Rare prizes must not bend the fit.
+    usual = np.abs(standard) < _RARE_REWARD
+    slopes = np.linalg.lstsq(costs[usual].T @ costs[usual], costs[usual].T @ standard[usual], rcond=None)[0]
+    residuals = standard - costs @ slopes
     return float(np.average(np.abs(residuals - np.median(residuals)) > _TELLING, weights=weights))
 
 

@@ -20,7 +20,7 @@ from sb3_pcmlp.world_model.probe import Verdict
 #: Before this many real steps, not having learned says nothing.
 FEWEST_STEPS = 1000
 _POOR_RATIO = 0.9
-_FEWEST_EPISODES, _JUDGED_EPISODES = 2, 10
+_FEWEST_EPISODES, _ENOUGH_EPISODES, _JUDGED_EPISODES = 2, 8, 20
 # A policy is worse than the log if it is behind by this share of the log's return.
 _BEHIND_LOG = 0.1
 _MOST_NAMED = 3
@@ -155,9 +155,10 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     if len(latest) < _FEWEST_EPISODES or not (progress and math.isfinite(progress.baseline)):
         return None, ""
     totals, untrained = ([e.total for e in group] for group in (latest, returns.episodes(Source.UNTRAINED)))
-    # If nothing has been gained, both vary alike, and the larger group tells by how much.
-    error = float(np.std(max(totals, untrained, key=len), ddof=1)) * math.sqrt(1 / len(totals) + 1 / max(len(untrained), 1))
-    has_gained = np.mean(totals) - progress.baseline > 2 * error or progress.recent - progress.baseline > 3 * error
+    # A few episodes do not show how much they vary. If nothing has been gained, that is as much as the others do.
+    groups = [g if len(g) >= _ENOUGH_EPISODES else max(totals, untrained, key=len) for g in (totals, untrained)]
+    error = math.sqrt(np.var(groups[0], ddof=1) / len(totals) + np.var(groups[1], ddof=1) / max(len(untrained), 1))
+    has_gained = np.mean(totals) - progress.baseline > 1.8 * error or progress.recent - progress.baseline > 3 * error
     return bool(
         has_gained
     ), f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"

@@ -25,6 +25,7 @@ class Errors(NamedTuple):
     several_steps_unchanged: np.ndarray
     #: ``one_step`` over the error of the better of "no change" and "the usual value", averaged over the columns.
     ratio: float
+    reward: float
     #: The mean of imagined less real rewards.
     reward_bias: float
 
@@ -44,8 +45,10 @@ def column_errors(world_model: WorldModel, steps: Transitions) -> Errors:
     counts = (naive > 0) & (world_model.change_scale[:n_read] > 0).cpu().numpy()
     ratio = float(np.mean(np.minimum(one_step[counts] / naive[counts], 2.0))) if counts.any() else 0.0
     several, several_unchanged = (mean((real - other)[lasts[-1]]) for other in (imagined, steps.obs[starts]))
-    bias = float(np.mean(rewards - world_model.task_rewards(steps)))
-    return Errors(one_step, several, unchanged, several_unchanged, ratio, bias)
+    miss = rewards - world_model.task_rewards(steps)
+    return Errors(
+        one_step, several, unchanged, several_unchanged, ratio, float(np.abs(miss).mean()), float(miss.mean())
+    )
 
 
 def forecast_errors(world_model: WorldModel, batch: Transitions | None, n_envs: int) -> dict[str, float]:

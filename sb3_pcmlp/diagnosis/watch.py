@@ -100,7 +100,9 @@ class Watch:
             starts[th.randperm(max(n_episodes, len(starts)))[:n_episodes].numpy() % len(starts)]
         )
         length, clock = self.episode_length(), self.experience.clock
-        shortest = length if clock.time_limit or self.notes["time_limit"] else min(clock.record["longest"] or length, length)
+        shortest = (
+            length if clock.time_limit or self.notes["time_limit"] else min(clock.record["longest"] or length, length)
+        )
         totals = episode_rewards(self.world_model, act, start, length).double().cumsum(dim=0)
         return totals[[length - 1, shortest - 1]].cpu().numpy()
 

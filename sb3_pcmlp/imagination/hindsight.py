@@ -11,7 +11,7 @@ from sb3_pcmlp.world_model.model import WorldModel
 
 _HINDSIGHT_SHARE = 0.5
 # The potential of being one standard deviation from the goal, in prizes: about the steps that it takes to get there.
-PULL = 10.0
+_PULL = 10.0
 
 
 @th.no_grad()
@@ -38,7 +38,7 @@ class Pulled(Simulator):
     """Adds the change of a potential (Ng et al., 1999), which leaves the order of all policies as it is."""
 
     def __init__(self, simulator: Simulator, world_model: WorldModel, gamma: float, prize: float) -> None:
-        self.simulator, self.gamma, self._weight = simulator, gamma, PULL * prize
+        self.simulator, self.gamma, self._weight = simulator, gamma, _PULL * prize
         self._gap, scaler = world_model.codec.obs.gap, world_model.scaler
         self._closed = scaler(np.zeros(len(scaler.mean)))[self._gap]
 

@@ -18,8 +18,6 @@ _MEASURED_STEPS = 4096
 LEAST_SPREAD = 0.03
 # The log vouches for actions within this many spreads of its own, or at least this likely. Others cost reward scales.
 _VOUCHED_SPREADS, _VOUCHED_CHANCE = 2.0, 0.02
-DOUBT = 1.0
-SUPPORT = 1.0
 
 
 def imitate(policy: Any, codec: Codec, real: RealSteps, n_fits: int = 1) -> float:
@@ -95,8 +93,8 @@ class NearLog(Simulator):
             excess = (distances - _VOUCHED_SPREADS).clamp(0, _VOUCHED_SPREADS).square().mean(dim=1)
         else:
             excess = distribution.log_prob(codec.from_vector(action).view(-1, *codec.shape)).exp() < _VOUCHED_CHANCE
-        return reward - SUPPORT * self.scale * excess, terminated
+        return reward - self.scale * excess, terminated
 
     def step(self, state: th.Tensor, action: th.Tensor) -> Step:
         step = super().step(state, action)
-        return step._replace(reward=step.reward - DOUBT * self.scale * step.drift.clamp(max=1))
+        return step._replace(reward=step.reward - self.scale * step.drift.clamp(max=1))

@@ -16,6 +16,7 @@ from sb3_pcmlp.data.transitions import Transitions
 
 #: Fewer steps show nothing, and more only cost time.
 FEWEST_STEPS, MOST_STEPS = 200, 4000
+_STEPS_FOR_A_VARIABLE = 40
 _LENGTHS = (1, 2, 4, 8, 16)
 _MOST_INPUTS = 400
 _HIDDEN_WIDTHS = (64, 64)
@@ -47,11 +48,16 @@ def longest_history(codec: Codec) -> int:
     return max((n for n in _LENGTHS if n * codec.obs.history.block_size <= _MOST_INPUTS), default=0)
 
 
-def examine(steps: Transitions, rewards: np.ndarray, codec: Codec) -> Verdict:
-    """:param steps: In order, and in the form of a ``codec`` that has the :func:`longest_history`"""
+def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors: np.ndarray | None) -> Verdict:
+    """
+    :param steps: In order, and in the form of a ``codec`` that has the :func:`longest_history`
+    :param model_errors: Those of the world model, if known, for each of the env's columns and then the reward. It is
+        larger than these networks, and the past has to beat it too.
+    """
     obs, history = codec.obs, codec.obs.history
     inputs = _standardized(np.column_stack([steps.action, steps.obs]))
-    targets = _standardized(np.column_stack([(steps.next_obs - steps.obs)[:, : obs.n_read], rewards]))
+    outcomes = np.column_stack([(steps.next_obs - steps.obs)[:, : obs.n_read], rewards])
+    targets = _standardized(outcomes)
     # Single steps: whole stretches would test how well a network extrapolates, which the past always helps.
     is_held_out = np.arange(steps.size) % 4 == 3
     n_present = codec.action.size + history.offset
@@ -64,8 +70,12 @@ def examine(steps: Transitions, rewards: np.ndarray, codec: Codec) -> Verdict:
     no_change = np.abs(targets[is_held_out]).mean(axis=0)
     # Where most steps are alike, a few rare ones make up the error, and luck decides.
     is_common = np.median(np.abs(targets), axis=0) > 0.1
-    is_open = is_common & (errors[0] > _WORTH_HELPING * no_change)
-    gains = np.where(is_open, errors / errors[0].clip(min=1e-9), 1.0)
+    without_past = (
+        errors[0] if model_errors is None else np.fmin(errors[0], model_errors / outcomes.std(axis=0).clip(min=1e-300))
+    )
+    has_enough = steps.size >= min(_STEPS_FOR_A_VARIABLE * (obs.n_variables - len(suspects)), MOST_STEPS / 2)
+    is_open = is_common & (without_past > _WORTH_HELPING * no_change) & has_enough
+    gains = np.where(is_open, errors / without_past.clip(min=1e-9), 1.0)
     delays = _delays(inputs, targets, codec)
     needed = np.where(delays > 0, _HELPED_IF_LATE, _HELPED_ON_FEW if steps.size < _FEW_STEPS else _HELPED)
     helped = gains.min(axis=0) <= needed

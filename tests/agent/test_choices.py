@@ -5,6 +5,7 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP, LearningWarning
@@ -18,7 +19,11 @@ from tests.envs import AnySpaces, Slider, kinds, logged, tiny
         (spaces.Box(-1, 1, (6,)), {}, ("trpo", "noisy", 500)),
         (spaces.Discrete(100), {}, ("trpo", "noisy", 500)),
         (spaces.Box(-1, 1, (17,)), {}, ("trpo-q", "noisy", 250)),
-        (spaces.Box(-1, 1, (17,)), {"planner_kwargs": {"horizon": 64}, "steps_per_iteration": 99}, ("trpo", "noisy", 99)),
+        (
+            spaces.Box(-1, 1, (17,)),
+            {"planner_kwargs": {"horizon": 64}, "steps_per_iteration": 99},
+            ("trpo", "noisy", 99),
+        ),
         (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"critic_steps": 5}}, ("trpo-q", "noisy", 500)),
         (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo", "ensemble", 500)),
     ],
@@ -56,7 +61,9 @@ def test_a_delay_gets_its_history_and_the_agent_says_so(tmp_path):
     assert agent.cover.reservoir.view()[1].sum() == 500
     agent.learn(10).save(tmp_path / "agent")
     loaded, obs = PCMLP.load(tmp_path / "agent", device="cpu"), np.float32([[400, 700], [450, 700]])
-    actions = [model.predict(obs[1], model.predict(obs[0], None, [True], True)[1], None, True)[0] for model in (agent, loaded)]
+    actions = [
+        model.predict(obs[1], model.predict(obs[0], None, [True], True)[1], None, True)[0] for model in (agent, loaded)
+    ]
     with pytest.warns(UserWarning, match="Pass it on"):
         forgetful = loaded.predict(obs[1], episode_start=np.array([False]), deterministic=True)[0]
     assert actions[0] == actions[1] != forgetful
@@ -98,3 +105,19 @@ def test_a_column_that_no_action_moves_is_seen_if_it_matters_but_earns_no_bonus(
 
     agent, _ = probed(Priced(extra=True))
     assert (agent._notes["inert"], agent._notes["ignored"], agent.cover.input_weights[1]) == ([1], [], 0)
+
+
+@pytest.mark.parametrize(("width", "n_threads"), [(8, 1), (300, 2)])
+def test_small_networks_train_on_one_thread_and_the_users_setting_stays(width, n_threads):
+    seen = []
+
+    def reward(obs, action, next_obs):
+        seen.append(th.get_num_threads())
+        return obs[:, 0]
+
+    th.set_num_threads(2)
+    try:
+        tiny(Slider(), reward_fn=reward, dynamics_kwargs={"net_arch": [width, width]}).learn(20)
+        assert (set(seen), th.get_num_threads()) == ({n_threads}, 2)
+    finally:
+        th.set_num_threads(1)

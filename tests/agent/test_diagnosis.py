@@ -48,7 +48,7 @@ def test_an_env_that_cannot_be_learned_says_why_once():
 
 @pytest.mark.slow
 def test_a_reward_that_never_varies():
-    agent = modelling(gym.make("MountainCarContinuous-v0"), gradient_steps=100, bonus_coef=0)
+    agent = modelling(gym.make("MountainCar-v0"), gradient_steps=100, bonus_coef=0)
     assert warned(agent, 600) == [] and warned(agent, 1000) == ["constant_reward"]
 
 

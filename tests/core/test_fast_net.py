@@ -15,7 +15,7 @@ def by_autograd(net, inputs, slopes):
         hidden = hidden @ weight.mT + bias
         hidden = th.layer_norm(hidden, hidden.shape[-1:]).relu() if net.is_normalized else nn.functional.silu(hidden)
     outputs = hidden @ parameters[-2].mT + parameters[-1]
-    return outputs.detach(), nn.utils.parameters_to_vector(th.autograd.grad((outputs * slopes).sum(), parameters))
+    return outputs.detach(), th.cat([part.ravel() for part in th.autograd.grad((outputs * slopes).sum(), parameters)])
 
 
 @pytest.mark.parametrize(("has_bfloat16", "tolerance"), [(False, 1e-5), (True, 0.1)])
@@ -29,7 +29,11 @@ def test_outputs_and_gradients_agree_with_autograd(widths, is_normalized, has_bf
     inputs, slopes = th.randn(2, 32, 5), th.randn(2, 32, widths[-1])
     outputs, gradient = by_autograd(net, inputs, slopes)
     descent = Descent(net, 0.0)
-    for own, exact in ((net(inputs), outputs), (descent.outputs(inputs), outputs), (descent.gradient(slopes), gradient)):
+    for own, exact in (
+        (net(inputs), outputs),
+        (descent.outputs(inputs), outputs),
+        (descent.gradient(slopes), gradient),
+    ):
         assert (own - exact).norm() < tolerance * exact.norm()
 
 

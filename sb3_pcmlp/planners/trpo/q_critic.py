@@ -13,7 +13,8 @@ _SCALE_RATE = 0.1
 # Adam starts anew in each iteration, and its first steps are blind.
 _WARM_UP_STEPS = 10
 _WEIGHT_DECAY = 0.01
-TAU = 0.5
+# How far the slow twins follow after each fit.
+_FOLLOWING = 0.5
 
 
 class QCritic(nn.Module):
@@ -33,10 +34,9 @@ class QCritic(nn.Module):
         self.slow = copy.deepcopy(self.net)
         self.register_buffer("scale", th.zeros(2))
 
-    def forward(self, state: th.Tensor, action: th.Tensor, caution: float) -> th.Tensor:
-        """The value to bootstrap from: the slow twins' mean, less ``caution`` times their difference."""
-        first, second = self.slow(th.cat([state, action], dim=-1))[..., 0]
-        return ((first + second) / 2 - caution * (first - second).abs()) * self.scale[1] + self.scale[0]
+    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """The slow twins' mean. Their minimum teaches a body that can fall to stand still."""
+        return self.slow(th.cat([state, action], dim=-1)).mean(dim=0)[:, 0] * self.scale[1] + self.scale[0]
 
     def begin(self) -> None:
         """Start an iteration's fits. No optimiser state is kept between iterations, so none has to be saved."""
@@ -58,7 +58,7 @@ class QCritic(nn.Module):
             self._descent.step(miss / batch_size, self.learning_rate * min(self._n_steps / _WARM_UP_STEPS, 1.0))
         self._descent.write_back()
         for slow, fast in zip(self.slow.parameters(), self.net.parameters(), strict=True):
-            slow.lerp_(fast, TAU)
+            slow.lerp_(fast, _FOLLOWING)
         return miss.square().mean().item()
 
     @th.no_grad()

@@ -19,21 +19,19 @@ from sb3_pcmlp.planners.two_policy import Learner
 from sb3_pcmlp.world_model.model import WorldModel
 
 # The states that an update tries two actions at.
-N_STATES = 768
+_N_STATES = 768
 # A drawn termination can make one difference far larger than the rest. They are cut at this many standard deviations.
 _LARGEST_ADVANTAGE = 3.0
 # For each start that the problem offers, this many more come from the real steps, which favour the newest.
 _REAL_STARTS = 3
-LOOKAHEAD = 2
-CAUTION = 0.0
-MIX = 0.5
+_LOOKAHEAD = 2
 
 
 class QTRPO(FastTRPO):
     """
-    Two actions are tried at each of some states, under the same luck. An action's advantage is half the difference in
-    what follows: a few steps in the model, and then the critic's value. The critic alone is blind to much of what one
-    action does, since that is small beside the differences between states.
+    Two actions are tried at each of some states, and compared in two ways: by the critic, and by a few steps in the
+    model under the same luck, followed by the critic. The first misses much of what one action does, since that is
+    small beside the differences between states. The second follows the model's errors. Their mean is used.
     """
 
     critic: QCritic
@@ -58,7 +56,7 @@ class QTRPO(FastTRPO):
                 self.logger.record(
                     "train/critic_loss", self.critic.fit(inputs, targets, self.critic_steps, self.critic_batch_size)
                 )
-            states = states[th.randperm(len(states), device=states.device)[:N_STATES]]
+            states = states[th.randperm(len(states), device=states.device)[:_N_STATES]]
             rollout_buffer.fill(self._codec, self._compare_actions(env.episodes.problem.simulator, states))
         return True
 
@@ -66,12 +64,12 @@ class QTRPO(FastTRPO):
         return self._codec.action.to_vector(self.policy.get_distribution(self._codec.obs.for_policy(state)).sample())
 
     def _value(self, state: th.Tensor) -> th.Tensor:
-        return self.critic(state, self._sample(state), CAUTION)
+        return self.critic(state, self._sample(state))
 
     def _returns(self, path: Rollout) -> th.Tensor:
         """SARSA(λ)'s targets along imagined episodes."""
         steps = ImaginedStep(*path.effects)
-        values = self.critic(path.states[:-1].flatten(0, 1), path.actions.flatten(0, 1), CAUTION).view_as(steps.reward)
+        values = self.critic(path.states[:-1].flatten(0, 1), path.actions.flatten(0, 1)).view_as(steps.reward)
         next_values, cut = values.roll(-1, dims=0), steps.truncated.clone()
         cut[-1] = True
         next_values[cut] = self._value(steps.next_state[cut])
@@ -84,8 +82,8 @@ class QTRPO(FastTRPO):
         pair = first, 2 * modes - first if self._codec.action.is_continuous else distribution.sample()
         log_probs, luck = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
         one, other = (self._outlook(simulator, states, action, luck) for action in pair)
-        first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a), 0.0) for a in (*pair, modes))
-        difference = (one - other).lerp(first_q - second_q, MIX) / 2
+        first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a)) for a in (*pair, modes))
+        difference = (one - other + first_q - second_q) / 4
         limit = _LARGEST_ADVANTAGE * difference.std()
         difference, actions = difference.clamp(-limit, limit), th.cat(pair)
         # What a mirrored pair has in common is all that tells what the noise costs.
@@ -102,7 +100,7 @@ class QTRPO(FastTRPO):
             return (self._sample(state) if time else self._codec.action.to_vector(first),)
 
         with seeded(start.device, luck):
-            path = rollout(simulator.step, act, start, LOOKAHEAD)
+            path = rollout(simulator.step, act, start, _LOOKAHEAD)
             outlook = self._value(path.states[-1])
         for reward, terminated in zip(path.effects[0].flip(0), path.effects[1].flip(0), strict=True):
             outlook = reward + self.gamma * outlook * ~terminated
@@ -123,7 +121,7 @@ class QLearner(TrpoLearner):
         critic_batch_size: int,
         **options: Any,
     ) -> None:
-        super().__init__(context, episodes, QTRPO, batch_size=2 * N_STATES, n_critic_updates=1, **options)
+        super().__init__(context, episodes, QTRPO, batch_size=2 * _N_STATES, n_critic_updates=1, **options)
         self._context = context
         self.critic = self.trpo.critic = critic
         self.trpo.real_share, self.trpo.critic_steps = real_share, critic_steps

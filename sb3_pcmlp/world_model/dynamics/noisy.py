@@ -15,7 +15,6 @@ _STD_PER_ERROR = 1.2533
 _NOISE_WEIGHT = 0.25
 # A new network expects an error of about an eighth of a typical change.
 _ERROR_OFFSET = 2.0
-NOISE = 1.0
 
 
 class NoisyEnsemble(Dynamics):
@@ -52,7 +51,7 @@ class NoisyEnsemble(Dynamics):
         own, second = self._two_opinions(th.cat([state, action], dim=-1))
         change, error = own.chunk(2, dim=1)
         doubt = (change - second[:, : state.shape[1]]) / 2
-        return th.addcmul(change, _error_size(error), th.randn_like(change), value=NOISE * _STD_PER_ERROR), doubt
+        return th.addcmul(change, _error_size(error), th.randn_like(change), value=_STD_PER_ERROR), doubt
 
     def _two_opinions(self, inputs: th.Tensor) -> Sequence[th.Tensor]:
         """For each row, the outputs of a random member and of the next."""
