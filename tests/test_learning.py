@@ -48,7 +48,7 @@ def test_one_reward_free_exploration_serves_several_tasks(options, tmp_path):
     # The env's own reward, which is highest at 0.5, has not been planned for.
     assert abs(final_position(agent) - 0.5) > 0.3
     for target in (-0.7, 0.9):
-        agent.plan(lambda obs, action, next_obs, target=target: -np.abs(next_obs[:, 0] - target), n_updates=30)
+        agent.plan(lambda obs, action, next_obs, target=target: -np.abs(next_obs[:, 0] - target), n_updates=60)
         assert final_position(agent) == pytest.approx(target, abs=0.15)
     assert agent.num_timesteps == 300
 

@@ -370,7 +370,7 @@ class ActionCodec:
 
     def to_vector(self, actions: th.Tensor) -> th.Tensor:
         """Policy form to the vector form of the action as executed."""
-        rows = actions.reshape(len(actions), int(np.prod(self.shape)))
+        rows = actions.reshape(actions.shape[0], int(np.prod(self.shape)))
         if self.categories is None:
             return rows.float().clamp(-1, 1) * self._is_free.to(rows.device)
         sizes = self.categories[0].tolist()

@@ -122,8 +122,8 @@ class Descent:
         if input_costs is not None:
             self._gradients[0][0].addcmul_(nn.functional.normalize(self.layers[0][0], dim=1), input_costs)
         state: Any = [self._flat], [gradient], [self._mean], [self._square], [], [self._count]
-        options = {"amsgrad": False, "maximize": False, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8}
-        adamw(*state, fused=True, lr=learning_rate, weight_decay=self.weight_decay, **options)
+        options: Any = {"fused": True, "amsgrad": False, "maximize": False, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8}
+        adamw(*state, lr=learning_rate, weight_decay=self.weight_decay, **options)
 
     def write_back(self) -> None:
         """Give the network the new weights, unless they have diverged."""

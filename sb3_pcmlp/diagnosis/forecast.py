@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.imagination.rollout import after_first, outcomes, replayed
+from sb3_pcmlp.imagination.rollout import after_first, replayed
 from sb3_pcmlp.world_model.model import WorldModel
 
 # Half the planner's horizon, from every third step: long enough for errors to compound, and cheap.
@@ -66,7 +66,11 @@ def return_gap(world_model: WorldModel, batch: Transitions, n_envs: int) -> dict
     rows = starts + n_envs * np.arange(_REPLAYED_STEPS)[:, None]
     is_inside, rows = rows < batch.size, rows.clip(max=batch.size - 1)
     lasts = np.logical_and.accumulate(is_inside & (~batch.first[rows] | (rows == starts)))
-    rewards, ends = outcomes(world_model, replayed(world_model, batch.obs[starts], batch.action[rows]))
+    path = replayed(world_model, batch.obs[starts], batch.action[rows])
+    state, action, next_state = (part.flatten(0, 1) for part in (path.states[:-1], path.actions, path.states[1:]))
+    # With these, the outcome is the likeliest one, and no limit is charged.
+    observed = world_model.scaler.restore(state), world_model.scaler.restore(next_state)
+    rewards, ends = (part.view(rows.shape) for part in world_model.outcome(state, action, next_state, observed))
     imagined = rewards.masked_fill(after_first(ends)[:-1], 0.0).detach().cpu().numpy()
     returns = {"model/real_return": batch.reward[rows], "model/imagined_return": imagined}
     return {name: float(values[lasts].sum()) / len(starts) for name, values in returns.items()}

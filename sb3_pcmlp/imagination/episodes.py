@@ -49,7 +49,7 @@ class Problem(_Essentials):
     #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
     follows_log: bool = False
 
-    def _replace(self, **changes: Any) -> "Problem":  # type: ignore[override]
+    def _replace(self, **changes: Any) -> "Problem":
         problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))
         vars(problem).update(vars(self) | changes)
         return problem

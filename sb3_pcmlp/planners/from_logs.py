@@ -16,6 +16,8 @@ _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 256, 1e-2
 _MEASURED_STEPS = 4096
 #: Actions that vary by less than this, on their scale of [-1, 1], do not show what they do.
 LEAST_SPREAD = 0.03
+#: From here on they are about random: uniform ones vary by 0.58, and a tossed coin by 0.5.
+RANDOM_SPREAD = 0.48
 # The log vouches for actions within this many spreads of its own, or at least this likely. Others cost reward scales.
 _VOUCHED_SPREADS, _VOUCHED_CHANCE = 2.0, 0.02
 

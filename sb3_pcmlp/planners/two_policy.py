@@ -12,7 +12,7 @@ from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
-from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, NearLog, imitate
+from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, RANDOM_SPREAD, NearLog, imitate
 from sb3_pcmlp.planners.keeper import Keeper
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
@@ -118,7 +118,7 @@ class TwoPolicyPlanner(Planner):
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         metrics: dict[str, float] = {}
         if task is not None and task.follows_log:
-            self._imitate(task)
+            self._start_from_log(task)
         if task is not None and not (self.single_policy and exploration):
             metrics |= self._improve_task(task)
         if self._balance and not (task and self.task_learner.has_signal):
@@ -186,22 +186,28 @@ class TwoPolicyPlanner(Planner):
 
         return act
 
-    def _imitate(self, task: Problem) -> float:
-        """Start the task policy from the behaviour in the real steps, and return how much that varies."""
+    def _start_from_log(self, task: Problem) -> float:
+        """
+        Start the task policy from the behaviour in the real steps, unless that is about random.
+
+        :return: How much it varies. The explorer, which has nothing to do yet, is left holding it.
+        """
         assert task.real is not None
         real = task.real()
-        spread = imitate(self.task_learner.policy, self._codec, real, 1 + min(len(real.state) // _STEPS_FOR_A_FIT, 4))
-        self.task_learner.improve(task, self.n_updates, LEAST_SPREAD, pace=0.0)
+        spread = imitate(self.explorer, self._codec, real, 1 + min(len(real.state) // _STEPS_FOR_A_FIT, 4))
+        if spread < RANDOM_SPREAD:
+            self.task_learner.restart(self.explore_learner)
+            self.task_learner.improve(task, self.n_updates, LEAST_SPREAD, pace=0.0)
         return spread
 
     def _plan_near_log(self, task: Problem, n_updates: int) -> dict[str, float]:
         learner = self.task_learner
-        metrics = {"log/action_spread": self._imitate(task)}
+        metrics = {"log/action_spread": self._start_from_log(task)}
         if metrics["log/action_spread"] < LEAST_SPREAD or not n_updates:
             return metrics
-        # The explorer has nothing to do yet, so it holds the logged behaviour.
-        self.explore_learner.restart(learner)
         cautious = NearLog(task.simulator, self.explorer, self._codec, task.reward_scale)
+        if metrics["log/action_spread"] >= RANDOM_SPREAD:
+            return metrics | self._improve(learner, task._replace(simulator=cautious), n_updates, explores=False)
 
         def imagined_return() -> float:
             act = self.actor(is_collecting=True)

@@ -75,7 +75,7 @@ class Gantry(gym.Env[np.ndarray, np.ndarray]):
         return np.array([position, *self.np_random.normal(size=3)], dtype=np.float32)
 
 
-class Upkeep(gym.Env[int, int]):
+class Upkeep(gym.Env):
     """
     A machine with five grades of wear is run (0) or serviced (1). Running earns 1, may add wear, and may end in a
     breakdown that costs 10, the more likely the more worn. A service costs 1 and makes it new.

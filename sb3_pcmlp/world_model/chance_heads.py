@@ -69,12 +69,13 @@ class ChanceHeads(Heads):
 
     def _deflate(self, logits: th.Tensor, ends: th.Tensor, most: float) -> None:
         """
-        Lower the odds until as many terminations are expected as there were. Where they are a matter of chance, that
-        undoes all of their being drawn more often. Where the state decides them, it takes next to nothing.
+        Lower the odds until as many terminations are expected as there were, plus their standard error, which favours a
+        goal seen once. Where they are a matter of chance, that undoes their being drawn more often. Where the state
+        decides them, it takes next to nothing.
         """
         candidates = th.linspace(0, max(most, 0.0), _N_CANDIDATES, device=logits.device)
         expected = (logits - candidates[:, None]).sigmoid_().sum(dim=1)
-        inflation = candidates[(expected - ends.sum()).abs().argmin()]
+        inflation = candidates[(expected - ends.sum() - ends.sum().sqrt()).abs().argmin()]
         self.net.biases[-1][..., 2] += self.inflation - inflation
         self.inflation.copy_(inflation)
 

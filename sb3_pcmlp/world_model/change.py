@@ -47,7 +47,8 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
     weight = 0.0 if world_model.codec.action.is_continuous else float(is_used.sum())
     inputs = (world_model.scaler(steps.obs)[:, is_used] for steps in (new, old))
     actions = (weight * th.as_tensor(steps.action, device=is_used.device) for steps in (new, old))
-    distances, nearest = th.cdist(*(th.cat(pair, dim=1) for pair in zip(inputs, actions, strict=True))).min(dim=1)
+    new_points, old_points = (th.cat(pair, dim=1) for pair in zip(inputs, actions, strict=True))
+    distances, nearest = th.cdist(new_points, old_points).min(dim=1)
     (rows,) = np.nonzero((distances <= _NEAR * is_used.sum().sqrt()).cpu().numpy())
     # A long rest in one new spot must count once.
     rows = np.sort(rows[np.unique(nearest.cpu().numpy()[rows], return_index=True)[1]])

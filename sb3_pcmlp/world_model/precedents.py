@@ -33,8 +33,8 @@ class Precedents:
         source = th.cat([weights.sum()[None], self._reservoir.table[:, -2].sum()[None], scaler.mean, scaler.scale])
         if self._source is not None and th.equal(source, self._source):
             return
-        steps, counts = self._reservoir.view()
-        obs, action, counts = (th.as_tensor(part).to(weights) for part in (steps.obs, steps.action, counts))
+        steps, held = self._reservoir.view()
+        obs, action, counts = (th.as_tensor(part).to(weights) for part in (steps.obs, steps.action, held))
         size, generator = obs.shape[1] + action.shape[1], th.Generator().manual_seed(0)
         self._factors = th.randint(_LARGEST_FACTOR, (size,), generator=generator).to(weights)
         self._keys, order = self._keys_of(scaler.unscale(scaler(obs)), action).sort(stable=True)

@@ -76,8 +76,8 @@ def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors:
     has_enough = steps.size >= min(_STEPS_FOR_A_VARIABLE * (obs.n_variables - len(suspects)), MOST_STEPS / 2)
     is_open = is_common & (without_past > _WORTH_HELPING * no_change) & has_enough
     gains = np.where(is_open, errors / without_past.clip(min=1e-9), 1.0)
-    delays = _delays(inputs, targets, codec)
-    needed = np.where(delays > 0, _HELPED_IF_LATE, _HELPED_ON_FEW if steps.size < _FEW_STEPS else _HELPED)
+    delays, is_late = _delays(inputs, targets, codec)
+    needed = np.where(is_late, _HELPED_IF_LATE, _HELPED_ON_FEW if steps.size < _FEW_STEPS else _HELPED)
     helped = gains.min(axis=0) <= needed
     is_enough = (gains <= _EQUAL * gains.min(axis=0) + 0.02) & (np.array(lengths)[:, None] >= delays)
     chosen = int(is_enough.argmax(axis=0)[helped].max(initial=0))
@@ -101,8 +101,11 @@ def _standardized(values: np.ndarray) -> np.ndarray:
     return (centred / np.where(spread > 0, spread, 1.0)).clip(-6, 6).astype(np.float32)
 
 
-def _delays(inputs: np.ndarray, targets: np.ndarray, codec: Codec) -> np.ndarray:
-    """For each target, the age of an action that clearly moves it more than the present one does; else 0."""
+def _delays(inputs: np.ndarray, targets: np.ndarray, codec: Codec) -> tuple[np.ndarray, np.ndarray]:
+    """
+    For each target, the age of an action that clearly moves it more than the present one does, or else 0; and whether
+    that action moves nothing as clearly at once. In a jointed body, past actions also stand in for unseen contacts.
+    """
     history, n_actions = codec.obs.history, codec.action.size
     past = history.blocks(inputs[:, n_actions:])[..., history.n_read : -1].reshape(len(inputs), -1)
     table = np.column_stack([inputs[:, :n_actions], past, inputs[:, n_actions : n_actions + history.offset]])
@@ -111,8 +114,10 @@ def _delays(inputs: np.ndarray, targets: np.ndarray, codec: Codec) -> np.ndarray
     slopes = inverse @ table.T @ targets
     variance = ((targets - table @ slopes) ** 2).sum(axis=0) / max(len(table) - table.shape[1], 1)
     errors = np.sqrt(inverse.diagonal()[:, None] * variance).clip(min=1e-9)
-    by_age = np.abs(slopes / errors)[: n_actions + past.shape[1]].reshape(history.length + 1, n_actions, -1).max(axis=1)
-    return np.where(by_age.max(axis=0) > np.maximum(_SIGNIFICANT, 2 * by_age[0]), by_age.argmax(axis=0), 0)
+    by_age = np.abs(slopes / errors)[: n_actions + past.shape[1]].reshape(history.length + 1, n_actions, -1)
+    strongest, at_once = by_age.max(axis=1), by_age[0, :, :-1].max(axis=1, keepdims=True)
+    delays = np.where(strongest.max(axis=0) > np.maximum(_SIGNIFICANT, 2 * strongest[0]), strongest.argmax(axis=0), 0)
+    return delays, (delays > 0) & (by_age.max(axis=0) > at_once).any(axis=0)
 
 
 def _own_residuals(obs: np.ndarray, changes: np.ndarray, n_read: int) -> np.ndarray:

@@ -226,7 +226,7 @@ def test_with_its_buffer_training_goes_on_as_if_it_had_not_stopped(variant, stop
 
 @pytest.mark.slow
 def test_without_its_buffer_it_warns_and_does_not_collapse(tmp_path):
-    agent = modelling(Slider(), planner_kwargs=PLANNING, gamma=0.9).learn(600)
+    agent = modelling(Slider(), planner_kwargs=PLANNING | {"n_envs": 128}, gamma=0.9).learn(600)
     agent.save(tmp_path / "agent")
     resumed = PCMLP.load(tmp_path / "agent", Slider())
     with pytest.warns(UserWarning, match="load_replay_buffer"):

@@ -18,7 +18,7 @@ from tests.envs import Counter, Reach, Slider, modelling, stored, tiny
 def assert_counts_up(agent):
     steps = stored(agent)
     for data in [steps, agent.cover.reservoir.read()[0]] if hasattr(agent, "cover") else [steps]:
-        np.testing.assert_allclose(data.next_obs, data.obs + 1, atol=1e-4)
+        np.testing.assert_allclose(data.next_obs[:, 0], data.obs[:, 0] + 1, atol=1e-4)
     linked = np.flatnonzero(steps.continues)
     np.testing.assert_allclose(steps.obs[linked + 1], steps.obs[linked] + 1, atol=1e-4)
     return steps

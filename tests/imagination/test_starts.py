@@ -12,7 +12,7 @@ from tests.envs import Counter, tiny
 def test_recent_share_of_the_draws_decay_with_age_over_three_iterations(share, n_envs):
     agent = tiny(DummyVecEnv([lambda: Counter(999)] * n_envs), learning_starts=999, steps_per_iteration=10).learn(200)
     agent.plan(n_updates=0)
-    codec, newest = agent.world_model.codec, 170 / n_envs
+    newest = 170 / n_envs
 
     def shares_of_the_newest(recent_share):
         steps, probability = fitting_set(agent._experience, agent.cover, recent_share)

@@ -22,7 +22,7 @@ def after_an_episode(agent, total):
 @pytest.mark.parametrize("keep_best", [True, False], ids=["kept", "control"])
 def test_a_policy_that_did_better_is_kept_until_a_newer_one_matches_it(keep_best, tmp_path):
     agent = tiny(Slider(), planner_kwargs=TINY_TRPO | {"keep_best": keep_best}).learn(20)
-    good = after_an_episode(agent, 10.0)
+    good = [after_an_episode(agent, 2.0 * count) for count in range(6)][-1]
     # A record: `good` earned it, and its successor is shown.
     assert not np.array_equal(after_an_episode(agent, 100.0), good)
     # Its scaling has to stay with it.
