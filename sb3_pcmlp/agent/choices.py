@@ -15,8 +15,8 @@ CHOSEN = "steps_per_iteration", "gradient_steps", "learning_rate", "recent_share
 _MOST_VARIABLES_OF_A_SMALL_TASK = 6
 _SMALL = {"steps_per_iteration": 500, "gradient_steps": 300, "learning_rate": 1e-2, "recent_share": 0.0}
 # Here the model is right only near the policy's own steps, so it follows them more closely.
-_LARGE = {"steps_per_iteration": 250, "gradient_steps": 250, "learning_rate": 2e-3, "recent_share": 0.25}
-_LARGE_MODEL = {"net_arch": (192, 192, 192)}
+_LARGE = {"steps_per_iteration": 250, "gradient_steps": 250, "learning_rate": 4e-3, "recent_share": 0.25}
+_LARGE_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
 # The policy's own value network only follows the critic.
 _LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
 

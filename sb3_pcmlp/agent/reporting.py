@@ -12,8 +12,8 @@ from sb3_pcmlp.diagnosis.report import Finding, LearningWarning, Report, by_colu
 from sb3_pcmlp.imagination.rollout import Actor
 
 # Sparse rewards take some finding. So a warning of what more steps might cure waits for the end of a long `learn`, or
-# for this many steps. It is looked for again each time that they have grown by this factor.
-_PATIENCE, _RECHECK_GROWTH = 8000, 1.5
+# for this many steps and episodes' lengths. It is looked for again each time that the steps have grown by this factor.
+_PATIENCE, _PATIENCE_IN_EPISODES, _RECHECK_GROWTH = 8000, 20, 1.5
 # A policy that plans at every step is slow to try.
 _FEW_EPISODES = 8
 
@@ -59,7 +59,8 @@ class ReportingAlgorithm(GatheringAlgorithm):
     def _warn_of_findings(self, *, is_final: bool = False) -> None:
         """:param is_final: Whether the user has now had all the learning that was asked for"""
         time, notes = self._experience.n_seen, self._notes
-        if is_final or time >= max(_PATIENCE, _RECHECK_GROWTH * notes["judged_at"]):
+        patience = max(_PATIENCE, _PATIENCE_IN_EPISODES * self._monitor.episode_length())
+        if is_final or time >= max(patience, _RECHECK_GROWTH * notes["judged_at"]):
             notes["judged_at"], found = time, self._report(is_thorough=False).findings
         else:
             found = list(findings.about_the_env(self._experience, notes, self.settings))

@@ -28,10 +28,16 @@ class FastMlp(StackedMlp):
     Weights are kept in float32, and so is the last layer's sum. It gives no gradients: :class:`Descent` trains it.
 
     :param is_normalized: LayerNorm and ReLU in place of SiLU. Outputs then stay bounded far from the data.
+    :param has_shortcut: The last layer sees the inputs too, so the hidden ones need only learn what is not linear
     """
 
-    def __init__(self, n_members: int, widths: Sequence[int], *, is_normalized: bool = False) -> None:
+    def __init__(
+        self, n_members: int, widths: Sequence[int], *, is_normalized: bool = False, has_shortcut: bool = False
+    ) -> None:
         super().__init__(n_members, widths)
+        self.has_shortcut = has_shortcut and len(widths) > 2
+        if self.has_shortcut:
+            self.weights[-1].data = nn.functional.pad(self.weights[-1].data, (0, widths[0]))
         self.requires_grad_(False)
         self.is_normalized = is_normalized
         self._is_wide = min(widths[1:-1], default=0) >= _NARROWEST_FOR_BFLOAT16
@@ -51,7 +57,12 @@ class FastMlp(StackedMlp):
             else:
                 hidden = nn.functional.silu(hidden, inplace=True)
         weight, bias = layers[-1]
-        return th.baddbmm(bias, hidden.float(), weight.mT)
+        return th.baddbmm(bias, self.last_inputs(hidden, inputs), weight.mT)
+
+    def last_inputs(self, hidden: th.Tensor, inputs: th.Tensor) -> th.Tensor:
+        if not self.has_shortcut:
+            return hidden.float()
+        return th.cat([hidden.float(), inputs.float().expand(len(hidden), -1, -1)], dim=-1)
 
 
 class Descent:
@@ -92,14 +103,14 @@ class Descent:
                 hidden = nn.functional.silu(sums)
             self._sums.append(sums)
             self._inputs.append(hidden)
-        self._last = hidden.float()
+        self._last = self.net.last_inputs(hidden, inputs)
         weight, bias = self.layers[-1]
         return th.baddbmm(bias, self._last, weight.mT)
 
     def gradient(self, slopes: th.Tensor) -> th.Tensor:
         """The flat gradient of a loss that has these ``slopes`` at the last :meth:`outputs`."""
         _accumulate(slopes, self._last, *self._gradients[-1])
-        weight = self.layers[-1][0].to(self._dtype)
+        weight = self.layers[-1][0][..., : self._inputs[-1].shape[-1]].to(self._dtype)
         slopes = slopes.to(self._dtype)
         for index in reversed(range(len(self._hidden_layers))):
             slopes, sums = slopes * weight if slopes.shape[-1] == 1 else th.bmm(slopes, weight), self._sums[index]

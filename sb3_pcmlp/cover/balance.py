@@ -9,8 +9,11 @@ from sb3_pcmlp.data.transitions import Transitions, telling_share
 
 #: While rewards are rare, or the task policy has stalled.
 FULL_COEF, FULL_SHARE = 15.0, 0.75
-# The explorer's share while rewards guide every step and the return is climbing.
-_LEAST_SHARE = 0.1
+# While rewards guide every step and the return is climbing, the explorer waits: it would lead a body that has yet to
+# learn to walk into states from which it never gets up. The weight is then this share of the full one.
+_LEAST_WEIGHT = 0.15
+# A return has stalled once it has not risen for this share of all steps.
+_PATIENCE = 0.2
 # Between these shares of the steps, a reward that depends on the state turns from rare into a guide.
 _RARE, _COMMON = 0.02, 0.15
 # While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
@@ -55,9 +58,10 @@ class Balance:
             doublings = min(max(weights.sum() / _DOUBLING_STEPS - 1, 0), _MAX_DOUBLINGS)
             self.record.update({"coef": float(FULL_COEF * 2**doublings), "share": 1.0, "is_guided": False})
             return
-        stall = 1 - progress.best_time / time if progress else 0.0
-        share = max(float(np.interp(telling, (_RARE, _COMMON), (FULL_SHARE, _LEAST_SHARE))), FULL_SHARE * stall)
-        self.record.update({"coef": FULL_COEF * share / FULL_SHARE, "share": share, "is_guided": telling > _COMMON})
+        stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
+        need = float(max(np.interp(telling, (_RARE, _COMMON), (1, 0)), stall))
+        coef = FULL_COEF * max(need, _LEAST_WEIGHT)
+        self.record.update({"coef": coef, "share": FULL_SHARE * need, "is_guided": telling > _COMMON})
 
     def hold(self) -> None:
         """The weight is given, so the shares are fixed too."""
@@ -67,7 +71,7 @@ class Balance:
         """Whether it may act in the next iteration."""
         record = self.record
         lead = record["credit"] + self._steps_per_iteration * (0.5 - 2 * record["share"])
-        record["has_explorer"] = record["is_exploring"] or record["share"] == 1 or lead < 0
+        record["has_explorer"] = record["share"] > 0 and (record["is_exploring"] or record["share"] == 1 or lead < 0)
         return record["has_explorer"]
 
     def dismiss_explorer(self) -> None:

@@ -63,6 +63,8 @@ class Progress(NamedTuple):
     baseline: float
     #: Whether the latest window has set the record.
     is_climbing: bool
+    #: ``best_time``, or after a deep fall, when about the best since was first reached.
+    rise_time: int
 
     @property
     def has_gained(self) -> bool:
@@ -132,8 +134,12 @@ class Returns:
         usual = steps[: 3 * len(steps) // 4]
         noise = _STD_PER_USUAL_STEP * math.sqrt(2 / size) * float(usual.mean()) if len(usual) else 0.0
         baseline, best = self.baseline(float(lengths.mean())), float(means.max())
-        is_about_best = means >= best - _SAME_SHARE * (
-            best - (baseline if -math.inf < baseline < best else means.min())
-        )
-        best_time = int(times[size - 1 + is_about_best.argmax()])
-        return Progress(float(means[-1]), best, best_time, noise, baseline, best_time == times[-1])
+        slack = _SAME_SHARE * (best - (baseline if -math.inf < baseline < best else means.min()))
+
+        def first_near_best(start: int) -> int:
+            return int(times[size - 1 + start + (means[start:] >= means[start:].max() - slack).argmax()])
+
+        # Where each step costs, the first short episodes set a record that a policy which lasts takes long to beat.
+        has_trough = means.min() < min(best, baseline) - noise
+        best_time, rise_time = first_near_best(0), first_near_best(int(means.argmin()) * has_trough)
+        return Progress(float(means[-1]), best, best_time, noise, baseline, best_time == times[-1], rise_time)

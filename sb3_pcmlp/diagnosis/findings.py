@@ -157,11 +157,13 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     totals, untrained = ([e.total for e in group] for group in (latest, returns.episodes(Source.UNTRAINED)))
     # A few episodes do not show how much they vary. If nothing has been gained, that is as much as the others do.
     groups = [g if len(g) >= _ENOUGH_EPISODES else max(totals, untrained, key=len) for g in (totals, untrained)]
-    error = math.sqrt(np.var(groups[0], ddof=1) / len(totals) + np.var(groups[1], ddof=1) / max(len(untrained), 1))
+    # From one episode to the next, which leaves out the progress itself.
+    variances = [np.mean(np.diff(group) ** 2) / 2 for group in groups]
+    totals = totals[-max(len(totals) // 2, _ENOUGH_EPISODES) :]
+    error = math.sqrt(variances[0] / len(totals) + variances[1] / max(len(untrained), 1))
     has_gained = np.mean(totals) - progress.baseline > 1.8 * error or progress.recent - progress.baseline > 3 * error
-    return bool(
-        has_gained
-    ), f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
+    comparison = f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
+    return bool(has_gained), comparison
 
 
 def _is_overestimated(experience: Experience, notes: Notes) -> bool:

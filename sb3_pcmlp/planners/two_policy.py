@@ -22,6 +22,8 @@ _DISCOVERY_FACTOR = 3.0
 # The explorer's least noise, as it starts and from then on, in units of `min_std`.
 _EXPLORER_START_NOISE = 2.5
 _EXPLORER_NOISE = 1.5
+# An explorer that always starts from the task policy's skills has only the bonus to learn.
+_GUIDED_EFFORT = 0.5
 # Where nothing measures it.
 _TASK_SHARE = 0.25
 # A long log takes longer to imitate. Planning then goes on in small steps, and is kept only if the model approves.
@@ -248,7 +250,8 @@ class TwoPolicyPlanner(Planner):
         else:
             # Its optimiser is not saved, so it must not matter.
             self.explore_learner.restart(self.explore_learner)
-        metrics = self._improve(self.explore_learner, exploration, self._n_updates(exploration), explores=True)
+        n_updates = math.ceil(self._n_updates(exploration) * (_GUIDED_EFFORT if is_guided and has_task else 1.0))
+        metrics = self._improve(self.explore_learner, exploration, n_updates, explores=True)
         if not has_task:
             self.task_learner.restart(self.explore_learner)
         return metrics

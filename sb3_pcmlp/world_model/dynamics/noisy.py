@@ -15,6 +15,8 @@ _STD_PER_ERROR = 1.2533
 _NOISE_WEIGHT = 0.25
 # A new network expects an error of about an eighth of a typical change.
 _ERROR_OFFSET = 2.0
+# Decay works as a prior, whose weight falls with the number of steps. Without it, a large model learns them by heart.
+_DECAY_TIMES_STEPS, _MOST_DECAY = 1000.0, 0.3
 
 
 class NoisyEnsemble(Dynamics):
@@ -24,7 +26,8 @@ class NoisyEnsemble(Dynamics):
 
     :param n_members: The number of networks
     :param net_arch: The widths of their hidden layers
-    :param weight_decay: AdamW's
+    :param weight_decay: AdamW's. With None, it falls as the steps grow in number.
+    :param has_shortcut: Whether a linear map of the inputs is added to the outputs
     """
 
     has_chance = True
@@ -36,13 +39,14 @@ class NoisyEnsemble(Dynamics):
         *,
         n_members: int = 2,
         net_arch: Sequence[int] = (96, 96),
-        weight_decay: float = 0.01,
+        weight_decay: float | None = 0.01,
+        has_shortcut: bool = False,
     ) -> None:
         super().__init__()
         self.n_members = checks.integer("n_members", n_members, high=64)
-        self.weight_decay = checks.number("weight_decay", weight_decay)
+        self.weight_decay = None if weight_decay is None else checks.number("weight_decay", weight_decay)
         widths = [state_size + action_size, *checks.layer_widths("net_arch", net_arch), 2 * state_size]
-        self.net = FastMlp(self.n_members, widths)
+        self.net = FastMlp(self.n_members, widths, has_shortcut=checks.flag("has_shortcut", has_shortcut))
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self.net(th.cat([state, action], dim=-1)).mean(dim=0).chunk(2, dim=-1)[0]
@@ -67,20 +71,19 @@ class NoisyEnsemble(Dynamics):
         inputs = th.cat([data.state, data.action], dim=-1)
         # Columns that never change, or that the world model works out by itself, are left out of the loss.
         is_learned = (data.change_scale > 0).float()
-        distances = []
+        weights, distances = is_learned / is_learned.sum().clamp(min=1).sqrt(), []
 
         def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
-            """Of the unsquared distance to the real change, and of that between the predicted and the real miss."""
+            """Of the absolute errors of the change, and of the distance between the predicted and the real miss."""
             change, error = outputs.chunk(2, dim=-1)
             miss = (change - take(data.change, rows)).mul_(is_learned)
             distances.append(th.linalg.vector_norm(miss, dim=-1, keepdim=True))
             size_slopes = (_error_size(error) - miss.abs()).clamp_(-1, 1).mul_(is_learned)
-            return th.cat([miss / distances[-1].clamp(min=1e-9), _NOISE_WEIGHT * size_slopes], dim=-1)
+            return th.cat([miss.sign() * weights, _NOISE_WEIGHT * size_slopes], dim=-1)
 
         batches = draw_in_bulk(data.probability, gradient_steps, self.n_members, -(-batch_size // 2))
-        fast_net.fit(
-            self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=self.weight_decay
-        )
+        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
+        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=decay)
         return {"dynamics_loss": th.stack(distances[-max(gradient_steps // 10, 1) :]).mean().item()}
 
 
