@@ -1,4 +1,4 @@
-"""Hand Egg with the packaged settings, with and without the bonus, beside random actions."""
+"""Hand Egg on the defaults, with and without the bonus, beside random actions."""
 
 from collections.abc import Callable
 from typing import Any

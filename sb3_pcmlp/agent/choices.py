@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import ObservationCodec
+from sb3_pcmlp.core.codec import Codec, ObservationCodec
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 from sb3_pcmlp.world_model.dynamics import NoisyEnsemble
 
@@ -28,22 +28,26 @@ class Choices(NamedTuple):
 
 
 def counts_as_large(codec: ObservationCodec, n_ignored: int) -> bool:
-    return codec.n_variables - n_ignored > _MOST_VARIABLES_OF_A_SMALL_TASK
+    # A desired goal never moves, and an achieved one repeats the observation.
+    n_goals = 2 * int(codec.is_goal.sum())
+    return max(codec.n_variables - n_goals, n_goals // 2) - n_ignored > _MOST_VARIABLES_OF_A_SMALL_TASK
 
 
-def choose(arguments: Mapping[str, Any], codec: ObservationCodec, n_ignored: int) -> Choices:
+def choose(arguments: Mapping[str, Any], codec: Codec, n_ignored: int) -> Choices:
     """
     :param arguments: None stands for "not given"
     :param n_ignored: The columns that have proved to be of no use
     """
-    is_large = counts_as_large(codec, n_ignored)
+    is_large = counts_as_large(codec.obs, n_ignored)
     values: dict[str, Any] = dict(_LARGE if is_large else _SMALL)
     parts: dict[str, dict[str, Any]] = {}
     planner_options, model_options = (_keys(arguments[name]) for name in ("planner_kwargs", "dynamics_kwargs"))
 
     # Options name the part that they were written for.
     is_for_trpo = planner_options <= set(checks.defaults(TrpoPlanner))
-    values["planner"] = "trpo" if is_for_trpo and (planner_options - {"keep_best"} or not is_large) else "trpo-q"
+    # Where steps lead to chance outcomes among a few states, on-policy updates settle on an action by luck.
+    prefers_trpo = not (is_large or codec.is_discrete)
+    values["planner"] = "trpo" if is_for_trpo and (planner_options - {"keep_best"} or prefers_trpo) else "trpo-q"
     values["dynamics"] = "noisy" if model_options <= set(checks.defaults(NoisyEnsemble)) else "ensemble"
     if is_large and (arguments["dynamics"] or values["dynamics"]) == "noisy":
         parts[NoisyEnsemble.__name__] = _LARGE_MODEL

@@ -132,7 +132,7 @@ class Settings(Mapping[str, Any]):
         """
         values = cls.defaults()
         if any(arguments[name] is None for name in cls.chosen):
-            choices = choose(arguments, setup.codec.obs, setup.n_ignored)
+            choices = choose(arguments, setup.codec, setup.n_ignored)
             values |= choices.values
             for key, departures in choices.parts.items():
                 part_defaults.setdefault(key, dict(departures))

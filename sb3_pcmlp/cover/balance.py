@@ -14,6 +14,8 @@ FULL_COEF, FULL_SHARE = 15.0, 0.75
 _LEAST_WEIGHT = 0.15
 # A return has stalled once it has not risen for this share of all steps.
 _PATIENCE = 0.2
+# If rare rewards have stalled, they may be a decoy that holds the explorer too. The weight then grows by up to this.
+_STALLED_GROWTH = 8.0
 # Between these shares of the steps, a reward that depends on the state turns from rare into a guide.
 _RARE, _COMMON = 0.02, 0.15
 # While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
@@ -59,8 +61,9 @@ class Balance:
             self.record.update({"coef": float(FULL_COEF * 2**doublings), "share": 1.0, "is_guided": False})
             return
         stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
-        need = float(max(np.interp(telling, (_RARE, _COMMON), (1, 0)), stall))
-        coef = FULL_COEF * max(need, _LEAST_WEIGHT)
+        rarity = np.interp(telling, (_RARE, _COMMON), (1, 0))
+        need = float(max(rarity, stall))
+        coef = float(FULL_COEF * max(need, _LEAST_WEIGHT) * _STALLED_GROWTH ** (rarity * stall))
         self.record.update({"coef": coef, "share": FULL_SHARE * need, "is_guided": telling > _COMMON})
 
     def hold(self) -> None:

@@ -24,7 +24,7 @@ _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 400, 64, 2e-2
 # What relying on an input costs. Most of a long history is of no use, and would only be fitted to noise.
 _INPUT_COST = 0.02
 # The past helps if it leaves at most this share of the error, in a column where that error is this share of the change.
-_HELPED, _WORTH_HELPING = 0.6, 0.3
+_HELPED, _WORTH_HELPING = 0.5, 0.3
 # On few steps, the last change also makes up for a poor fit. Where an action acts late, far less is proof enough.
 _FEW_STEPS, _HELPED_ON_FEW, _HELPED_IF_LATE = 1500, 0.4, 0.9
 # Errors within this factor of each other count as equal.

@@ -35,6 +35,11 @@ def test_parts_follow_the_spaces_and_the_options_given(space, options, expected,
         assert (settings.planner, settings.dynamics, settings.steps_per_iteration) == expected
 
 
+def test_a_wholly_discrete_world_gets_the_critic_of_actions():
+    settings = PCMLP("MlpPolicy", "FrozenLake-v1", buffer_size=10).settings
+    assert (settings.planner, settings.steps_per_iteration) == ("trpo-q", 500)
+
+
 def test_effort_follows_the_new_steps(monkeypatch):
     counts = []
     monkeypatch.setattr(TrpoLearner, "has_signal", True)
@@ -76,7 +81,7 @@ def test_with_history_off_the_cause_is_named():
     assert (agent.settings.history, warned) == (0, ["hidden_state"])
 
 
-@pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "pcmlp/RiverCrossing-v0"])
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "pcmlp/RiverCrossing-v0", "Hopper-v5"])
 def test_a_clean_env_is_left_as_it_is(env_id):
     agent, warned = probed(gym.make(env_id))
     assert (agent.settings.history, agent._notes["inert"], warned) == (0, [], [])

@@ -6,7 +6,7 @@ import torch as th
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.cover.balance import Balance, new_balance_record
-from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.data.returns import Progress, Source
 from sb3_pcmlp.data.transitions import Transitions
 from tests.envs import TINY_TRPO, Slider, tiny
 
@@ -53,7 +53,15 @@ def followed(reward, time, progress=None):
 def test_the_bonus_grows_while_reward_is_only_a_cost_of_acting_and_yields_to_a_guide():
     assert [followed(lambda x, u: -1e-3 * u**2, time) for time in (500, 1500, 9000)] == [(15, 1), (60, 1), (240, 1)]
     assert followed(lambda x, u: (x > 0.99) - 1e-3 * u**2, 1500) == (15, 0.75)
-    assert followed(lambda x, u: x - u**2, 1500) == (2, 0.1)
+    assert followed(lambda x, u: x - u**2, 1500) == (2.25, 0)
+
+
+def test_the_explorer_comes_back_once_the_return_has_stalled():
+    def at(rise_time, reward):
+        return followed(reward, 1000, Progress(1.0, 1.0, 0, 0.0, 0.0, False, rise_time))
+
+    assert [at(time, lambda x, u: x) for time in (800, 400, 0)] == [(2.25, 0), pytest.approx((7.5, 0.375)), (15, 0.75)]
+    assert at(0, lambda x, u: 1.0 * (x > 0.99)) == (120, 0.75)
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])
@@ -68,8 +76,8 @@ def test_whole_episodes_add_up_to_the_share(share, n_envs):
 
 def test_the_weight_is_a_number_that_can_be_fixed_and_freed():
     agent = tiny(Slider()).learn(20)
-    assert (agent.settings.bonus_coef, agent.bonus_coef) == ("auto", 2)
+    assert (agent.settings.bonus_coef, agent.bonus_coef) == ("auto", 2.25)
     agent.bonus_coef *= 3
-    assert agent.learn(20).bonus_coef == agent._bonus.coef == agent.settings.bonus_coef == 6
+    assert agent.learn(20).bonus_coef == agent._bonus.coef == agent.settings.bonus_coef == 6.75
     agent.bonus_coef = "auto"
-    assert agent.learn(20)._bonus.coef == agent._balance_record["coef"] != 6
+    assert agent.learn(20)._bonus.coef == agent._balance_record["coef"] != 6.75

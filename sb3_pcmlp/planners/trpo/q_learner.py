@@ -78,8 +78,9 @@ class QTRPO(FastTRPO):
     def _compare_actions(self, simulator: Simulator, states: th.Tensor) -> RolloutBufferSamples:
         distribution = self.policy.get_distribution(self._codec.obs.for_policy(states))
         first, modes = distribution.sample(), distribution.mode()
-        # In a mirrored pair, what is even in the noise cancels.
-        pair = first, 2 * modes - first if self._codec.action.is_continuous else distribution.sample()
+        # In a mirrored pair, what is even in the noise cancels. A softmax would never try what it has ruled out.
+        is_continuous = self._codec.action.is_continuous
+        pair = first, 2 * modes - first if is_continuous else self._codec.action.random(len(first)).to(first).view_as(first)
         log_probs, luck = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
         one, other = (self._outlook(simulator, states, action, luck) for action in pair)
         first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a)) for a in (*pair, modes))
@@ -87,9 +88,11 @@ class QTRPO(FastTRPO):
         limit = _LARGEST_ADVANTAGE * difference.std()
         difference, actions = difference.clamp(-limit, limit), th.cat(pair)
         # What a mirrored pair has in common is all that tells what the noise costs.
-        common = ((first_q + second_q) / 2 - usual_q) * self._codec.action.is_continuous
+        common = ((first_q + second_q) / 2 - usual_q) * is_continuous
         advantages = th.cat([common + difference, common - difference])
-        advantages = self._regularized(advantages, actions, th.cat([modes, modes]), log_probs)
+        # Only the odds within a pair count for the entropy of actions that the policy has not drawn.
+        log_odds = log_probs if is_continuous else (log_probs - log_probs.roll(len(first))) / 2
+        advantages = self._regularized(advantages, actions, th.cat([modes, modes]), log_odds)
         # The policy's own value network follows, for `predict_values`.
         mean, std = self.policy.get_buffer("value_scale").copy_(self.critic.scale)
         values = (((one + other) / 2 - mean) / std).repeat(2)

@@ -12,6 +12,9 @@ from sb3_pcmlp.planners.trpo.q_critic import QCritic
 from sb3_pcmlp.planners.trpo.q_learner import QLearner
 from sb3_pcmlp.planners.two_policy import TwoPolicyPlanner
 
+# Continuous actions have a floor on their noise instead.
+_DISCRETE_ENT_COEF = 0.1
+
 
 class QTrpoPlanner(TwoPolicyPlanner):
     """
@@ -19,6 +22,7 @@ class QTrpoPlanner(TwoPolicyPlanner):
     :param critic_steps: The critic's gradient steps for each TRPO update
     :param critic_arch: The widths of its hidden layers
     :param real_share: The share of its steps that are real
+    :param ent_coef: With None, 0.1 for discrete actions and else 0
 
     The other options are as for :class:`~sb3_pcmlp.planners.trpo.planner.TrpoPlanner`.
     """
@@ -40,7 +44,7 @@ class QTrpoPlanner(TwoPolicyPlanner):
         critic_steps: int = 25,
         critic_arch: Sequence[int] = (128, 128),
         real_share: float = 0.25,
-        ent_coef: float = 0.0,
+        ent_coef: float | None = None,
         min_std: float = 0.25,
         explorer_start: str = "alternate",
         task_share: float | None = None,
@@ -51,6 +55,7 @@ class QTrpoPlanner(TwoPolicyPlanner):
         n_envs, n_steps = checked_batch(codec, n_envs, n_steps)
         horizon, max_drift = checks.integer("horizon", horizon), checks.number("max_drift", max_drift, exclusive=True)
         learning_rate = checks.number("the planner's learning_rate", learning_rate)
+        ent_coef = _DISCRETE_ENT_COEF * (not codec.action.is_continuous) if ent_coef is None else ent_coef
         n_dimensions = codec.action.size if codec.action.is_continuous else 1
 
         def new_learner() -> QLearner:
