@@ -54,6 +54,10 @@ class Learner:
         """Go on from a copy of another learner's policy, or from fresh weights."""
         raise NotImplementedError
 
+    def forget_values(self) -> None:
+        """Keep the behaviour, and learn anew what it is worth."""
+        raise NotImplementedError
+
     def raise_noise(self, min_std: float) -> None:
         raise NotImplementedError
 
@@ -231,6 +235,8 @@ class TwoPolicyPlanner(Planner):
         if is_discovery:
             # The task policy has settled on small change, while the explorer knows the way to the new reward.
             self.task_learner.restart(self.explore_learner)
+            # The explorer's values hold its bonus, beside which a prize that ends the episode looks like a loss.
+            self.task_learner.forget_values()
             self._forget_returns(keeps_baseline=True)
         n_updates = 2 * self.n_updates if is_discovery else self._n_updates(task)
         metrics = self._improve(self.task_learner, task, n_updates, explores=False)

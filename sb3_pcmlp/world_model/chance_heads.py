@@ -14,6 +14,9 @@ from sb3_pcmlp.world_model.heads import HIDDEN_WIDTHS, RELIANCE_COST, Heads
 # fitting the luck would gain. The cost fades with this power of the share of variance that is unexplained.
 _LUCK_COST = 1.0
 _LUCK_POWER = 2
+# Over this part of a fit, the correction for uneven drawing sets in. With it from the start, a rare prize would be too
+# faint to be learned. Where the state decides the prize, correcting takes nothing away later.
+_CORRECTION_RAMP = (0.3, 0.5)
 _N_CANDIDATES = 64
 
 
@@ -48,16 +51,15 @@ class ChanceHeads(Heads):
         weights, most_inflated = _corrections(steps.terminated, probability)
         ends = th.as_tensor(steps.terminated).to(target)
         spread = _spread(target, ends)
-        reward_weights = th.as_tensor(weights).to(target) / spread
+        corrections = th.as_tensor(weights).to(target)[:, None]
         # For each output, what it should be, and how much that counts.
         wanted = th.stack([target, target, ends], dim=1)
-        counts = th.stack(
-            [2 * reward_weights * (1 - ends), 2 * reward_weights * ends, th.as_tensor(weights).to(ends)], 1
-        )
+        counts = th.stack([2 * (1 - ends) / spread, 2 * ends / spread, th.ones_like(ends)], dim=1)
+        phases = iter(np.interp(np.arange(gradient_steps) / gradient_steps, _CORRECTION_RAMP, (0, 1)).tolist())
 
         def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
             outputs[..., 2].add_(self.inflation).sigmoid_()
-            return outputs.sub_(take(wanted, rows)).mul_(take(counts, rows))
+            return outputs.sub_(take(wanted, rows)).mul_(take(counts, rows) * take(corrections, rows) ** next(phases))
 
         batches = draw_in_bulk(th.as_tensor(probability, device=inputs.device), gradient_steps, 1, batch_size)
         costs = self._input_costs(inputs.shape[1], steps.size)

@@ -103,6 +103,10 @@ class TrpoLearner(Learner):
         self.policy.load_state_dict({"value_scale": th.zeros(2)} | policy.state_dict(), strict=False)
         self.policy.optimizer.state.clear()
 
+    def forget_values(self) -> None:
+        # A scale of exactly 0 would mark the whole policy as new.
+        self.policy.value_scale.copy_(th.tensor([0.0, 1e-30]))
+
     def raise_noise(self, min_std: float) -> None:
         if hasattr(self.policy, "log_std"):
             least = math.log(min_std)

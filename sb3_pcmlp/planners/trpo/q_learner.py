@@ -147,3 +147,6 @@ class QLearner(TrpoLearner):
             self.critic.load_state_dict(source.critic.state_dict())
         else:
             self.critic.forget()
+
+    def forget_values(self) -> None:
+        self.critic.forget()
