@@ -32,7 +32,7 @@ from sb3_pcmlp.diagnosis.findings import FEWEST_STEPS
 from sb3_pcmlp.diagnosis.forecast import forecast_errors
 from sb3_pcmlp.diagnosis.notes import new_notes
 from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
-from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, real_steps, task_problem
+from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, has_new_prize, real_steps, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Planner
@@ -305,7 +305,9 @@ class PCMLP(ReportingAlgorithm):
     def _plan_iteration(self, is_first: bool) -> dict[str, float]:
         settings = self.settings
         has_teacher = self._experience.is_all_logged or settings.fallback_policy is not None
-        task = self._task_problem(settings.recent_share, is_first and has_teacher)._replace(effort=self._effort())
+        task = self._task_problem(settings.recent_share, is_first and has_teacher)
+        is_found = has_new_prize(self.world_model, self.cover, self._ledger["n_unfitted"])
+        task = task._replace(effort=self._effort(), has_new_prize=is_found)
         exploration = None
         metrics: dict[str, float] = {}
         self._weigh_bonus()

@@ -100,7 +100,10 @@ def test_the_documented_metrics_are_those_that_are_logged():
 
     logged = set()
     for variant in ("trpo", "trpo-q"):
-        functions = {"reward_fn": lambda o, a, n: n["achieved_goal"][:, 0], "constraint_fn": lambda o, a, n: a[:, 0] > 9}
+        functions = {
+            "reward_fn": lambda o, a, n: n["achieved_goal"][:, 0],
+            "constraint_fn": lambda o, a, n: a[:, 0] > 9,
+        }
         agent = tiny(Reach(), **functions | VARIANTS[variant])
         agent.set_logger(Logger(None, [Keys()]))
         agent.learn(100)

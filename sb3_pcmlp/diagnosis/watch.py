@@ -125,13 +125,14 @@ class Watch:
         (least, most), imagined = np.sort(imagined.mean(axis=1)), imagined[0]
         mean, n_starts = float(imagined.mean()), len(self.experience.reservoir.read_episode_starts())
         baseline = self.experience.returns.baseline(self.episode_length())
-        doubt = _LEAST_DOUBT * max(abs(mean), abs(mean - baseline) if math.isfinite(baseline) else 0.0)
-        doubt += 2 * float(imagined.std()) / math.sqrt(min(len(imagined), max(n_starts, 1)))
+        size = max(abs(mean), abs(mean - baseline) if math.isfinite(baseline) else 0.0)
+        doubt = _LEAST_DOUBT * size + 2 * float(imagined.std()) / math.sqrt(min(len(imagined), max(n_starts, 1)))
         # By how much it was off the last time that real episodes could tell, or else on single steps.
         if self.notes["checks"]:
             miss = self.notes["checks"][-1][1] - self.notes["checks"][-1][2]
         else:
-            miss = errors.reward_bias * self.episode_length() if errors else 0.0
+            # One prize that the model has learned since would otherwise count as if it were missed all episode long.
+            miss = float(np.clip(errors.reward_bias * self.episode_length(), -size / 2, size / 2)) if errors else 0.0
         low, high = least - doubt - max(miss, 0.0), most + doubt - min(miss, 0.0)
         if progress:
             # `predict` does not fall far behind what real episodes have shown.

@@ -48,6 +48,8 @@ class Problem(_Essentials):
     effort: float = 1.0
     #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
     follows_log: bool = False
+    #: Whether the newest real steps were paid far more than any before.
+    has_new_prize: bool = False
 
     def _replace(self, **changes: Any) -> "Problem":
         problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))

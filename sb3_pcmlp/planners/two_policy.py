@@ -11,14 +11,13 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.imagination.routes.map import RouteMap
+from sb3_pcmlp.imagination.starts import DISCOVERY_FACTOR
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, RANDOM_SPREAD, NearLog, imitate
 from sb3_pcmlp.planners.keeper import Keeper
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
 _ITERATIONS_IN_A_PLAN = 10
-# Rewards that spread this much more widely than an iteration before mean that a new one has been found.
-_DISCOVERY_FACTOR = 3.0
 # The explorer's least noise, as it starts and from then on, in units of `min_std`.
 _EXPLORER_START_NOISE = 2.5
 _EXPLORER_NOISE = 1.5
@@ -229,7 +228,7 @@ class TwoPolicyPlanner(Planner):
         return math.ceil(self.n_updates * problem.effort - 1e-9)
 
     def _improve_task(self, task: Problem) -> dict[str, float]:
-        is_discovery = 0 < _DISCOVERY_FACTOR * self.reward_scale.item() < task.reward_scale
+        is_discovery = task.has_new_prize or 0 < DISCOVERY_FACTOR * self.reward_scale.item() < task.reward_scale
         is_discovery = is_discovery and not (self._balance and self._balance.record["is_guided"])
         self.reward_scale.fill_(task.reward_scale)
         if is_discovery:

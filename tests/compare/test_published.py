@@ -15,6 +15,7 @@ from tests.compare.samples import make_result
 
 ROOT = Path(__file__).parents[2]
 BENCHMARKS = ROOT / "benchmarks"
+UNPUBLISHED = {"messy"}
 
 
 @pytest.fixture
@@ -75,8 +76,11 @@ def test_a_page_shows_the_committed_results(with_tables, name):
 
 
 @pytest.mark.parametrize("suite", sorted((BENCHMARKS / "suites").glob("*.yml")), ids=lambda path: path.stem)
-def test_a_suite_has_exactly_its_runs_committed(suite):
+def test_a_suite_has_all_of_its_runs_committed_or_none(suite):
     """No seed is left out, and none stems from other settings."""
     runs, folder = expand(read_yaml(suite), {}), BENCHMARKS / "results" / suite.stem
-    assert [str(run) for run in unfinished(runs, folder)] == []
-    assert len(results.load_all(folder)) == len(runs)
+    is_published = suite.stem not in UNPUBLISHED
+    assert runs and folder.exists() == is_published
+    if is_published:
+        assert [str(run) for run in unfinished(runs, folder)] == []
+        assert len(results.load_all(folder)) == len(runs)

@@ -8,6 +8,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.cover.balance import Balance, new_balance_record
 from sb3_pcmlp.data.returns import Progress, Source
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from tests.envs import TINY_TRPO, Slider, tiny
 
 OBS = np.linspace(-1, 1, 5)[:, None]
@@ -81,3 +82,16 @@ def test_the_weight_is_a_number_that_can_be_fixed_and_freed():
     assert agent.learn(20).bonus_coef == agent._bonus.coef == agent.settings.bonus_coef == 6.75
     agent.bonus_coef = "auto"
     assert agent.learn(20)._bonus.coef == agent._balance_record["coef"] != 6.75
+
+
+@pytest.mark.parametrize(("prize", "is_found"), [(10.0, True), (2.0, False)])
+def test_a_few_large_rewards_beside_many_small_ones_restart_the_task_policy_without_values(
+    prize, is_found, monkeypatch
+):
+    agent, forgotten = tiny(Slider(), history=0), []
+    monkeypatch.setattr(TrpoLearner, "forget_values", lambda learner: forgotten.append(learner))
+    obs, action = np.random.default_rng(0).uniform(-1, 1, (2, 300, 1))
+    for rewards in (1.0 * (obs[:, 0] > 0.4), prize * (obs[:, 0] == obs.min())):
+        agent.add_transitions(obs, action, rewards, obs + 0.1 * action, rewards > 0, np.zeros(300))
+        agent.update()
+    assert forgotten == [agent._planner.task_learner] * is_found

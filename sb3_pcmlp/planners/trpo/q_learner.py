@@ -80,7 +80,10 @@ class QTRPO(FastTRPO):
         first, modes = distribution.sample(), distribution.mode()
         # In a mirrored pair, what is even in the noise cancels. A softmax would never try what it has ruled out.
         is_continuous = self._codec.action.is_continuous
-        pair = first, 2 * modes - first if is_continuous else self._codec.action.random(len(first)).to(first).view_as(first)
+        pair = (
+            first,
+            2 * modes - first if is_continuous else self._codec.action.random(len(first)).to(first).view_as(first),
+        )
         log_probs, luck = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
         one, other = (self._outlook(simulator, states, action, luck) for action in pair)
         first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a)) for a in (*pair, modes))
