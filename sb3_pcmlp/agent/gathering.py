@@ -86,7 +86,7 @@ class GatheringAlgorithm(AssembledAlgorithm):
             is_dropped = state is None and self._dropped_memory and len(self._dropped_memory[0]) == len(moment.rows)
             memory = self._dropped_memory if is_dropped else memory
             episode_start = np.full(len(moment.rows), memory is None)
-        episode_start = np.broadcast_to(np.asarray(episode_start, dtype=bool), len(moment.rows))
+        episode_start = np.broadcast_to(np.asarray(episode_start, dtype=bool), len(moment.rows)).copy()
         with self._seeded(Purpose.EXPLORE, experience.ledger["n_proposals"]):
             actions, memory, sources = self._act(moment.rows, memory, episode_start, self.action_noise)
         self._dropped_memory = memory if state is None else None

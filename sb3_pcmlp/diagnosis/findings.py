@@ -121,8 +121,8 @@ def about_learning(
         )
     # The newest policy may have found something that no real episode has tried yet.
     progress = returns.progress()
-    is_hopeful = progress and not is_overestimated
-    is_hopeful = is_hopeful and (expected.low + expected.mean) / 2 > max(progress.baseline, progress.recent)
+    likely = (expected.low + expected.mean) / 2
+    is_hopeful = progress and likely > max(progress.baseline, progress.recent) and not is_overestimated
     if has_gained is False and not (is_silent or is_hopeful):
         yield Finding(
             "no_progress",

@@ -68,3 +68,10 @@ def test_bits_are_drawn_with_their_chances(dynamics, works, rng):
     obs, next_obs = rng.integers(2, size=(N, 2)), (rng.random((N, 2)) < [0.2, 0.7]).astype(int)
     model = fitted(AnySpaces(spaces.MultiBinary(2)), dynamics, obs, np.zeros((N, 1)), np.zeros(N), next_obs)
     assert np.allclose(draws(model, [0, 1], [0.0]).next_state.mean(axis=0), [0.2, 0.7], atol=0.06) == works
+
+
+def test_a_world_without_noise_gets_none_even_far_from_the_data(rng):
+    obs, action = rng.uniform(-1, 1, (2, N, 1))
+    model = fitted(AnySpaces(spaces.Box(-9, 9, (1,))), "noisy", obs, action, obs[:, 0], obs + 0.1 * action)
+    # One outcome for each member.
+    assert len(np.unique(draws(model, [2.5], [1.0]).next_state.round(5))) <= 2

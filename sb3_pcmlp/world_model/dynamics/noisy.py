@@ -15,6 +15,9 @@ _STD_PER_ERROR = 1.2533
 _NOISE_WEIGHT = 0.25
 # A new network expects an error of about an eighth of a typical change.
 _ERROR_OFFSET = 2.0
+# A column whose errors are below this share of a typical change has no noise, and just an imperfect fit.
+_LEAST_NOISE = 0.04
+_MEASURED_ROWS = 2048
 # Decay works as a prior, whose weight falls with the number of steps. Without it, a large model learns them by heart.
 _DECAY_TIMES_STEPS, _MOST_DECAY = 1000.0, 0.3
 
@@ -31,6 +34,8 @@ class NoisyEnsemble(Dynamics):
     """
 
     has_chance = True
+    #: For each column, the largest error that is drawn as noise.
+    most_noise: th.Tensor
 
     def __init__(
         self,
@@ -47,6 +52,7 @@ class NoisyEnsemble(Dynamics):
         self.weight_decay = None if weight_decay is None else checks.number("weight_decay", weight_decay)
         widths = [state_size + action_size, *checks.layer_widths("net_arch", net_arch), 2 * state_size]
         self.net = FastMlp(self.n_members, widths, has_shortcut=checks.flag("has_shortcut", has_shortcut))
+        self.register_buffer("most_noise", th.zeros(state_size))
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self.net(th.cat([state, action], dim=-1)).mean(dim=0).chunk(2, dim=-1)[0]
@@ -55,7 +61,8 @@ class NoisyEnsemble(Dynamics):
         own, second = self._two_opinions(th.cat([state, action], dim=-1))
         change, error = own.chunk(2, dim=1)
         doubt = (change - second[:, : state.shape[1]]) / 2
-        return th.addcmul(change, _error_size(error), th.randn_like(change), value=_STD_PER_ERROR), doubt
+        noise = _error_size(error).minimum(self.most_noise)
+        return th.addcmul(change, noise, th.randn_like(change), value=_STD_PER_ERROR), doubt
 
     def _two_opinions(self, inputs: th.Tensor) -> Sequence[th.Tensor]:
         """For each row, the outputs of a random member and of the next."""
@@ -84,6 +91,9 @@ class NoisyEnsemble(Dynamics):
         batches = draw_in_bulk(data.probability, gradient_steps, self.n_members, -(-batch_size // 2))
         decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
         fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=decay)
+        # Far from the data the predicted error means nothing, and an explorer would count on it to get somewhere new.
+        errors = _error_size(self.net(inputs[:: -(-len(inputs) // _MEASURED_ROWS)]).chunk(2, dim=-1)[1]).flatten(0, 1)
+        self.most_noise.copy_(errors.amax(dim=0) * (errors.square().mean(dim=0).sqrt() > _LEAST_NOISE))
         return {"dynamics_loss": th.stack(distances[-max(gradient_steps // 10, 1) :]).mean().item()}
 
 
