@@ -104,7 +104,7 @@ def test_the_documented_metrics_are_those_that_are_logged():
             "reward_fn": lambda o, a, n: n["achieved_goal"][:, 0],
             "constraint_fn": lambda o, a, n: a[:, 0] > 9,
         }
-        agent = tiny(Reach(), **functions | VARIANTS[variant])
+        agent = tiny(Reach(), bonus_coef=15, **functions | VARIANTS[variant])
         agent.set_logger(Logger(None, [Keys()]))
         agent.learn(100)
     first_cells = re.findall(r"^\| (`.*?) \|", page("docs/metrics.md"), re.MULTILINE)

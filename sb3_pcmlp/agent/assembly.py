@@ -117,7 +117,8 @@ class AssembledAlgorithm(IterativeAlgorithm):
             self._exploring,
             Router(self.world_model, self._exploring, self.cover),
             self._experience,
-            self._balance,
+            # A user's subclass may count on an explorer being planned in every iteration.
+            self._balance if checks.is_ours(self._part("planner")) else None,
         )
         self._planner: Planner = settings.build("planner", context)
         self.policy = self._planner.policy

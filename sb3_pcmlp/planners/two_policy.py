@@ -135,6 +135,9 @@ class TwoPolicyPlanner(Planner):
             self.explore_learner.restart(self.task_learner)
         elif not self._balance or self._balance.needs_explorer():
             metrics |= self._improve_explorer(exploration, has_task=task is not None)
+        else:
+            # So that it stands for what collection does, if it is exported.
+            self.explore_learner.restart(self.task_learner)
         if self._balance and (exploration is None or self.single_policy):
             self._balance.dismiss_explorer()
         if self.keeper:
