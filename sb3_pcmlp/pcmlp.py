@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -312,8 +313,12 @@ class PCMLP(ReportingAlgorithm):
         metrics: dict[str, float] = {}
         self._weigh_bonus()
         if self.bonus_coef > 0:
+            # Most hindsight goals pay for leaving things where they lie, which would teach the explorer to keep away.
+            real = (
+                self._real_steps(settings.recent_share, has_hindsight=False) if self._codec.obs.has_goal else task.real
+            )
             exploration, metrics = exploration_problem(
-                task, self._exploring, self.cover, self._codec, settings.recent_share
+                task._replace(real=real), self._exploring, self.cover, self._codec, settings.recent_share
             )
         has_task = self._has_planned_task or not settings.reward_free
         metrics |= self._planner.update(task if has_task else None, exploration)
@@ -331,15 +336,22 @@ class PCMLP(ReportingAlgorithm):
         self._bonus.coef = self.bonus_coef
 
     def _task_problem(self, recent_share: float, follows_log: bool = False) -> Problem:
-        @functools.cache
-        def real() -> RealSteps:
-            return real_steps(self.world_model, *fitting_set(self._experience, self.cover, recent_share))
-
+        real = self._real_steps(recent_share, has_hindsight=True)
         task = task_problem(self.world_model, self.cover, recent_share)
         self._notes["violation_cost"] = max(_VIOLATION_COST, 2 * self.bonus_coef) * task.reward_scale
         self._bind_task()
         # The paper's model goes with the paper's way, which starts from nothing.
         return task._replace(real=real, follows_log=follows_log and self.world_model.dynamics.has_chance)
+
+    def _real_steps(self, recent_share: float, *, has_hindsight: bool) -> Callable[[], RealSteps]:
+        @functools.cache
+        def real() -> RealSteps:
+            # The same whichever policy asks first, and in whichever process.
+            with self._seeded(Purpose.REAL_STEPS):
+                steps, probability = fitting_set(self._experience, self.cover, recent_share)
+                return real_steps(self.world_model, steps, probability, has_hindsight=has_hindsight)
+
+        return real
 
     def _calibrate_bonus(self) -> None:
         """Outside an iteration, let the bonus catch up with the cover, the task and the settings."""

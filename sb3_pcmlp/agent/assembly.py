@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_pcmlp.agent import choices
 from sb3_pcmlp.agent.intake import Intake
@@ -37,7 +38,7 @@ from sb3_pcmlp.world_model.precedents import Precedents
 class Purpose(IntEnum):
     """Keeps apart the random streams that start at the same point of training."""
 
-    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN, DIAGNOSE, EXPLORE = range(7)
+    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN, DIAGNOSE, EXPLORE, REAL_STEPS = range(8)
 
 
 class AssembledAlgorithm(IterativeAlgorithm):
@@ -75,14 +76,21 @@ class AssembledAlgorithm(IterativeAlgorithm):
         return seeded(self.device, self._stream_seed or 0, self._experience.n_seen, self._n_updates, purpose, *more)
 
     def _threads(self) -> AbstractContextManager[None]:
-        return fitting_threads(self.world_model, self._planner)
+        settings = self.settings
+        has_functions = bool(settings.reward_fn or settings.termination_fn or settings.constraint_fn)
+        # A goal env's reward is asked of the env, and two processes must not talk to one worker.
+        asks_worker = self._codec.obs.has_goal and self.env and not isinstance(self.env.unwrapped, DummyVecEnv)
+        is_own_code = self._takes_any_inputs() and not (has_functions or asks_worker)
+        return fitting_threads(self.world_model, self._planner, is_own_code=is_own_code)
 
     def _setup_model(self) -> None:
         settings = self._resolve_settings(len(self._notes["ignored"]))
         self._setup_lr_schedule()
         self.set_random_seed(settings.seed)
         self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
-        self._build_parts()
+        # Orthogonal weights would round differently on more threads.
+        with fitting_threads():
+            self._build_parts()
 
     def _build_parts(self) -> None:
         settings, size = self.settings, self.settings.steps_per_iteration

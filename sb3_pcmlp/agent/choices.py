@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, ObservationCodec
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
+from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.world_model.dynamics import NoisyEnsemble
 
 #: The settings that are chosen here.
@@ -55,6 +56,9 @@ def choose(arguments: Mapping[str, Any], codec: Codec, n_ignored: int) -> Choice
         values["learning_rate"] = _SMALL["learning_rate"]
     if is_large and (arguments["planner"] or values["planner"]) == "trpo-q":
         parts["policy"] = _LARGE_POLICY
+        # With no task policy to borrow skills from, an explorer needs many iterations to learn to walk or to push.
+        if codec.obs.has_goal or arguments["reward_free"]:
+            parts[QTrpoPlanner.__name__] = {"explorer_start": "last"}
     # A count that the user gives is for each iteration, however long that is.
     is_fixed = arguments["gradient_steps"] is not None or "n_updates" in planner_options
     values["effort_steps"] = 0 if is_fixed else values["steps_per_iteration"]

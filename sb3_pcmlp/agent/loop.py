@@ -4,15 +4,18 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_pcmlp.agent.callbacks import CoverCallback
 from sb3_pcmlp.agent.settings import PcmlpSettings
 from sb3_pcmlp.agent.stepping import SteppingAlgorithm
+from sb3_pcmlp.core import progress
 from sb3_pcmlp.data.collector import RealStep
+
+Kind = TypeVar("Kind", bound=BaseCallback)
 
 
 class PhaseTimer:
@@ -28,10 +31,10 @@ class PhaseTimer:
         self.metrics[key] = self.metrics.get(key, 0.0) + time.perf_counter() - start
 
 
-def _find_cover_callback(callback: BaseCallback) -> CoverCallback | None:
+def _find(kind: type[Kind], callback: BaseCallback) -> Kind | None:
     if isinstance(callback, CallbackList):
-        return next(filter(None, map(_find_cover_callback, callback.callbacks)), None)
-    return callback if isinstance(callback, CoverCallback) else None
+        return next(filter(None, (_find(kind, child) for child in callback.callbacks)), None)
+    return callback if isinstance(callback, kind) else None
 
 
 def _end_rollout(callback: BaseCallback, cover_callback: CoverCallback) -> None:
@@ -59,12 +62,12 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
         raise NotImplementedError
 
     def _run_iterations(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
-        if (cover_callback := _find_cover_callback(callback)) is None:
+        if (cover_callback := _find(CoverCallback, callback)) is None:
             cover_callback = CoverCallback()
             cover_callback.init_callback(self)
         variables = {"self": self, "total_timesteps": total_timesteps, "log_interval": log_interval}
         callback.on_training_start(variables | {"callback": callback}, globals())
-        n_iterations, goes_on = 0, True
+        n_iterations, goes_on, bar = 0, True, _find(ProgressBarCallback, callback)
         while goes_on and self.num_timesteps < total_timesteps:
             timer = PhaseTimer()
             if not self._collect_batch(callback, timer):
@@ -72,7 +75,8 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
             with timer("cover"):
                 cover_callback.on_rollout_end()
             if self._is_due():
-                self.train(self.gradient_steps, self.batch_size)
+                with progress.reported_to(bar and bar.pbar.set_description_str):
+                    self.train(self.gradient_steps, self.batch_size)
             n_iterations += 1
             for name, seconds in timer.metrics.items():
                 self.logger.record(name, seconds)
@@ -98,10 +102,10 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
 
     def _completes_batch(self, n_episodes: int) -> bool:
         settings = self.settings
-        size, progress = settings.steps_per_iteration, self.n_envs
+        size, advance = settings.steps_per_iteration, self.n_envs
         if settings.train_freq is not None and settings.train_freq.unit == TrainFrequencyUnit.EPISODE:
-            size, progress = settings.train_freq.frequency, n_episodes
-        self._batch_progress += progress
+            size, advance = settings.train_freq.frequency, n_episodes
+        self._batch_progress += advance
         if self._batch_progress < size and self.num_timesteps < self._total_timesteps:
             return False
         # Several envs overshoot K. Carrying the excess keeps the number of updates the same as with one.

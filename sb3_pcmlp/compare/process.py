@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
 
 from sb3_pcmlp.compare import results
 from sb3_pcmlp.compare.agent_settings import settings_in_force
@@ -28,6 +29,7 @@ _ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM
 _DASK_MALLOC_SETTING = "MALLOC_TRIM_THRESHOLD_"
 _OUTPUT_KEPT = 20_000
 _SECONDS_BETWEEN_CHECKS = 2
+_STEPS_FILE = "steps.txt"
 
 
 def encode(run: Run) -> str:
@@ -40,15 +42,24 @@ def decode(text: str) -> Run:
     return Run(**json.loads(text))
 
 
-def run_in_new_process(encoded_run: str, is_wanted: Callable[[], bool] = lambda: True) -> Result | Failure:
+def run_in_new_process(
+    encoded_run: str, is_wanted: Callable[[], bool] = lambda: True, report: Callable[[int], None] = lambda _: None
+) -> Result | Failure:
     """Carry out a run and return its outcome. It leaves no file, so it can be called on another machine.
 
     :param is_wanted: Asked every few seconds. The run is killed once it returns false.
+    :param report: Told as often of the real steps so far
     """
     run = decode(encoded_run)
     environ = {name: value for name, value in os.environ.items() if name != _DASK_MALLOC_SETTING} | _ONE_THREAD
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "run.json").write_text(encoded_run)
+        Path(scratch, _STEPS_FILE).write_text("0\n")
+
+        def goes_on() -> bool:
+            report(int(Path(scratch, _STEPS_FILE).read_text().split("\n")[-2]))
+            return is_wanted()
+
         with subprocess.Popen(
             [sys.executable, "-u", "-m", __name__, scratch, str(os.getpid())],
             env=environ,
@@ -58,7 +69,7 @@ def run_in_new_process(encoded_run: str, is_wanted: Callable[[], bool] = lambda:
             text=True,
             errors="replace",
         ) as child:
-            output = _output_of(child, is_wanted)
+            output = _output_of(child, goes_on)
         if finished := results.load_all(Path(scratch)):
             return finished[0]
         if (path := Path(scratch, "error.txt")).exists():
@@ -80,7 +91,7 @@ def _output_of(child: subprocess.Popen[str], is_wanted: Callable[[], bool]) -> s
     return ""
 
 
-def _carry_out(run: Run) -> Result:
+def _carry_out(run: Run, scratch: Path) -> Result:
     measured_with = provenance()
     # Here, since importing RL Zoo patches Gymnasium, which a Dask worker's other tasks should not see.
     from sb3_pcmlp.zoo import register
@@ -92,9 +103,17 @@ def _carry_out(run: Run) -> Result:
     th.set_num_threads(1)
     model, eval_env = build_agent(run.algo, run.env_id, run.env_kwargs, run.hyperparams, run.seed, run.eval_episodes)
     settings = settings_in_force(model, run.hyperparams)
+    threading.Thread(target=_note_steps, args=[model, scratch / _STEPS_FILE], daemon=True).start()
     curve, updated = train_on_grid(run, model, eval_env)
     result = Result(run, curve, peak_memory_mib(), **measured_with, settings=settings, updated=updated)
     return replace(result, random_return=random_return(run, eval_env))
+
+
+def _note_steps(model: BaseAlgorithm, path: Path) -> None:
+    with path.open("a") as file:
+        while True:
+            print(model.num_timesteps, file=file, flush=True)
+            time.sleep(_SECONDS_BETWEEN_CHECKS)
 
 
 def _exit_with(parent: psutil.Process) -> None:
@@ -109,7 +128,7 @@ def _exit_with(parent: psutil.Process) -> None:
 def _main(scratch: Path, parent_pid: int) -> None:
     threading.Thread(target=_exit_with, args=[psutil.Process(parent_pid)], daemon=True).start()
     try:
-        results.save(scratch, _carry_out(decode((scratch / "run.json").read_text())))
+        results.save(scratch, _carry_out(decode((scratch / "run.json").read_text()), scratch))
     except Exception as error:
         (scratch / "error.txt").write_text(" ".join(f"{type(error).__name__}: {error}".split()), encoding="utf-8")
         raise

@@ -1,6 +1,8 @@
 """Carrying out many runs, here or on a Dask cluster."""
 
 import contextlib
+import sys
+import time
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +15,9 @@ from sb3_pcmlp.compare.curve import solved_at
 from sb3_pcmlp.compare.process import encode, run_in_new_process
 from sb3_pcmlp.compare.results import Failure, Result
 from sb3_pcmlp.compare.run import Run
+from sb3_pcmlp.compare.time_left import TimeLeft
+
+_BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} runs [{elapsed}{postfix}]"
 
 
 def unfinished(runs: list[Run], folder: Path) -> list[Run]:
@@ -43,8 +48,14 @@ def sweep(runs: list[Run], folder: Path, jobs: int, scheduler: str | None) -> li
     :param scheduler: The address of a Dask scheduler whose workers take the runs instead.
     """
     failures = []
-    with cluster.submit(runs, scheduler) if scheduler else contextlib.nullcontext(_run_here(runs, jobs)) as outcomes:
-        for outcome in tqdm(outcomes, total=len(runs), unit="run", smoothing=0):
+    with (
+        tqdm(total=len(runs), unit="run", smoothing=0, bar_format=None if scheduler else _BAR) as bar,
+        cluster.submit(runs, scheduler)
+        if scheduler
+        else contextlib.nullcontext(_run_here(runs, jobs, bar)) as outcomes,
+    ):
+        for outcome in outcomes:
+            bar.update()
             results.save(folder, outcome)
             tqdm.write(f"{outcome.run}: {_in_words(outcome)}")
             if isinstance(outcome, Failure):
@@ -52,10 +63,27 @@ def sweep(runs: list[Run], folder: Path, jobs: int, scheduler: str | None) -> li
     return failures
 
 
-def _run_here(runs: list[Run], jobs: int) -> Iterator[Result | Failure]:
+def _run_here(runs: list[Run], jobs: int, bar: tqdm) -> Iterator[Result | Failure]:
+    # Seed by seed, so that the pace of every algorithm is soon known.
+    runs = sorted(runs, key=lambda run: run.seed)
+    time_left = TimeLeft(runs, jobs)
+
+    def carry_out(index: int) -> Result | Failure:
+        start = time.monotonic()
+
+        def report(steps: int) -> None:
+            time_left.report(index, time.monotonic() - start, steps)
+            if (seconds := time_left.seconds()) is not None:
+                # A log file would get a line for each refresh.
+                bar.set_postfix_str(f"about {tqdm.format_interval(seconds)} left", refresh=sys.stderr.isatty())
+
+        outcome = run_in_new_process(encode(runs[index]), report=report)
+        time_left.finish(index, time.monotonic() - start)
+        return outcome
+
     # A thread only waits for its run's process.
     parallel = Parallel(jobs, backend="threading", batch_size=1, pre_dispatch="all", return_as="generator_unordered")
-    return parallel(delayed(run_in_new_process)(encode(run)) for run in runs)
+    return parallel(map(delayed(carry_out), range(len(runs))))
 
 
 def _in_words(outcome: Result | Failure) -> str:

@@ -8,6 +8,7 @@ import torch as th
 from torch import nn
 from torch.optim.adamw import adamw
 
+from sb3_pcmlp.core import progress
 from sb3_pcmlp.core.nets import StackedMlp, rate_share
 
 # In narrower layers, converting costs more than bfloat16 saves.
@@ -161,7 +162,7 @@ def fit(
     """
     descent = Descent(net, weight_decay)
     inputs = inputs.to(net.hidden_dtype)
-    for step, rows in enumerate(batches):
+    for step, rows in enumerate(progress.counted("fitting", batches, n_steps)):
         batch = take(inputs, rows) if masks is None else take(inputs, rows) * masks
         slopes = slopes_at(descent.outputs(batch), rows) / rows.shape[1]
         descent.step(slopes, learning_rate * rate_share(step, n_steps), input_costs)

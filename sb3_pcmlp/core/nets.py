@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch as th
 from torch import nn
 
-from sb3_pcmlp.core import checks
+from sb3_pcmlp.core import checks, progress
 
 _WARM_UP_STEPS = 10
 # The rate starts to fall after a third of a fit.
@@ -70,7 +70,7 @@ def minimize(
     optimizer = th.optim.AdamW(module.parameters(), betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
     values = []
     with th.enable_grad():
-        for step in range(n_steps):
+        for step in progress.counted("fitting", range(n_steps), n_steps):
             optimizer.param_groups[0]["lr"] = learning_rate * rate_share(step, n_steps)
             loss = next(losses)
             values.append(loss.item())

@@ -50,6 +50,8 @@ class Problem(_Essentials):
     follows_log: bool = False
     #: Whether the newest real steps were paid far more than any before.
     has_new_prize: bool = False
+    #: Whether it holds the bonus.
+    explores: bool = False
 
     def _replace(self, **changes: Any) -> "Problem":
         problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))

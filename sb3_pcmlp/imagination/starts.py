@@ -12,6 +12,7 @@ from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import favouring_recent
 from sb3_pcmlp.data.experience import reservoir_ages
 from sb3_pcmlp.data.transitions import Transitions, surprise
+from sb3_pcmlp.imagination.contact import Contact, NearContact
 from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.imagination.hindsight import with_hindsight
 from sb3_pcmlp.world_model.model import WorldModel
@@ -26,6 +27,8 @@ _EPISODE_START_SHARE = 0.2
 # Of the other start states: the task policy has to practise near rare rewards, and the explorer at the frontier.
 _RARE_REWARD_SHARE = 0.1
 _FRONTIER_SHARE = 0.7
+# What an explorer pays for keeping away from an object, against the bonus of what was never seen.
+_CONTACT_WEIGHT = 0.1
 # Larger temporaries would cost page faults.
 _CHUNK_ROWS = 2048
 
@@ -48,9 +51,11 @@ def has_new_prize(world_model: WorldModel, cover: Cover, n_new: int) -> bool:
     return bool(0 < DISCOVERY_FACTOR * gains[~is_new].max() < gains[is_new].max(initial=0))
 
 
-def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> RealSteps:
+def real_steps(
+    world_model: WorldModel, steps: Transitions, probability: np.ndarray, *, has_hindsight: bool = True
+) -> RealSteps:
     steps = steps._replace(reward=world_model.task.net_rewards(steps))
-    if world_model.codec.obs.layout.shows_gap and world_model.reward_fn is not None:
+    if has_hindsight and world_model.codec.obs.layout.shows_gap and world_model.reward_fn is not None:
         steps, probability = with_hindsight(world_model, steps, probability)
     state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
     action, reward = (th.as_tensor(array).to(state) for array in (steps.action, steps.reward))
@@ -78,7 +83,10 @@ def exploration_problem(
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
     starts = _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share)
     real = task.real and partial(_with_bonus, task.real, simulator)
-    problem = Problem(simulator, starts, scale)._replace(real=real, effort=task.effort)
+    problem = Problem(simulator, starts, scale)._replace(real=real, effort=task.effort, explores=True)
+    if codec.obs.layout.shows_gap and (contact := Contact.of(steps, codec.obs, cover.scaler)):
+        near = NearContact(simulator, contact, _CONTACT_WEIGHT * simulator.bonus.coef * scale)
+        problem = problem._replace(simulator=near, real=real and partial(_near_contact, real, near))
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
@@ -86,6 +94,11 @@ def _with_bonus(plain: Callable[[], RealSteps], simulator: BonusSimulator) -> Re
     real = plain()
     bonus = th.cat(list(map(simulator.bonus, real.state.split(_CHUNK_ROWS), real.action.split(_CHUNK_ROWS))))
     return real._replace(reward=bonus if simulator.reward_free else real.reward + bonus)
+
+
+def _near_contact(plain: Callable[[], RealSteps], near: NearContact) -> RealSteps:
+    real = plain()
+    return real._replace(reward=real.reward - near.cost(real.next_state))
 
 
 def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:

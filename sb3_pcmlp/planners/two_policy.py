@@ -2,12 +2,15 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
+from torch import nn
 
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.threads import Job, side_by_side
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.imagination.routes.map import RouteMap
@@ -15,6 +18,7 @@ from sb3_pcmlp.imagination.starts import DISCOVERY_FACTOR
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, RANDOM_SPREAD, NearLog, imitate
 from sb3_pcmlp.planners.keeper import Keeper
+from sb3_pcmlp.planners.steering import can_steer, steer
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
 _ITERATIONS_IN_A_PLAN = 10
@@ -27,7 +31,7 @@ _GUIDED_EFFORT = 0.5
 _TASK_SHARE = 0.25
 # A long log takes longer to imitate. Planning then goes on in small steps, and is kept only if the model approves.
 _STEPS_FOR_A_FIT = 8000
-_PACE_NEAR_LOG = 0.2
+_PACE_AFTER_EXAMPLES, _EFFORT_AFTER_EXAMPLES = 0.2, 0.25
 _JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 
@@ -35,6 +39,11 @@ class Learner:
     """Improves one policy network on the problems that it is given."""
 
     policy: Any
+
+    @property
+    def networks(self) -> list[nn.Module]:
+        """All that :meth:`improve` changes and that outlasts a :meth:`restart`."""
+        raise NotImplementedError
 
     @property
     def has_signal(self) -> bool:
@@ -98,7 +107,7 @@ class TwoPolicyPlanner(Planner):
         super().__init__()
         self.n_updates = checks.integer("n_updates", n_updates, low=0)
         self.min_std = checks.number("min_std", min_std, exclusive=True)
-        self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task"])
+        self.explorer_start = checks.choice("explorer_start", explorer_start, ["alternate", "fresh", "task", "last"])
         self._balance = context.balance if task_share is None else None
         self.task_share = _TASK_SHARE if task_share is None else checks.number("task_share", task_share, high=1)
         self.single_policy = checks.flag("single_policy", single_policy)
@@ -124,18 +133,29 @@ class TwoPolicyPlanner(Planner):
         metrics: dict[str, float] = {}
         if task is not None and task.follows_log:
             self._start_from_log(task)
+        has_explorer = False
         if task is not None and not (self.single_policy and exploration):
-            metrics |= self._improve_task(task)
+            is_discovery = self._take_up_discovery(task)
+            task_job = self._job(self.task_learner, task, 2 * self.n_updates if is_discovery else self._n_updates(task))
+            # After a discovery, or where rewards guide, the explorer waits for what the task policy learns now.
+            if exploration and not (is_discovery or self._is_guided) and self._needs_explorer():
+                explorer_job, has_explorer = self._explorer_job(exploration, has_task=True), True
+                metrics |= side_by_side(task_job, explorer_job, self.explore_learner.networks, task.starts.device)
+            else:
+                metrics |= task_job()
+            self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
         if self._balance and not (task and self.task_learner.has_signal):
             self._balance.record["share"] = 1.0
         if exploration is None:
             self.explore_learner.restart(self.task_learner)
         elif self.single_policy:
-            metrics |= self._improve(self.task_learner, exploration, self._n_updates(exploration), explores=True)
+            metrics |= self._job(self.task_learner, exploration, self._n_updates(exploration), explores=True)()
             self.explore_learner.restart(self.task_learner)
-        elif not self._balance or self._balance.needs_explorer():
-            metrics |= self._improve_explorer(exploration, has_task=task is not None)
-        else:
+        elif not has_explorer and self._needs_explorer():
+            metrics |= self._explorer_job(exploration, has_task=task is not None)()
+            if task is None:
+                self.task_learner.restart(self.explore_learner)
+        elif not has_explorer and self.explorer_start != "last":
             # So that it stands for what collection does, if it is exported.
             self.explore_learner.restart(self.task_learner)
         if self._balance and (exploration is None or self.single_policy):
@@ -153,7 +173,7 @@ class TwoPolicyPlanner(Planner):
         if task.follows_log:
             metrics = self._plan_near_log(task, n_updates)
         else:
-            metrics = self._improve(self.task_learner, task, n_updates, explores=False)
+            metrics = self._job(self.task_learner, task, n_updates)()
         if self.keeper and (is_new or n_updates or task.follows_log):
             self._forget_returns(keeps_baseline=not is_new)
             self.keeper.publish()
@@ -215,14 +235,14 @@ class TwoPolicyPlanner(Planner):
             return metrics
         cautious = NearLog(task.simulator, self.explorer, self._codec, task.reward_scale)
         if metrics["log/action_spread"] >= RANDOM_SPREAD:
-            return metrics | self._improve(learner, task._replace(simulator=cautious), n_updates, explores=False)
+            return metrics | self._job(learner, task._replace(simulator=cautious), n_updates)()
 
         def imagined_return() -> float:
             act = self.actor(is_collecting=True)
             return episode_rewards(cautious, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
 
         logged_return, least_noise = imagined_return(), min(self.min_std, metrics["log/action_spread"] / 2)
-        metrics |= learner.improve(task._replace(simulator=cautious), n_updates, least_noise, _PACE_NEAR_LOG)
+        metrics |= learner.improve(task._replace(simulator=cautious), n_updates, least_noise, _PACE_AFTER_EXAMPLES)
         if not imagined_return() > logged_return:
             learner.restart(self.explore_learner)
         return metrics
@@ -230,9 +250,17 @@ class TwoPolicyPlanner(Planner):
     def _n_updates(self, problem: Problem) -> int:
         return math.ceil(self.n_updates * problem.effort - 1e-9)
 
-    def _improve_task(self, task: Problem) -> dict[str, float]:
+    @property
+    def _is_guided(self) -> bool:
+        return bool(self._balance and self._balance.record["is_guided"])
+
+    def _needs_explorer(self) -> bool:
+        return not self._balance or self._balance.needs_explorer()
+
+    def _take_up_discovery(self, task: Problem) -> bool:
+        """Whether a new reward has been found. The task policy then starts from the explorer."""
         is_discovery = task.has_new_prize or 0 < DISCOVERY_FACTOR * self.reward_scale.item() < task.reward_scale
-        is_discovery = is_discovery and not (self._balance and self._balance.record["is_guided"])
+        is_discovery = is_discovery and not self._is_guided
         self.reward_scale.fill_(task.reward_scale)
         if is_discovery:
             # The task policy has settled on small change, while the explorer knows the way to the new reward.
@@ -240,17 +268,15 @@ class TwoPolicyPlanner(Planner):
             # The explorer's values hold its bonus, beside which a prize that ends the episode looks like a loss.
             self.task_learner.forget_values()
             self._forget_returns(keeps_baseline=True)
-        n_updates = 2 * self.n_updates if is_discovery else self._n_updates(task)
-        metrics = self._improve(self.task_learner, task, n_updates, explores=False)
-        self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
-        return metrics
+        return is_discovery
 
-    def _improve_explorer(self, exploration: Problem, *, has_task: bool) -> dict[str, float]:
+    def _explorer_job(self, exploration: Problem, *, has_task: bool) -> Job:
         # An explorer lasts for one usual iteration, however that is cut up.
         count = self.n_explorers.item()
         self.n_explorers += min(exploration.effort, 1.0)
-        is_guided = bool(self._balance and self._balance.record["is_guided"])
-        if count == 0 or is_guided or math.floor(self.n_explorers.item() + 1e-3) > math.floor(count + 1e-3):
+        is_guided = self._is_guided
+        is_over = is_guided or math.floor(self.n_explorers.item() + 1e-3) > math.floor(count + 1e-3)
+        if count == 0 or (is_over and self.explorer_start != "last"):
             is_tasks_turn = self.explorer_start == "alternate" and (is_guided or math.floor(count + 1e-3) % 2 == 1)
             from_task = has_task and (self.explorer_start == "task" or is_tasks_turn)
             self.explore_learner.restart(self.task_learner if from_task else None)
@@ -259,10 +285,7 @@ class TwoPolicyPlanner(Planner):
             # Its optimiser is not saved, so it must not matter.
             self.explore_learner.restart(self.explore_learner)
         n_updates = math.ceil(self._n_updates(exploration) * (_GUIDED_EFFORT if is_guided and has_task else 1.0))
-        metrics = self._improve(self.explore_learner, exploration, n_updates, explores=True)
-        if not has_task:
-            self.task_learner.restart(self.explore_learner)
-        return metrics
+        return self._job(self.explore_learner, exploration, n_updates, explores=True)
 
     def _forget_returns(self, *, keeps_baseline: bool) -> None:
         if self._returns:
@@ -270,13 +293,22 @@ class TwoPolicyPlanner(Planner):
         if self.keeper:
             self.keeper.forget()
 
-    def _improve(self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool) -> dict[str, float]:
+    def _job(self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool = False) -> Job:
         routed = self._router.simulator(explores=explores) if self._router and n_updates else None
         if self._router and routed:
             problem = self._router.problem(problem, routed)
             learner.prepare_for(routed.routes)
+        return partial(self._improve, learner, problem, n_updates, explores, routed is not None)
+
+    def _improve(
+        self, learner: Learner, problem: Problem, n_updates: int, explores: bool, is_routed: bool
+    ) -> dict[str, float]:
         name, min_std = ("explore", _EXPLORER_NOISE * self.min_std) if explores else ("task", self.min_std)
-        metrics = learner.improve(problem, n_updates, min_std) | {"follows_routes": int(routed is not None)}
+        pace = 1.0
+        if can_steer(problem, self._codec):
+            steer(learner.policy, self.actor(is_collecting=True), problem, self._codec)
+            pace, n_updates = _PACE_AFTER_EXAMPLES, math.ceil(_EFFORT_AFTER_EXAMPLES * n_updates)
+        metrics = learner.improve(problem, n_updates, min_std, pace) | {"follows_routes": int(is_routed)}
         if n_updates and metrics["skipped_updates"] == n_updates:
             warnings.warn(
                 f"Every update of the {name} policy was skipped, because imagined rewards or values were NaN or "

@@ -3,7 +3,8 @@
 from typing import Any
 
 import numpy as np
-from gymnasium_robotics.envs.maze.maps import LARGE_MAZE
+from gymnasium_robotics.envs.maze.ant_maze_v5 import AntMazeEnv
+from gymnasium_robotics.envs.maze.maps import LARGE_MAZE, U_MAZE
 from gymnasium_robotics.envs.maze.point_maze import PointMazeEnv
 from gymnasium_robotics.envs.shadow_dexterous_hand.manipulate_egg import MujocoHandEggEnv
 
@@ -13,6 +14,16 @@ class CornerMaze(PointMazeEnv):
 
     def __init__(self, maze_map: list = LARGE_MAZE, *args: Any, **kwargs: Any) -> None:
         super().__init__(maze_map, *args, **kwargs)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return super().reset(seed=seed, options={"reset_cell": np.array([1, 1])} | (options or {}))
+
+
+class CornerAntMaze(AntMazeEnv):
+    """``AntMaze_UMaze-v5`` with every episode starting at one end of the U, and without the contact forces."""
+
+    def __init__(self, maze_map: list = U_MAZE, *args: Any, **kwargs: Any) -> None:
+        super().__init__(maze_map, *args, **{"include_cfrc_ext_in_observation": False} | kwargs)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         return super().reset(seed=seed, options={"reset_cell": np.array([1, 1])} | (options or {}))

@@ -126,3 +126,18 @@ def test_small_networks_train_on_one_thread_and_the_users_setting_stays(width, n
         assert (set(seen), th.get_num_threads()) == ({n_threads}, 2)
     finally:
         th.set_num_threads(1)
+
+
+@pytest.mark.parametrize(
+    ("n_columns", "reward_free", "start"), [(9, True, "last"), (9, False, "alternate"), (2, True, "alternate")]
+)
+def test_a_large_body_that_has_no_task_keeps_its_explorer(n_columns, reward_free, start):
+    agent = PCMLP("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (n_columns,))), reward_free=reward_free)
+    assert agent.settings.planner_kwargs["explorer_start"] == start
+
+
+@pytest.mark.parametrize(("start", "is_kept"), [("last", True), ("fresh", False)])
+def test_an_explorer_can_go_on_from_the_last_one(start, is_kept):
+    agent = tiny(Slider(), bonus_coef=1, planner_kwargs={"n_updates": 0, "explorer_start": start}).learn(20)
+    before = agent._planner.explorer.action_net.weight.clone()
+    assert th.equal(agent.learn(40)._planner.explorer.action_net.weight, before) == is_kept

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch as th
+import tqdm.rich
 from stable_baselines3.common import callbacks
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
@@ -19,7 +20,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_pcmlp import PCMLP, CoverCallback
-from tests.envs import Counter, Slider, modelling, same_weights, stored, tiny, weights
+from tests.envs import TINY_TRPO, Counter, Slider, modelling, same_weights, stored, tiny, weights
 
 
 class Recorder(callbacks.BaseCallback):
@@ -131,6 +132,15 @@ def test_tensorboard_and_the_progress_bar(tmp_path, capsys):
     assert [folder.name for folder in tmp_path.iterdir()] == ["PCMLP_1"]
     events = EventAccumulator(str(tmp_path / "PCMLP_1")).Reload()
     assert [event.step for event in events.Scalars("task/rollout_length")] == [20, 40]
+
+
+def test_the_progress_bar_shows_fitting_and_planning(monkeypatch):
+    shown = []
+    monkeypatch.setattr(tqdm.rich.tqdm, "set_description_str", lambda bar, text: shown.append((bar.n, text)))
+    tiny(Slider(), gradient_steps=4, planner_kwargs=TINY_TRPO | {"n_updates": 2}).learn(20, progress_bar=True)
+    assert [text for _, text in shown[:4]] == ["fitting   0%", "fitting  25%", "fitting  50%", "fitting  75%"]
+    assert (19, "planning  50%") in shown
+    assert shown[-1] == (19, "")
 
 
 def test_the_inner_trpo_leaves_no_folders(variant, tmp_path, monkeypatch):

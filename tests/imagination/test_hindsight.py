@@ -6,6 +6,7 @@ import torch as th
 
 from sb3_pcmlp.imagination.hindsight import Pulled, with_hindsight
 from sb3_pcmlp.imagination.rollout import open_loop, outcomes
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from tests.envs import VARIANTS, Reach, tiny
 
 
@@ -33,3 +34,16 @@ def test_the_pull_adds_up_to_a_difference_of_potentials(agent):
     distances = (rows[..., 1] - rows[..., 0]).abs() / world.scaler.scale[3]
     expected = 10 * (distances[0] - gamma**6 * distances[-1])
     np.testing.assert_allclose(gamma ** th.arange(6) @ extra, expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("reward_free", [False, True])
+def test_the_explorer_gets_neither_hindsight_goals_nor_the_pull(reward_free, monkeypatch):
+    seen, improve = {}, TrpoLearner.improve
+
+    def spy(learner, problem, *arguments):
+        seen[problem.explores] = isinstance(problem.simulator, Pulled), len(problem.real().state)
+        return improve(learner, problem, *arguments)
+
+    monkeypatch.setattr(TrpoLearner, "improve", spy)
+    tiny(Reach(), reward_free=reward_free, **VARIANTS["trpo-q"]).learn(20)
+    assert seen == {True: (False, 20)} | ({} if reward_free else {False: (True, 40)})

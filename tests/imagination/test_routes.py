@@ -174,3 +174,33 @@ def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
     agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
     agent.plan(n_updates=1).plan(n_updates=1)
     assert sharpened == [agent._planner.task_learner.policy]
+
+
+def goal_agent(goals_of, **planner_kwargs):
+    obs, action, next_obs = walk()
+    obs, next_obs = ({"achieved_goal": end, "desired_goal": goals_of(obs)} for end in (obs, next_obs))
+
+    def reward(obs, action, next_obs):
+        return np.linalg.norm(next_obs["achieved_goal"] - next_obs["desired_goal"], axis=1) < 0.3
+
+    return logged_agent(obs, action, next_obs, reward, **planner_kwargs)
+
+
+def test_an_agent_that_is_mostly_at_its_goals_keeps_its_map():
+    agent = goal_agent(lambda obs: np.where(np.arange(len(obs))[:, None] % 3, obs, obs[::-1]))
+    destination = routed_task(agent).simulator.destination
+    assert (destination.is_goal, destination.prize) == (True, 1)
+
+
+@pytest.mark.parametrize("steers", [True, False], ids=["examples", "control"])
+@pytest.mark.slow
+def test_examples_teach_the_way_round_the_wall_to_either_end(steers, monkeypatch):
+    if not steers:
+        monkeypatch.setattr("sb3_pcmlp.planners.two_policy.can_steer", lambda *_: False)
+    agent = goal_agent(lambda obs: obs[::-1], n_envs=64).plan(n_updates=8).plan(n_updates=8)
+    position, goals = np.array([START, GOAL]), np.array([GOAL, START])
+    for _ in range(400):
+        position = moved(
+            position, agent.predict({"achieved_goal": position, "desired_goal": goals}, deterministic=True)[0]
+        )
+    assert (np.linalg.norm(position - goals, axis=1) < 0.3).all() == steers

@@ -22,6 +22,8 @@ from sb3_pcmlp.world_model.model import WorldModel
 
 # A reward is sparse if this share of the steps get the same.
 _SPARSE_SHARE = 0.75
+# In a goal env, the quantile of the rewards that stands for not being there.
+_USUAL_WITH_GOALS = 0.1
 # A reward belongs to a place if this share of its steps keep it in other contexts.
 _PAID_SHARE = 0.75
 # The pay for a step of progress at full speed, as a share of the prize.
@@ -142,10 +144,12 @@ def _paid_by(simulator: Simulator, plain: Problem) -> RealSteps:
 def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transitions) -> Destination | None:
     """Where a sparse reward is paid: in a fixed place, or at a goal env's goal. None for any other reward."""
     rewards = world_model.task_rewards(steps)
-    usual = float(np.median(rewards))
+    # An agent that has learned to reach its goals spends most steps at one.
+    has_goal = world_model.codec.obs.has_goal
+    usual = float(np.quantile(rewards, _USUAL_WITH_GOALS if has_goal else 0.5))
     gains = np.nan_to_num(rewards - usual, posinf=0, neginf=0)
     prize = float(gains.max())
-    if (rewards == usual).mean() < _SPARSE_SHARE or prize <= 0:
+    if ((rewards == usual) | (has_goal & (gains == prize))).mean() < _SPARSE_SHARE or prize <= 0:
         return None
     if _is_paid_in_any_context(world_model, steps, np.flatnonzero(gains >= prize / 2), usual + prize / 2):
         next_state = world_model.scaler(steps.next_obs)
@@ -153,7 +157,7 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
         lengths = routes.distances[:, means >= means.max() / 2].amin(dim=1)
         return Destination(lambda _: lengths, prize)
     codec, scaler = world_model.codec.obs, world_model.scaler
-    if not codec.has_goal:
+    if not has_goal:
         return None
     achieved, desired = codec.fields["achieved_goal"], codec.fields["desired_goal"]
     if achieved.shape != desired.shape or not routes.is_place[achieved.columns].all():

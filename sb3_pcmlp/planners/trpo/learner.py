@@ -9,7 +9,9 @@ import torch as th
 from sb3_contrib import TRPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from torch import nn
 
+from sb3_pcmlp.core import progress
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.imagination.episodes import Episodes, Problem
 from sb3_pcmlp.imagination.routes.map import RouteMap
@@ -27,6 +29,8 @@ _CG_DAMPING = 0.1
 _SATURATION_WEIGHT = 0.05
 # Every TRPO step is of full size, however noisy. Shrinking the later half by this power lets the policy end settled.
 _SETTLING_POWER = 1.5
+# Planning stops if this many rounds of imagined steps have all been paid the same.
+_TRIES_FOR_A_SIGNAL = 4
 
 
 class TrpoLearner(Learner):
@@ -65,6 +69,10 @@ class TrpoLearner(Learner):
         self.policy.attach(context.front)
 
     @property
+    def networks(self) -> list[nn.Module]:
+        return [self.policy]
+
+    @property
     def has_signal(self) -> bool:
         return self.episodes.has_signal
 
@@ -72,7 +80,7 @@ class TrpoLearner(Learner):
         self.episodes.begin(problem)
         _, callback = self.trpo._setup_learn(1)
         n_skipped = 0
-        for update in range(n_updates):
+        for update in progress.counted("planning", range(n_updates), n_updates):
             settling = min(1.0, 2 * (1 - update / n_updates)) ** _SETTLING_POWER
             self.trpo.target_kl, self.trpo.line_search_max_iter = self.target_kl * pace * settling, 10 * (pace > 0)
             weights = {key: value.clone() for key, value in self.policy.state_dict().items()}
@@ -81,6 +89,8 @@ class TrpoLearner(Learner):
             if self.episodes.n_invalid_rewards == n_invalid and not self.episodes.has_signal:
                 # TRPO would take a full step on the critic's noise.
                 self.policy.load_state_dict(weights)
+                if update + 1 >= _TRIES_FOR_A_SIGNAL:
+                    break
             elif self.episodes.n_invalid_rewards > n_invalid or not self._train():
                 self.policy.load_state_dict(weights)
                 n_skipped += 1

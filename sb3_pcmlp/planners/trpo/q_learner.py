@@ -4,6 +4,7 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
+from torch import nn
 
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep, Problem, RealSteps
@@ -133,12 +134,16 @@ class QLearner(TrpoLearner):
         self.trpo.real_share, self.trpo.critic_steps = real_share, critic_steps
         self.trpo.critic_batch_size = critic_batch_size
 
+    @property
+    def networks(self) -> list[nn.Module]:
+        return [self.policy, self.critic]
+
     def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         assert problem.real is not None
         world = self._context.task_simulator
         if isinstance(world, WorldModel) and world.codec.obs.layout.shows_gap and world.reward_fn is not None:
             is_routed = isinstance(problem.simulator, RoutedSimulator) and problem.simulator.destination
-            problem = problem if is_routed else pulled(problem, world, self._context.gamma)
+            problem = problem if is_routed or problem.explores else pulled(problem, world, self._context.gamma)
         self.trpo.real = real = problem.real()  # type: ignore[misc]
         self.critic.begin()
         starts = th.cat([problem.starts, real.draw(_REAL_STARTS * len(problem.starts)).state])

@@ -1,0 +1,61 @@
+"""
+Teaching a policy the way to any goal on a route map, by example.
+
+Policy gradients leave it heading straight for each goal: one step aside gains next to nothing, since the policy then
+turns back to the same wall.
+"""
+
+import copy
+from typing import Any
+
+import torch as th
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.imagination.episodes import Problem, RealSteps
+from sb3_pcmlp.imagination.rollout import Actor, episode_rewards, open_loop
+from sb3_pcmlp.imagination.routes.router import RoutedSimulator
+from sb3_pcmlp.planners.from_logs import imitate
+
+# With more, it is a body that has to walk, and no one action that is held takes it anywhere.
+_MOST_ACTIONS = 4
+_HELD_STEPS = 5
+_CHUNK_ROWS = 2048
+_JUDGED_STARTS, _JUDGED_STEPS = 256, 100
+
+
+def can_steer(problem: Problem, codec: Codec) -> bool:
+    routed = problem.simulator
+    has_goals = isinstance(routed, RoutedSimulator) and routed.destination is not None and routed.destination.is_goal
+    return has_goals and codec.action.is_continuous and codec.action.size <= _MOST_ACTIONS
+
+
+def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
+    """Fit the policy to the actions that shorten the road most, and keep that if the model approves of it."""
+    simulator, starts = problem.simulator, problem.starts
+    assert isinstance(simulator, RoutedSimulator)
+
+    def imagined_return() -> float:
+        return episode_rewards(simulator, act, starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
+
+    before, weights = imagined_return(), copy.deepcopy(policy.state_dict())
+    actions = th.cat([_downhill(simulator, states, codec.action.size) for states in starts.split(_CHUNK_ROWS)])
+    nothing = starts.new_zeros(len(starts))
+    imitate(policy, codec, RealSteps(starts, actions, nothing, starts, nothing, (nothing.double() + 1).cumsum(0), 0.0))
+    if not imagined_return() > before:
+        policy.load_state_dict(weights)
+
+
+@th.no_grad()
+def _downhill(simulator: RoutedSimulator, states: th.Tensor, n_actions: int) -> th.Tensor:
+    """Each action in proportion to the road that it saves, if it is held at one bound and not at the other."""
+    assert simulator.destination is not None
+    lengths = simulator.destination.lengths(states)
+
+    def road_after(action: th.Tensor) -> th.Tensor:
+        path = open_loop(simulator.advance, states, action.expand(_HELD_STEPS, len(states), -1))
+        return simulator.routes.road_ahead(path.states[-1], lengths)
+
+    saved = th.stack([road_after(-push) - road_after(push) for push in th.eye(n_actions).to(states)], dim=1)
+    # Where no road leads to the goal, both are infinite.
+    saved = saved.nan_to_num(0.0, 0.0, 0.0)
+    return saved / saved.abs().amax(dim=1, keepdim=True).clamp(min=1e-6)
