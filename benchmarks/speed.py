@@ -1,14 +1,19 @@
 """
-Speed and growth, as ratios within one run: ``python benchmarks/speed.py [planner threads growth mppi]``.
+Speed and growth, as ratios within one run: ``python benchmarks/speed.py [planner threads busy flops growth mppi clock]``.
 
-Run it on an otherwise idle machine. It updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``.
+Run it on an otherwise idle machine. It updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, and
+``clock`` a clone with its history.
 """
 
+import copy
 import json
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
@@ -17,13 +22,28 @@ import psutil
 import torch as th
 from sb3_contrib import TRPO
 from stable_baselines3.common.logger import Logger
+from torch.utils.flop_counter import FlopCounterMode
 
 from sb3_pcmlp import PCMLP
+from sb3_pcmlp.compare.groups import spent_to_solve
+from sb3_pcmlp.compare.results import load_all
 from sb3_pcmlp.imagination.starts import exploration_problem, task_problem
 from sb3_pcmlp.presets import load_preset
 
 ENV_ID = "MountainCarContinuous-v0"
-RESULTS = Path(__file__).parent / "results" / "speed.json"
+ROOT = Path(__file__).resolve().parents[1]
+RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
+#: Version 0.1.0.
+RELEASE = "879ff4c"
+#: Of the baselines that solve most seeds in the suite ``classic``, the one that takes the least CPU time.
+QUICKEST = {
+    "Acrobot-v1": "ppo",
+    "CartPole-v1": "trpo",
+    "MountainCar-v0": "ppo",
+    "MountainCarContinuous-v0": "trpo",
+    "Pendulum-v1": "ppo",
+}
+CLOCK_SEEDS = 4
 
 
 def median_ms(candidates: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
@@ -63,16 +83,73 @@ def planner() -> dict[str, float]:
     return times | {f"speedup_{name}": times[f"{name}_ms"] / times["ours_ms"] for name in ("defaults", "equal")}
 
 
-def threads() -> dict[str, float]:
-    """One whole iteration on the defaults."""
+def _iteration(env_id: str) -> Callable[[], object]:
+    """The same second iteration on the defaults, whenever it is called. The copy that it runs on takes a hundredth."""
+    agent = PCMLP("MlpPolicy", env_id, seed=0, device="cpu")
+    n_steps = agent.settings.steps_per_iteration
+    agent.learn(n_steps)
+    return lambda: copy.deepcopy(agent).learn(n_steps, reset_num_timesteps=False)
 
-    def iteration(n_threads: int) -> None:
-        th.set_num_threads(n_threads)
-        PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
-        th.set_num_threads(1)
 
-    times = median_ms({"one": lambda: iteration(1), "two": lambda: iteration(2)}, 3)
-    return times | {"two_over_one": times["two_ms"] / times["one_ms"]}
+def threads(env_ids: Sequence[str] = (ENV_ID, "Pendulum-v1", "HalfCheetah-v5")) -> dict[str, float]:
+    """An iteration on two threads against one."""
+    ratios = {}
+    for env_id in env_ids:
+        iteration = _iteration(env_id)
+
+        def run_on(n_threads: int, iteration: Callable[[], object] = iteration) -> None:
+            th.set_num_threads(n_threads)
+            iteration()
+            th.set_num_threads(1)
+
+        times = median_ms({"one": partial(run_on, 1), "two": partial(run_on, 2)}, 3)
+        ratios[env_id] = times["two_ms"] / times["one_ms"]
+    return ratios
+
+
+def busy() -> dict[str, float]:
+    """The same on two cores, beside a process that keeps one of them busy."""
+    own, cores = psutil.Process(), psutil.Process().cpu_affinity()
+    own.cpu_affinity(cores[:2])
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            return threads([ENV_ID])
+        finally:
+            other.kill()
+            own.cpu_affinity(cores)
+
+
+def flops() -> dict[str, float]:
+    """The matrix products of an iteration in GFLOP/s, over those of one large product."""
+    large, figures = th.randn(2048, 2048), {}
+    for env_id in ("Pendulum-v1", "HalfCheetah-v5"):
+        iteration = _iteration(env_id)
+        with FlopCounterMode(display=False) as counter:
+            iteration()
+        times = median_ms({"iteration": iteration, "mm": lambda: large @ large}, 3)
+        ours, peak = counter.get_total_flops() / times["iteration_ms"], 2 * len(large) ** 3 / times["mm_ms"]
+        figures |= {f"{env_id}_gflops": ours / 1e6, f"{env_id}_over_mm": ours / peak}
+    return figures
+
+
+def clock() -> dict[str, float]:
+    """Mean CPU seconds to solve each classic task: of this version, of 0.1.0, and of the quickest baseline."""
+    figures = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, f"{scratch}/released"], check=True)
+        subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=f"{scratch}/released", check=True)
+        for env_id, baseline in QUICKEST.items():
+            contenders = {"ours": (ROOT, "pcmlp"), "released": (f"{scratch}/released", "pcmlp")}
+            for name, (tree, algo) in (contenders | {"baseline": (ROOT, baseline)}).items():
+                out = Path(scratch, f"{env_id}-{name}")
+                command = [sys.executable, "-m", "sb3_pcmlp", "benchmark", "benchmarks/suites/classic.yml"]
+                options = ["--envs", env_id, "--algos", algo, "--seeds", str(CLOCK_SEEDS), "--out", str(out)]
+                subprocess.run(command + options, cwd=tree, check=True, capture_output=True)
+                seconds, is_unsolved = spent_to_solve(load_all(out), "cpu_seconds")
+                figures[f"{env_id}_{name}_s"] = statistics.mean(seconds)
+                figures[f"{env_id}_{name}_unsolved"] = int(is_unsolved.sum())
+    ours, released = (sum(figures[f"{env_id}_{name}_s"] for env_id in QUICKEST) for name in ("ours", "released"))
+    return figures | {"ours_over_released": ours / released}
 
 
 def log_steps(agent: PCMLP, n_steps: int) -> None:
@@ -126,7 +203,7 @@ def mppi() -> dict[str, float]:
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    benchmarks = {function.__name__: function for function in (planner, threads, growth, mppi)}
+    benchmarks = {function.__name__: function for function in (planner, threads, busy, flops, growth, mppi, clock)}
     for name in sys.argv[1:] or benchmarks:
         result = {key: round(value, 2) for key, value in benchmarks[name]().items()}
         print(name, result, flush=True)

@@ -32,6 +32,7 @@ from sb3_pcmlp.data.front import Memory
 from sb3_pcmlp.diagnosis.findings import FEWEST_STEPS
 from sb3_pcmlp.diagnosis.forecast import forecast_errors
 from sb3_pcmlp.diagnosis.notes import new_notes
+from sb3_pcmlp.imagination.contact import Contact
 from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
 from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, has_new_prize, real_steps, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
@@ -313,13 +314,7 @@ class PCMLP(ReportingAlgorithm):
         metrics: dict[str, float] = {}
         self._weigh_bonus()
         if self.bonus_coef > 0:
-            # Most hindsight goals pay for leaving things where they lie, which would teach the explorer to keep away.
-            real = (
-                self._real_steps(settings.recent_share, has_hindsight=False) if self._codec.obs.has_goal else task.real
-            )
-            exploration, metrics = exploration_problem(
-                task._replace(real=real), self._exploring, self.cover, self._codec, settings.recent_share
-            )
+            exploration, metrics = self._exploration_problem(task)
         has_task = self._has_planned_task or not settings.reward_free
         metrics |= self._planner.update(task if has_task else None, exploration)
         if progress := self._experience.returns.progress():
@@ -327,12 +322,15 @@ class PCMLP(ReportingAlgorithm):
         return metrics | {"cover/bonus_coef": self.bonus_coef, "cover/explorer_share": self._balance_record["share"]}
 
     def _weigh_bonus(self) -> None:
-        if self.settings.bonus_coef == "auto" and not self.settings.reward_free:
-            steps, weights = self.cover.reservoir.view()
+        (steps, weights), codec = self.cover.reservoir.view(), self._codec.obs
+        if self.settings.bonus_coef != "auto" or self.settings.reward_free:
+            self._balance.hold()
+        elif codec.layout.shows_gap and self.world_model.reward_fn is not None:
+            achieved, desired = (codec.fields[f"{name}_goal"].columns for name in ("achieved", "desired"))
+            self._balance.follow_goals(steps, weights, achieved, desired)
+        else:
             rewards, experience = self.world_model.task_rewards(steps), self._experience
             self._balance.follow(steps, rewards, weights, experience.returns.progress(), experience.n_seen)
-        else:
-            self._balance.hold()
         self._bonus.coef = self.bonus_coef
 
     def _task_problem(self, recent_share: float, follows_log: bool = False) -> Problem:
@@ -342,6 +340,14 @@ class PCMLP(ReportingAlgorithm):
         self._bind_task()
         # The paper's model goes with the paper's way, which starts from nothing.
         return task._replace(real=real, follows_log=follows_log and self.world_model.dynamics.has_chance)
+
+    def _exploration_problem(self, task: Problem) -> tuple[Problem, dict[str, float]]:
+        codec, recent_share, contact = self._codec, self.settings.recent_share, None
+        if codec.obs.layout.shows_gap:
+            # Most hindsight goals pay for leaving things where they lie, which would teach the explorer to keep away.
+            task = task._replace(real=self._real_steps(recent_share, has_hindsight=False))
+            contact = Contact.of(self._experience.aged_steps()[0], codec.obs, self.cover.scaler)
+        return exploration_problem(task, self._exploring, self.cover, codec, recent_share, contact)
 
     def _real_steps(self, recent_share: float, *, has_hindsight: bool) -> Callable[[], RealSteps]:
         @functools.cache

@@ -5,7 +5,7 @@ from typing import TypedDict
 import numpy as np
 
 from sb3_pcmlp.data.returns import Progress
-from sb3_pcmlp.data.transitions import Transitions, telling_share
+from sb3_pcmlp.data.transitions import Transitions, moves, telling_share
 
 #: While rewards are rare, or the task policy has stalled.
 FULL_COEF, FULL_SHARE = 15.0, 0.75
@@ -21,6 +21,8 @@ _RARE, _COMMON = 0.02, 0.15
 # While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
 _DOUBLING_STEPS = 500
 _MAX_DOUBLINGS = 4
+# With hindsight goals: between these shares, moves of `achieved_goal`, or goals beyond its range, turn from few to many.
+_FEW, _MANY = 0.1, 0.4
 
 
 class BalanceRecord(TypedDict):
@@ -65,6 +67,15 @@ class Balance:
         need = float(max(rarity, stall))
         coef = float(FULL_COEF * max(need, _LEAST_WEIGHT) * _STALLED_GROWTH ** (rarity * stall))
         self.record.update({"coef": coef, "share": FULL_SHARE * need, "is_guided": telling > _COMMON})
+
+    def follow_goals(self, steps: Transitions, weights: np.ndarray, achieved: slice, desired: slice) -> None:
+        """Hindsight pays for every move, so explore only for as long as moves are rare or goals lie beyond them."""
+        reached, goals = steps.next_obs[:, achieved], steps.obs[:, desired]
+        is_move = moves(reached - steps.obs[:, achieved])
+        is_beyond = ((goals < reached.min(axis=0)) | (goals > reached.max(axis=0))).any(axis=1)
+        moving, beyond = np.interp(np.average([is_move, is_beyond], axis=1, weights=weights), (_FEW, _MANY), (0, 1))
+        need = float(max(1 - moving, beyond, _LEAST_WEIGHT))
+        self.record.update({"coef": FULL_COEF * need, "share": FULL_SHARE * need, "is_guided": False})
 
     def hold(self) -> None:
         """The weight is given, so the shares are fixed too."""

@@ -1,4 +1,4 @@
-"""How often each real step is drawn: thinly covered and recent ones, and those that move a goal's object, are favoured."""
+"""How often each real step is drawn: thinly covered and recent ones, and moves of an object, are favoured."""
 
 import numpy as np
 import torch as th

@@ -24,15 +24,28 @@ Ant-v5:
   <<: *locomotion
   env_kwargs: {include_cfrc_ext_in_observation: false}
 
-# Run it with --gym-packages gymnasium_robotics.
+# Run these three with --gym-packages gymnasium_robotics.
 PointMaze_Medium-v3:
   n_timesteps: 30000
+  policy: MultiInputPolicy
+
+FetchReach-v4:
+  n_timesteps: 2000
+  policy: MultiInputPolicy
+
+FetchPush-v4:
+  n_timesteps: 40000
   policy: MultiInputPolicy
 
 pcmlp/CornerMaze-v0:
   n_timesteps: 20000
   policy: MultiInputPolicy
   # The task is to cover the maze.
+  reward_free: true
+
+pcmlp/CornerAntMaze-v0:
+  n_timesteps: 100000
+  policy: MultiInputPolicy
   reward_free: true
 
 pcmlp/HandEgg-v0:

@@ -15,7 +15,7 @@ from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.data.transitions import Transitions, moves
 from sb3_pcmlp.interfaces import Simulator
 
-_FEWEST_MOVES = 5
+_FEWEST_TOUCHES = 3
 # An object that moves in more steps than this share is not hard to find.
 _RARE_SHARE = 0.3
 # A column's width is that of its middle three fifths. It marks contact if that shrinks to this share during moves.
@@ -23,11 +23,10 @@ _QUANTILES = 0.2, 0.5, 0.8
 _TELLING_WIDTH, _LEAST_WIDTH = 0.4, 0.1
 # In widths: how far from the middle contact is still likely.
 _REACH = 1.5
-_GATE = True
 
 
 class Contact(NamedTuple):
-    """A box in the states that holds the object's moves, and little else."""
+    """A box in the states that holds the starts of the object's moves, and little else."""
 
     columns: th.Tensor
     middle: th.Tensor
@@ -37,24 +36,26 @@ class Contact(NamedTuple):
 
     @classmethod
     def of(cls, steps: Transitions, codec: ObservationCodec, scaler: Scaler) -> "Contact | None":
-        """None unless ``achieved_goal`` seldom moves, and some columns tell when."""
+        """None unless ``achieved_goal`` seldom moves in these ordered steps, and some columns tell when."""
         changes, state = steps.next_obs - steps.obs, scaler(steps.obs)
         is_move = moves(changes[:, codec.fields["achieved_goal"].columns])
-        if not _FEWEST_MOVES <= is_move.sum() < _RARE_SHARE * steps.size:
+        # Once it moves, it may slide or fall by itself.
+        is_touch = is_move & ~np.append(False, (is_move & steps.continues)[:-1])
+        if is_touch.sum() < _FEWEST_TOUCHES or is_move.mean() >= _RARE_SHARE:
             return None
         rests = np.array([moves(column[:, None]).mean() < _RARE_SHARE for column in changes.T])
         levels = th.tensor(_QUANTILES).to(state)
-        (low, middle, high), (lowest, _, highest) = (rows.quantile(levels, dim=0) for rows in (state[is_move], state))
+        (low, middle, high), (lowest, _, highest) = (rows.quantile(levels, dim=0) for rows in (state[is_touch], state))
         is_telling = (high - low < _TELLING_WIDTH * (highest - lowest)).cpu().numpy() & ~rests & codec.is_dynamic
         if not is_telling.any():
             return None
-        columns, width = np.flatnonzero(is_telling), (high - low).maximum(_LEAST_WIDTH * (highest - lowest))
-        columns_, rests_ = (th.as_tensor(array, device=state.device) for array in (columns, rests))
-        return cls(columns_, middle[columns_], width[columns_], rests_)
+        columns = th.as_tensor(np.flatnonzero(is_telling), device=state.device)
+        width = (high - low).maximum(_LEAST_WIDTH * (highest - lowest))
+        return cls(columns, middle[columns], width[columns], th.as_tensor(rests, device=state.device))
 
-    def distance(self, state: th.Tensor) -> th.Tensor:
-        """From the box, in widths; 0 inside it."""
-        return ((state[:, self.columns] - self.middle).abs() / self.width - _REACH).clamp(min=0).norm(dim=1)
+    def offsets(self, state: th.Tensor) -> th.Tensor:
+        """From the middle of the box, in widths."""
+        return (state[:, self.columns] - self.middle).abs() / self.width
 
 
 class NearContact(Simulator):
@@ -65,9 +66,7 @@ class NearContact(Simulator):
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         next_state, drift = self.simulator.advance(state, action)
-        if not _GATE:
-            return next_state, drift
-        stays = (self.contact.distance(state) > 0)[:, None] & self.contact.rests
+        stays = (self.contact.offsets(state) > _REACH).any(dim=1, keepdim=True) & self.contact.rests
         return th.where(stays, state, next_state), drift
 
     def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -75,4 +74,4 @@ class NearContact(Simulator):
         return reward - self.cost(next_state), terminated
 
     def cost(self, next_state: th.Tensor) -> th.Tensor:
-        return self.weight * self.contact.distance(next_state).log1p()
+        return self.weight * self.contact.offsets(next_state).norm(dim=1).log1p()

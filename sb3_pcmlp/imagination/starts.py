@@ -28,7 +28,7 @@ _EPISODE_START_SHARE = 0.2
 _RARE_REWARD_SHARE = 0.1
 _FRONTIER_SHARE = 0.7
 # What an explorer pays for keeping away from an object, against the bonus of what was never seen.
-_CONTACT_WEIGHT = 0.1
+_CONTACT_WEIGHT = 0.2
 # Larger temporaries would cost page faults.
 _CHUNK_ROWS = 2048
 
@@ -74,7 +74,12 @@ def bonus_scale(simulator: BonusSimulator, world_model: WorldModel, cover: Cover
 
 
 def exploration_problem(
-    task: Problem, simulator: BonusSimulator, cover: Cover, codec: Codec, recent_share: float = 0.0
+    task: Problem,
+    simulator: BonusSimulator,
+    cover: Cover,
+    codec: Codec,
+    recent_share: float = 0.0,
+    contact: Contact | None = None,
 ) -> tuple[Problem, dict[str, float]]:
     """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
     scale = 1.0 if simulator.reward_free else task.reward_scale
@@ -84,7 +89,7 @@ def exploration_problem(
     starts = _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share)
     real = task.real and partial(_with_bonus, task.real, simulator)
     problem = Problem(simulator, starts, scale)._replace(real=real, effort=task.effort, explores=True)
-    if codec.obs.layout.shows_gap and (contact := Contact.of(steps, codec.obs, cover.scaler)):
+    if contact:
         near = NearContact(simulator, contact, _CONTACT_WEIGHT * simulator.bonus.coef * scale)
         problem = problem._replace(simulator=near, real=real and partial(_near_contact, real, near))
     return problem, {f"cover/{name}": value for name, value in metrics.items()}

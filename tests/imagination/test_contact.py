@@ -9,7 +9,6 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.cover.sampling import favouring_moves
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.contact import NearContact
-from sb3_pcmlp.imagination.starts import exploration_problem
 from tests.envs import TINY, VARIANTS
 
 
@@ -26,7 +25,7 @@ def pushing_agent(reach=0.1, is_by_chance=False):
 
 
 def explorers_world(agent):
-    return exploration_problem(agent._task_problem(0.0), agent._exploring, agent.cover, agent._codec)[0].simulator
+    return agent._exploration_problem(agent._task_problem(0.0))[0].simulator
 
 
 @th.no_grad()
@@ -40,7 +39,7 @@ def test_the_explorer_moves_the_block_only_from_nearby_and_pays_for_keeping_away
     near, far, further = (
         agent._exploring.outcome(state, th.ones(3, 1), state)[0] - world.outcome(state, th.ones(3, 1), state)[0]
     )
-    assert 0 == near < far < further
+    assert 0 < near < far < further
 
 
 @pytest.mark.parametrize("options", [{"reach": 0}, {"reach": 0.9}, {"is_by_chance": True}])
