@@ -1,8 +1,8 @@
 """
-Speed and growth, as ratios within one run: ``python benchmarks/speed.py [planner threads busy flops growth mppi clock]``.
+Speed and growth, as ratios within one run.
 
-Run it on an otherwise idle machine. It updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, and
-``clock`` a clone with its history.
+Run ``python benchmarks/speed.py [planner threads busy flops growth mppi clock]`` on an otherwise idle machine. It
+updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, and ``clock`` a clone with its history.
 """
 
 import copy

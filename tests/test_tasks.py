@@ -81,13 +81,13 @@ def test_an_unknown_preset_is_refused():
         load_preset("table3", CAR)
 
 
-@pytest.mark.parametrize("name", ["CornerMaze", "HandEgg"])
+@pytest.mark.parametrize("name", ["CornerMaze", "CornerAntMaze", "HandEgg"])
 @pytest.mark.slow
 def test_a_robotics_env_trains_on_its_own_reward_also_once_loaded(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     env = gym.make(f"pcmlp/{name}-v0", reward_type="dense")
     first, second = env.reset(seed=0)[0], env.reset(seed=1)[0]
-    if name == "CornerMaze":
+    if name.endswith("Maze"):
         assert env.unwrapped.maze.cell_xy_to_rowcol(first["achieved_goal"]).tolist() == [1, 1]
     else:
         np.testing.assert_allclose(first["desired_goal"][3:], first["achieved_goal"][3:], atol=1e-6)

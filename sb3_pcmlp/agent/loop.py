@@ -75,7 +75,7 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
             with timer("cover"):
                 cover_callback.on_rollout_end()
             if self._is_due():
-                with progress.reported_to(bar and bar.pbar.set_description_str):
+                with progress.reported_to(bar.pbar.set_description_str if bar else None):
                     self.train(self.gradient_steps, self.batch_size)
             n_iterations += 1
             for name, seconds in timer.metrics.items():

@@ -21,7 +21,7 @@ _RARE, _COMMON = 0.02, 0.15
 # While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
 _DOUBLING_STEPS = 500
 _MAX_DOUBLINGS = 4
-# With hindsight goals: between these shares, moves of `achieved_goal`, or goals beyond its range, turn from few to many.
+# With hindsight: between these shares, moves of `achieved_goal`, or goals beyond its range, turn from few to many.
 _FEW, _MANY = 0.1, 0.4
 
 

@@ -65,6 +65,19 @@ def test_the_explorer_comes_back_once_the_return_has_stalled():
     assert at(0, lambda x, u: 1.0 * (x > 0.99)) == (120, 0.75)
 
 
+@pytest.mark.parametrize(
+    ("moving", "goal_range", "share"), [(0.05, 0.5, 0.75), (1.0, 5.0, 0.75), (0.25, 0.5, 0.375), (1.0, 0.5, 0.1125)]
+)
+def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(moving, goal_range, share):
+    flags, achieved = np.zeros(400, bool), np.linspace(-1, 1, 400)
+    obs = np.c_[achieved, goal_range * achieved]
+    next_obs = obs + np.c_[0.1 * (np.arange(400) < 400 * moving), np.zeros(400)]
+    steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
+    balance = Balance(new_balance_record(), 500)
+    balance.follow_goals(steps, np.ones(400), slice(0, 1), slice(1, 2))
+    assert balance.record["share"] == pytest.approx(share)
+
+
 @pytest.mark.parametrize("n_envs", [1, 4])
 @pytest.mark.parametrize("share", [0.1, 0.75])
 def test_whole_episodes_add_up_to_the_share(share, n_envs):

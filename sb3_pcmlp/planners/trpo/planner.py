@@ -36,7 +36,8 @@ class TrpoPlanner(TwoPolicyPlanner):
     :param ent_coef: The weight of the entropy, against advantages of unit variance
     :param min_std: The floor on the noise of continuous actions, whose range counts as [-1, 1]
     :param explorer_start: What each explorer is planned from: ``"fresh"`` weights, which escape the task policy's
-        habits; a copy of the ``"task"`` policy, which keeps its skills; or ``"alternate"`` between the two
+        habits; a copy of the ``"task"`` policy, which keeps its skills; ``"alternate"`` between the two; or the
+        ``"last"`` explorer
     :param task_share: The most of an iteration's real steps that the task policy takes, so that the model errors
         which it exploits get corrected. With None, its share follows the evidence, in whole episodes.
     :param keep_best: Whether ``predict`` keeps a policy that real episodes have vouched for, over a newer one
