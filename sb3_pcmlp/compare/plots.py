@@ -27,7 +27,7 @@ def env_figure(title: str, groups: list[list[Result]]) -> Figure:
     figure.suptitle(title, parse_math=False)
     returns, *shares = figure.subplots(1, n_panels, squeeze=False)[0]
     for index, group in enumerate(groups):
-        _draw_returns(returns, group, f"C{index}")
+        draw_returns(returns, group, f"C{index}")
         for axes, cost in zip(shares, ["step", "cpu_seconds"], strict=False):
             _draw_share_solved(axes, group, cost, f"C{index}")
     if random_returns := [result.random_return for result in outcomes if result.random_return is not None]:
@@ -50,7 +50,8 @@ def _draw_legend(axes: Axes) -> None:
         text.set(text=line.get_label(), parse_math=False)
 
 
-def _draw_returns(axes: Axes, group: list[Result], color: str) -> None:
+def draw_returns(axes: Axes, group: list[Result], color: str) -> None:
+    """Draw one group's learning curve with its interval."""
     curves = [within_budget(result) for result in group]
     steps = [evaluation.step for evaluation in max(curves, key=len)]
     # A run that stopped once solved keeps its last return. Dropping it would leave only the worst seeds.
