@@ -76,6 +76,16 @@ def test_a_preset_has_its_tables_values(name, iterations, k, buffer_size, learni
         assert (agent.policy.net_arch, agent.policy.optimizer.defaults["lr"]) == ([32, 32], 3e-4)
 
 
+@pytest.mark.parametrize("name", ["table4", "table5", "table6"])
+def test_a_preset_trains(name):
+    preset = load_preset(name, CAR)
+    few = {"n_samples": 4, "horizon": 3} if name == "table5" else {"n_updates": 1, "n_envs": 8, "n_steps": 16}
+    preset.hyperparams["planner_kwargs"] |= few
+    options = preset.hyperparams | {"steps_per_iteration": 50, "gradient_steps": 2}
+    agent = PCMLP(env=gym.make(CAR, **preset.env_kwargs), **options, device="cpu").learn(100)
+    assert agent._n_updates == 2
+
+
 def test_an_unknown_preset_is_refused():
     with pytest.raises(ValueError, match="'table4', 'table5', 'table6'"):
         load_preset("table3", CAR)

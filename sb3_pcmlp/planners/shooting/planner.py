@@ -60,7 +60,8 @@ class ShootingPlanner(Planner):
             options = (critic_kwargs or {}) | _critic_options(single_policy)
             self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context._replace(balance=None))
         elif context.policy_kwargs or critic_kwargs:
-            raise ValueError("With `terminal_value=False` there is no network to shape. Remove `policy_kwargs`.")
+            given = "policy_kwargs" if context.policy_kwargs else "critic_kwargs"
+            raise ValueError(f"With `terminal_value=False` there is no network to shape. Remove `{given}`.")
         shooter = Shooter(
             context.front.codec,
             rule,
