@@ -1,4 +1,4 @@
-"""Hand Egg on the defaults, with and without the bonus, beside random actions."""
+"""Hand Egg on the defaults, without the bonus, and on the paper's Table 6, beside random actions and none."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +7,20 @@ import gymnasium as gym
 import numpy as np
 import rows
 
+import sb3_pcmlp.tasks  # noqa: F401
+from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare.agent_settings import settings_in_force
-from sb3_pcmlp.zoo import register
-from sb3_pcmlp.zoo.manager import build_agent
-from sb3_pcmlp.zoo.settings import tuned_entry
+from sb3_pcmlp.presets import load_preset
 
 ENV_ID = "pcmlp/HandEgg-v0"
 EPISODES = 50
-ARMS: dict[str, Any] = {"pcmlp": {}, "no-bonus": {"bonus_coef": 0}, "random": None}
+#: Three iterations of Table 6, which has fifty.
+STEPS = 12_000
+AGENTS: dict[str, Any] = {
+    "pcmlp": {},
+    "no-bonus": {"bonus_coef": 0},
+    "table6": load_preset("table6", ENV_ID).hyperparams,
+}
 
 
 def evaluate(act: Callable[[Any], np.ndarray], seed: int) -> dict[str, Any]:
@@ -34,20 +40,19 @@ def evaluate(act: Callable[[Any], np.ndarray], seed: int) -> dict[str, Any]:
 
 
 def run(arm: str, seed: int) -> dict[str, Any]:
-    if ARMS[arm] is None:
+    if arm not in AGENTS:
         actions = gym.make(ENV_ID).action_space
         actions.seed(seed)
-        return evaluate(lambda _: actions.sample(), seed)
-    _, settings = tuned_entry("pcmlp", ENV_ID)
-    model, _ = build_agent("pcmlp", ENV_ID, {}, settings | ARMS[arm], seed, n_eval_envs=1)
-    model.learn(settings["n_timesteps"])
+        return evaluate(lambda _: actions.sample() * (arm == "random"), seed)
+    model = PCMLP(env=ENV_ID, **{"policy": "MultiInputPolicy"} | AGENTS[arm], seed=seed, device="cpu").learn(STEPS)
+    # For hand_strip.py.
+    model.save(rows.RESULTS.parents[1] / "logs" / "egg" / f"{arm}-{seed}")
     row = evaluate(lambda obs: model.predict(obs, deterministic=True)[0], seed)
     return row | {"Steps": f"{model.num_timesteps:,}", "settings": settings_in_force(model, {})}
 
 
 if __name__ == "__main__":
-    register()
-    options = rows.arguments(__doc__, "egg", list(ARMS), n_seeds=1)
+    options = rows.arguments(__doc__, "egg", [*AGENTS, "random", "still"], n_seeds=1)
     for seed in options.seeds:
         for arm in options.arms:
             rows.measure(options.out, arm, seed, run)

@@ -5,28 +5,17 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import rows
+from visits import MAZES, Visits
 
-import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare.agent_settings import settings_in_force
 
-ENV_ID = "pcmlp/CornerMaze-v0"
+ENV_ID = MAZES["maze"]
 STEPS = 20_000
 #: 13 to 15 cells from the start by the shortest way; no cell is further than 15.
 GOAL_CELLS = [(1, 10), (3, 8), (5, 10), (7, 10), (5, 4)]
 GOAL_RADIUS = 0.45
 ARMS: dict[str, Any] = {"pcmlp": {}, "no-routes": {"planner_kwargs": {"follow_routes": False}}, "random": None}
-
-
-class CellCounter(gym.Wrapper):
-    def __init__(self) -> None:
-        super().__init__(gym.make(ENV_ID))
-        self.cells: set[tuple[int, ...]] = set()
-
-    def step(self, action: Any) -> Any:
-        result = super().step(action)
-        self.cells.add(tuple(self.unwrapped.maze.cell_xy_to_rowcol(result[0]["achieved_goal"])))
-        return result
 
 
 def reaches(model: PCMLP, cell: tuple[int, int], seed: int) -> bool:
@@ -47,14 +36,10 @@ def reaches(model: PCMLP, cell: tuple[int, int], seed: int) -> bool:
 
 
 def run(arm: str, seed: int) -> dict[str, Any]:
-    env = CellCounter()
+    env = Visits(ENV_ID)
     if ARMS[arm] is None:
-        env.reset(seed=seed)
-        env.action_space.seed(seed)
-        for _ in range(STEPS):
-            if any(env.step(env.action_space.sample())[2:4]):
-                env.reset()
-        return {"Cells of 46": len(env.cells)}
+        env.wander(seed, lambda: env.n_steps < STEPS)
+        return {"Cells of 46": len(env.cells), "tiles": sorted(env.tiles)}
     model = PCMLP("MultiInputPolicy", env, reward_free=True, seed=seed, device="cpu", **ARMS[arm]).learn(STEPS)
     settings = settings_in_force(model, {})
     missed = [cell for cell in GOAL_CELLS if not reaches(model, cell, seed)]
@@ -63,11 +48,12 @@ def run(arm: str, seed: int) -> dict[str, Any]:
         "Goals of 5": len(GOAL_CELLS) - len(missed),
         "Missed": ", ".join(f"{cell}{'' if cell in env.cells else ' unvisited'}" for cell in missed),
         "settings": settings,
+        "tiles": sorted(env.tiles),
     }
 
 
 if __name__ == "__main__":
-    options = rows.arguments(__doc__, "maze", list(ARMS), n_seeds=5)
+    options = rows.arguments(__doc__, "maze", list(ARMS), n_seeds=1)
     for seed in options.seeds:
         for arm in options.arms:
             rows.measure(options.out, arm, seed, run)

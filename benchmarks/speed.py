@@ -1,12 +1,14 @@
 """
 Speed and growth, as ratios within one run.
 
-Run ``python benchmarks/speed.py [planner threads busy flops growth mppi clock]`` on an otherwise idle machine. It
-updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, and ``clock`` a clone with its history.
+Run ``python benchmarks/speed.py [planner threads busy flops growth mppi compiled clock]`` on an otherwise idle
+machine. It updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, ``compiled`` a C++ compiler, and
+``clock`` a clone with its history.
 """
 
 import copy
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -27,6 +29,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare.groups import spent_to_solve
 from sb3_pcmlp.compare.results import load_all
+from sb3_pcmlp.core.fast_net import Descent
 from sb3_pcmlp.imagination.starts import exploration_problem, task_problem
 from sb3_pcmlp.presets import load_preset
 
@@ -43,7 +46,7 @@ QUICKEST = {
     "MountainCarContinuous-v0": "trpo",
     "Pendulum-v1": "ppo",
 }
-CLOCK_SEEDS = 4
+CLOCK_SEEDS = 2
 
 
 def median_ms(candidates: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
@@ -132,6 +135,28 @@ def flops() -> dict[str, float]:
     return figures
 
 
+def compiled() -> dict[str, float]:
+    """``torch.compile`` on an imagined step and on a step of the model's fit, with an empty cache."""
+    agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
+    state, action, descent = th.randn(256, 2), th.randn(256, 1), Descent(agent.world_model.dynamics.net, 0.0)
+    inputs = th.randn(2, 256, 3)
+    steps = {
+        "rollout": lambda: agent._exploring.step(state, action),
+        "fit": lambda: descent.step(descent.outputs(inputs), 0.0),
+    }
+    figures = {}
+    with tempfile.TemporaryDirectory() as cache, th.no_grad():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        for name, step in steps.items():
+            quick, start = th.compile(step), time.perf_counter()
+            quick()
+            figures[f"{name}_start_up_s"] = time.perf_counter() - start
+            times = median_ms({"plain": step, "compiled": quick}, 300)
+            figures[f"{name}_plain_ms"] = times["plain_ms"]
+            figures[f"{name}_compiled_over_plain"] = times["compiled_ms"] / times["plain_ms"]
+    return figures
+
+
 def clock() -> dict[str, float]:
     """Mean CPU seconds to solve each classic task: of this version, of 0.1.0, and of the quickest baseline."""
     figures = {}
@@ -203,7 +228,8 @@ def mppi() -> dict[str, float]:
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    benchmarks = {function.__name__: function for function in (planner, threads, busy, flops, growth, mppi, clock)}
+    functions = planner, threads, busy, flops, growth, mppi, compiled, clock
+    benchmarks = {function.__name__: function for function in functions}
     for name in sys.argv[1:] or benchmarks:
         result = {key: round(value, 2) for key, value in benchmarks[name]().items()}
         print(name, result, flush=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import rows
 import summaries
+import visits
 
 from sb3_pcmlp.compare.groups import by_env
 from sb3_pcmlp.compare.plots import env_figure
@@ -40,7 +41,8 @@ SUMMARIES = {
     "headline": summaries.headline,
     "steps": summaries.steps_to_solve,
     "model-based": summaries.model_based,
-    "bonus-size": summaries.bonus_size,
+    "goals": summaries.goals,
+    "untouched": summaries.untouched,
     "locomotion": summaries.locomotion,
     "machine": _machine,
 }
@@ -74,5 +76,6 @@ if __name__ == "__main__":
     for page, text in zip(PAGES, texts, strict=True):
         page.write_text(text, encoding="utf-8")
     summaries.headline_figure(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
+    visits.figure(RESULTS).savefig(PICTURES / "mazes.png", dpi=80)
     (planners,) = by_env(load_all(RESULTS / "planners")).items()
     env_figure(*planners).savefig(PICTURES / "planners.png", dpi=80)

@@ -5,11 +5,6 @@ stop_when_solved: true
 
 envs:
   MountainCarContinuous-v0: {threshold: 90, steps: 3000}
-  MountainCarContinuous-200:
-    id: MountainCarContinuous-v0
-    env_kwargs: {max_episode_steps: 200}
-    threshold: 90
-    steps: 3000
   Pendulum-v1: {threshold: -200, steps: 2000}
   MountainCar-v0: {threshold: -120, steps: 8000}
   Acrobot-v1: {threshold: -100, steps: 3000}
@@ -20,13 +15,7 @@ algos:
   pcmlp-no-bonus:
     algo: pcmlp
     hyperparams: {bonus_coef: 0}
-    envs:
-      MountainCarContinuous-v0: {seeds: 10}
-      MountainCarContinuous-200: {seeds: 10}
-      Pendulum-v1:
-      MountainCar-v0:
-      Acrobot-v1:
-      CartPole-v1:
+    seeds: 2
   # A coarser grid saves evaluations where a policy changes only every 2,048 or 4,096 steps, or learns late.
   ppo: &ppo
     steps: 50000

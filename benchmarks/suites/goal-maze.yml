@@ -9,10 +9,7 @@ gym_packages: [gymnasium_robotics]
 envs: [PointMaze_Medium-v3]
 
 algos:
-  # With the settings that 0.1.0 packaged.
-  pcmlp:
-    hyperparams: {n_envs: 5, steps_per_iteration: 1000, planner: mppi, planner_kwargs: {n_samples: 16, noise_std: 0.7,
-            noise_correlation: 0.9, terminal_value: false}}
+  pcmlp: {seeds: 2, eval_every: 5000, eval_episodes: 50}
   # RL Zoo has no settings for this env, so these are SB3's defaults. Hindsight goals are SAC's usual aid in a goal env.
   ppo:
   sac-her:

@@ -1,4 +1,4 @@
-# Two sparse tasks that had no part in choosing the defaults of 0.1.0. Later defaults are tuned on them.
+# Two more sparse tasks. They were held out from the defaults of 0.1.0 only; untouched.yml has today's.
 steps: 8000
 seeds: 5
 eval_every: 500
@@ -7,10 +7,11 @@ stop_when_solved: true
 envs: [pcmlp/RiverCrossing-v0, pcmlp/DoubleWell-v0]
 
 algos:
-  pcmlp: {seeds: 10}
+  pcmlp:
   pcmlp-no-bonus:
     algo: pcmlp
     hyperparams: {bonus_coef: 0}
+    seeds: 2
   # These policies change only every 2,048 steps.
   ppo: &on_policy {steps: 30000, eval_every: 2048}
   ppo-bonus:

@@ -10,9 +10,5 @@ envs: [pcmlp/Kiln-v0, pcmlp/Gantry-v0, pcmlp/Upkeep-v0]
 
 algos:
   pcmlp:
-  # The paper's model, which takes the data as they come.
-  pcmlp-deterministic:
-    algo: pcmlp
-    hyperparams: {dynamics: ensemble}
   # This policy changes only every 2,048 steps.
-  ppo: {steps: 30000, eval_every: 2048}
+  ppo: {steps: 30000, seeds: 3, eval_every: 2048}

@@ -8,10 +8,11 @@ stop_when_solved: true
 envs: [pcmlp/SparseSwingUp-v0, pcmlp/DecoyField-v0, pcmlp/PressureVessel-v0]
 
 algos:
-  pcmlp: {seeds: 10}
+  pcmlp:
   pcmlp-no-bonus:
     algo: pcmlp
     hyperparams: {bonus_coef: 0}
+    seeds: 2
   # These policies change only every 2,048 steps.
   ppo: &on_policy {steps: 30000, eval_every: 2048}
   ppo-bonus:

@@ -15,7 +15,6 @@ from tests.compare.samples import make_result
 
 ROOT = Path(__file__).parents[2]
 BENCHMARKS = ROOT / "benchmarks"
-UNPUBLISHED = {"messy"}
 
 
 @pytest.fixture
@@ -42,18 +41,18 @@ def test_only_the_marked_blocks_of_the_docs_are_rewritten(with_tables, tmp_path)
 @pytest.mark.parametrize(
     ("ours", "sac", "cells"),
     [
-        ([9, 9], [0, 9, 9], "100 (1/1) | SAC 200 (1/1) | 2.0 | 2 | 4"),
+        ([9, 9], [0, 9, 9], "100 (1/1) | SAC 200 (1/1) | 2.0"),
         # SAC might have been solved just after its shorter budget, so it stays ahead of PPO.
-        ([9, 9], [0, 0], "100 (1/1) | SAC ≥200 (0/1) | ≥2.0 | 2 | ≥4"),
-        ([9, 9], [0, 0, 0, 0], "100 (1/1) | PPO 300 (1/1) | 3.0 | 2 | 6"),
-        ([0, 0, 0, 0], [9, 9], "≥400 (0/1) | SAC 100 (1/1) | ≤0.2 | ≥8 | 2"),
-        ([0, 0], [0, 0], "≥200 (0/1) | SAC ≥200 (0/1) | unknown | ≥4 | ≥4"),
+        ([9, 9], [0, 0], "100 (1/1) | SAC ≥200 (0/1) | ≥2.0"),
+        ([9, 9], [0, 0, 0, 0], "100 (1/1) | PPO 300 (1/1) | 3.0"),
+        ([0, 0, 0, 0], [9, 9], "≥400 (0/1) | SAC 100 (1/1) | ≤0.2"),
+        ([0, 0], [0, 0], "≥200 (0/1) | SAC ≥200 (0/1) | unknown"),
     ],
 )
-def test_the_headline_takes_the_strongest_baseline(ours, sac, cells, with_tables, tmp_path):
+def test_the_table_of_steps_takes_the_strongest_baseline(ours, sac, cells, with_tables, tmp_path):
     for label, returns in {"pcmlp": ours, "sac": sac, "ppo": [0, 0, 9, 9]}.items():
         results.save(tmp_path / "classic", make_result(returns, label=label))
-    assert f"| Toy | {cells} |\n" in with_tables(block("headline"), tmp_path)
+    assert f"| Toy | {cells} |" in with_tables(block("steps"), tmp_path)
 
 
 def test_a_scripts_rows_are_measured_once_and_join_those_of_a_file_each(with_tables, tmp_path):
@@ -76,11 +75,8 @@ def test_a_page_shows_the_committed_results(with_tables, name):
 
 
 @pytest.mark.parametrize("suite", sorted((BENCHMARKS / "suites").glob("*.yml")), ids=lambda path: path.stem)
-def test_a_suite_has_all_of_its_runs_committed_or_none(suite):
+def test_a_suite_has_all_of_its_runs_committed(suite):
     """No seed is left out, and none stems from other settings."""
     runs, folder = expand(read_yaml(suite), {}), BENCHMARKS / "results" / suite.stem
-    is_published = suite.stem not in UNPUBLISHED
-    assert runs and folder.exists() == is_published
-    if is_published:
-        assert [str(run) for run in unfinished(runs, folder)] == []
-        assert len(results.load_all(folder)) == len(runs)
+    assert [str(run) for run in unfinished(runs, folder)] == []
+    assert len(results.load_all(folder)) == len(runs) > 0
