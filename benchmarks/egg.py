@@ -52,7 +52,4 @@ def run(arm: str, seed: int) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    options = rows.arguments(__doc__, "egg", [*AGENTS, "random", "still"], n_seeds=1)
-    for seed in options.seeds:
-        for arm in options.arms:
-            rows.measure(options.out, arm, seed, run)
+    rows.main(__doc__, "egg", [*AGENTS, "random", "still"], run)

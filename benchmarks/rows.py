@@ -44,10 +44,13 @@ def _key(record: Record) -> tuple[str, int]:
     return record["row"]["Agent"], record["row"]["Seed"]
 
 
-def arguments(description: str | None, name: str, arms: list[str], n_seeds: int) -> argparse.Namespace:
-    """The command line that these scripts share."""
+def main(description: str | None, name: str, arms: list[str], function: Callable[[str, int], dict[str, Any]]) -> None:
+    """Measure the arms and seeds that the command line asks for."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--arms", nargs="+", choices=arms, default=arms)
-    parser.add_argument("--seeds", nargs="+", type=int, default=range(FIRST_SEED, FIRST_SEED + n_seeds))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[FIRST_SEED])
     parser.add_argument("--out", type=Path, default=RESULTS / name)
-    return parser.parse_args()
+    options = parser.parse_args()
+    for seed in options.seeds:
+        for arm in options.arms:
+            measure(options.out, arm, seed, function)

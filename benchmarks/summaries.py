@@ -38,9 +38,9 @@ MODEL_BASED = [
 EQUAL_STEPS = [5_000, 15_000, 25_000, 50_000]
 
 
-def _groups(results: Path, suite: str) -> dict[str, dict[str, Group]]:
+def _groups(results: Path, *suites: str) -> dict[str, dict[str, Group]]:
     """By env and label."""
-    envs = by_env(load_all(results / suite))
+    envs = {env_label: groups for suite in suites for env_label, groups in by_env(load_all(results / suite)).items()}
     return {env_label: {group[0].run.label: group for group in groups} for env_label, groups in envs.items()}
 
 
@@ -120,7 +120,7 @@ def headline_figure(results: Path) -> Figure:
 def steps_to_solve(results: Path) -> str:
     """Return PCMLP beside the model-free baseline with the fewest steps, where a lower bound counts as a figure."""
     rows = []
-    for env_label, groups in (item for suite in SOLVED_SUITES for item in _groups(results, suite).items()):
+    for env_label, groups in _groups(results, *SOLVED_SUITES).items():
         best = _best_model_free(groups)
         ours, theirs = groups["pcmlp"], groups[best]
         is_bound = ["≥" in _steps(group) for group in (ours, theirs)]
@@ -163,7 +163,7 @@ def locomotion(results: Path) -> str:
 
 def _ends(results: Path, suites: list[str]) -> str:
     rows = []
-    for env_label, groups in (item for suite in suites for item in _groups(results, suite).items()):
+    for env_label, groups in _groups(results, *suites).items():
         for label, group in groups.items():
             ends = [within_budget(run)[-1] for run in group]
             is_goal = ends[0].success_rate is not None

@@ -80,6 +80,8 @@ class Episodes:
 
     def __init__(self, n_envs: int, horizon: int = HORIZON, max_drift: float = MAX_DRIFT) -> None:
         self.n_envs, self.horizon, self.max_drift = n_envs, horizon, max_drift
+        # So that there is no signal, rather than no answer, before the first problem.
+        self._totals = th.zeros(5, n_envs)
 
     def begin(self, problem: Problem) -> None:
         """Start every episode anew, in ``problem``."""

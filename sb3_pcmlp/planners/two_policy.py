@@ -144,7 +144,7 @@ class TwoPolicyPlanner(Planner):
             else:
                 metrics |= task_job()
             self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
-        if self._balance and not self.single_policy and not (task and self.task_learner.has_signal):
+        if self._balance and not (task and self.task_learner.has_signal):
             self._balance.record["share"] = 1.0
         if exploration is None:
             self.explore_learner.restart(self.task_learner)

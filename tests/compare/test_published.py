@@ -52,7 +52,7 @@ def test_only_the_marked_blocks_of_the_docs_are_rewritten(with_tables, tmp_path)
 def test_the_table_of_steps_takes_the_strongest_baseline(ours, sac, cells, with_tables, tmp_path):
     for label, returns in {"pcmlp": ours, "sac": sac, "ppo": [0, 0, 9, 9]}.items():
         results.save(tmp_path / "classic", make_result(returns, label=label))
-    assert f"| Toy | {cells} |" in with_tables(block("steps"), tmp_path)
+    assert f"| Toy | {cells} |  |\n" in with_tables(block("steps"), tmp_path)
 
 
 def test_a_scripts_rows_are_measured_once_and_join_those_of_a_file_each(with_tables, tmp_path):
