@@ -29,7 +29,7 @@ _MOVED = {
     "loop": ["agent.loop"],
     "model_env": ["imagination.vec_env"],
     "nets": ["core.nets"],
-    "persistence": ["core.files", "agent.zips", "agent.saving", "agent.parameters"],
+    "persistence": ["core.files", "agent.zips", "agent.saving", "agent.rollback"],
     "planners.cem": ["planners.shooting.cem"],
     "planners.fast_trpo": ["planners.trpo.fast"],
     "planners.fisher": ["planners.trpo.fisher"],

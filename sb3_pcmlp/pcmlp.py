@@ -19,8 +19,8 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.agent.assembly import Purpose
 from sb3_pcmlp.agent.loop import PhaseTimer
-from sb3_pcmlp.agent.parameters import undone_on_failure
 from sb3_pcmlp.agent.reporting import ReportingAlgorithm
+from sb3_pcmlp.agent.rollback import undone_on_failure
 from sb3_pcmlp.agent.settings import FEW_STEPS, PcmlpSettings
 from sb3_pcmlp.agent.shield import Controller
 from sb3_pcmlp.core import checks
@@ -352,7 +352,7 @@ class PCMLP(ReportingAlgorithm):
     def _real_steps(self, recent_share: float, *, has_hindsight: bool) -> Callable[[], RealSteps]:
         @functools.cache
         def real() -> RealSteps:
-            # The same whichever policy asks first, and in whichever process.
+            # The same whichever policy asks first.
             with self._seeded(Purpose.REAL_STEPS):
                 steps, probability = fitting_set(self._experience, self.cover, recent_share)
                 return real_steps(self.world_model, steps, probability, has_hindsight=has_hindsight)

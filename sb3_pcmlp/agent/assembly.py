@@ -5,7 +5,6 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv
 
 from sb3_pcmlp.agent import choices
 from sb3_pcmlp.agent.intake import Intake
@@ -76,12 +75,7 @@ class AssembledAlgorithm(IterativeAlgorithm):
         return seeded(self.device, self._stream_seed or 0, self._experience.n_seen, self._n_updates, purpose, *more)
 
     def _threads(self) -> AbstractContextManager[None]:
-        settings = self.settings
-        has_functions = bool(settings.reward_fn or settings.termination_fn or settings.constraint_fn)
-        # A goal env's reward is asked of the env, and two processes must not talk to one worker.
-        asks_worker = self._codec.obs.has_goal and self.env and not isinstance(self.env.unwrapped, DummyVecEnv)
-        is_own_code = self._takes_any_inputs() and not (has_functions or asks_worker)
-        return fitting_threads(self.world_model, self._planner, is_own_code=is_own_code)
+        return fitting_threads(self.world_model, self._planner)
 
     def _setup_model(self) -> None:
         settings = self._resolve_settings(len(self._notes["ignored"]))

@@ -1,9 +1,6 @@
 """An agent's tensors, each listed once however many parts use it."""
 
-import copy
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch as th
@@ -53,15 +50,3 @@ class SharingAlgorithm(BaseAlgorithm):
                     borrowed.setdefault(name, {})[key] = tensor
                 seen.add(id(tensor))
         return borrowed
-
-
-@contextmanager
-def undone_on_failure(agent: BaseAlgorithm) -> Iterator[None]:
-    """After an error or Ctrl-C in the block, put the agent back as it was, so that what is saved next is whole."""
-    attributes, parameters = dict(vars(agent)), copy.deepcopy(agent.get_parameters())
-    try:
-        yield
-    except BaseException:
-        vars(agent).update(attributes)
-        agent.set_parameters(parameters)  # type: ignore[arg-type]
-        raise

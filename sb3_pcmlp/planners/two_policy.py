@@ -2,15 +2,12 @@
 
 import math
 import warnings
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch as th
-from torch import nn
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.threads import Job, side_by_side
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.imagination.routes.map import RouteMap
@@ -39,11 +36,6 @@ class Learner:
     """Improves one policy network on the problems that it is given."""
 
     policy: Any
-
-    @property
-    def networks(self) -> list[nn.Module]:
-        """All that :meth:`improve` changes and that outlasts a :meth:`restart`."""
-        raise NotImplementedError
 
     @property
     def has_signal(self) -> bool:
@@ -133,29 +125,22 @@ class TwoPolicyPlanner(Planner):
         metrics: dict[str, float] = {}
         if task is not None and task.follows_log:
             self._start_from_log(task)
-        has_explorer = False
         if task is not None and not (self.single_policy and exploration):
-            is_discovery = self._take_up_discovery(task)
-            task_job = self._job(self.task_learner, task, 2 * self.n_updates if is_discovery else self._n_updates(task))
-            # After a discovery, or where rewards guide, the explorer waits for what the task policy learns now.
-            if exploration and not (is_discovery or self._is_guided) and self._needs_explorer():
-                explorer_job, has_explorer = self._explorer_job(exploration, has_task=True), True
-                metrics |= side_by_side(task_job, explorer_job, self.explore_learner.networks, task.starts.device)
-            else:
-                metrics |= task_job()
+            n_updates = 2 * self.n_updates if self._take_up_discovery(task) else self._n_updates(task)
+            metrics |= self._improve(self.task_learner, task, n_updates)
             self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
         if self._balance and not (task and self.task_learner.has_signal):
             self._balance.record["share"] = 1.0
         if exploration is None:
             self.explore_learner.restart(self.task_learner)
         elif self.single_policy:
-            metrics |= self._job(self.task_learner, exploration, self._n_updates(exploration), explores=True)()
+            metrics |= self._improve(self.task_learner, exploration, self._n_updates(exploration), explores=True)
             self.explore_learner.restart(self.task_learner)
-        elif not has_explorer and self._needs_explorer():
-            metrics |= self._explorer_job(exploration, has_task=task is not None)()
+        elif self._needs_explorer():
+            metrics |= self._plan_explorer(exploration, has_task=task is not None)
             if task is None:
                 self.task_learner.restart(self.explore_learner)
-        elif not has_explorer and self.explorer_start != "last":
+        elif self.explorer_start != "last":
             # So that it stands for what collection does, if it is exported.
             self.explore_learner.restart(self.task_learner)
         if self._balance and (exploration is None or self.single_policy):
@@ -173,7 +158,7 @@ class TwoPolicyPlanner(Planner):
         if task.follows_log:
             metrics = self._plan_near_log(task, n_updates)
         else:
-            metrics = self._job(self.task_learner, task, n_updates)()
+            metrics = self._improve(self.task_learner, task, n_updates)
         if self.keeper and (is_new or n_updates or task.follows_log):
             self._forget_returns(keeps_baseline=not is_new)
             self.keeper.publish()
@@ -235,7 +220,7 @@ class TwoPolicyPlanner(Planner):
             return metrics
         cautious = NearLog(task.simulator, self.explorer, self._codec, task.reward_scale)
         if metrics["log/action_spread"] >= RANDOM_SPREAD:
-            return metrics | self._job(learner, task._replace(simulator=cautious), n_updates)()
+            return metrics | self._improve(learner, task._replace(simulator=cautious), n_updates)
 
         def imagined_return() -> float:
             act = self.actor(is_collecting=True)
@@ -270,7 +255,7 @@ class TwoPolicyPlanner(Planner):
             self._forget_returns(keeps_baseline=True)
         return is_discovery
 
-    def _explorer_job(self, exploration: Problem, *, has_task: bool) -> Job:
+    def _plan_explorer(self, exploration: Problem, *, has_task: bool) -> dict[str, float]:
         # An explorer lasts for one usual iteration, however that is cut up.
         count = self.n_explorers.item()
         self.n_explorers += min(exploration.effort, 1.0)
@@ -285,7 +270,7 @@ class TwoPolicyPlanner(Planner):
             # Its optimiser is not saved, so it must not matter.
             self.explore_learner.restart(self.explore_learner)
         n_updates = math.ceil(self._n_updates(exploration) * (_GUIDED_EFFORT if is_guided and has_task else 1.0))
-        return self._job(self.explore_learner, exploration, n_updates, explores=True)
+        return self._improve(self.explore_learner, exploration, n_updates, explores=True)
 
     def _forget_returns(self, *, keeps_baseline: bool) -> None:
         if self._returns:
@@ -293,22 +278,19 @@ class TwoPolicyPlanner(Planner):
         if self.keeper:
             self.keeper.forget()
 
-    def _job(self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool = False) -> Job:
+    def _improve(
+        self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool = False
+    ) -> dict[str, float]:
         routed = self._router.simulator(explores=explores) if self._router and n_updates else None
         if self._router and routed:
             problem = self._router.problem(problem, routed)
             learner.prepare_for(routed.routes)
-        return partial(self._improve, learner, problem, n_updates, explores, routed is not None)
-
-    def _improve(
-        self, learner: Learner, problem: Problem, n_updates: int, explores: bool, is_routed: bool
-    ) -> dict[str, float]:
         name, min_std = ("explore", _EXPLORER_NOISE * self.min_std) if explores else ("task", self.min_std)
         pace = 1.0
         if can_steer(problem, self._codec):
             steer(learner.policy, self.actor(is_collecting=True), problem, self._codec)
             pace, n_updates = _PACE_AFTER_EXAMPLES, math.ceil(_EFFORT_AFTER_EXAMPLES * n_updates)
-        metrics = learner.improve(problem, n_updates, min_std, pace) | {"follows_routes": int(is_routed)}
+        metrics = learner.improve(problem, n_updates, min_std, pace) | {"follows_routes": int(routed is not None)}
         if n_updates and metrics["skipped_updates"] == n_updates:
             warnings.warn(
                 f"Every update of the {name} policy was skipped, because imagined rewards or values were NaN or "

@@ -8,7 +8,6 @@ from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
-from sb3_pcmlp.core.threads import side_by_side
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
 from sb3_pcmlp.world_model.categories import Categories, variables
@@ -99,16 +98,10 @@ class WorldModel(nn.Module, Simulator):
         continues = continues & (not self.codec.obs.history.length)
         scale, effort = self.change_scale * self.is_regressed, (gradient_steps, batch_size, learning_rate)
         data = FitData(state * self.is_physical, action, change, scale, continues, weights)
-
-        def fit_dynamics() -> dict[str, float]:
-            metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
-            if self.categories:
-                self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
-            return metrics
-
-        inputs = th.cat([next_state, state, action, change], dim=1)
-        heads = [heads for heads in (self.heads, self.residual_heads) if heads]
-        return side_by_side(fit_dynamics, lambda: self.task.fit(inputs, steps, *effort), heads, state.device)
+        metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
+        if self.categories:
+            self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
+        return metrics | self.task.fit(th.cat([next_state, state, action, change], dim=1), steps, *effort)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         if self.precedents is None:

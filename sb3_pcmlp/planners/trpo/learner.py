@@ -9,7 +9,6 @@ import torch as th
 from sb3_contrib import TRPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
-from torch import nn
 
 from sb3_pcmlp.core import progress
 from sb3_pcmlp.core.codec import Codec
@@ -67,10 +66,6 @@ class TrpoLearner(Learner):
             self.trpo.entropy_weight, self.trpo.saturation_weight = ent_coef, _SATURATION_WEIGHT
         self.policy = self.trpo.policy
         self.policy.attach(context.front)
-
-    @property
-    def networks(self) -> list[nn.Module]:
-        return [self.policy]
 
     @property
     def has_signal(self) -> bool:

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch as th
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
-from torch import nn
 
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep, Problem, RealSteps
@@ -133,10 +132,6 @@ class QLearner(TrpoLearner):
         self.critic = self.trpo.critic = critic
         self.trpo.real_share, self.trpo.critic_steps = real_share, critic_steps
         self.trpo.critic_batch_size = critic_batch_size
-
-    @property
-    def networks(self) -> list[nn.Module]:
-        return [self.policy, self.critic]
 
     def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         assert problem.real is not None
