@@ -13,8 +13,13 @@ _TEXT = "tag:yaml.org,2002:str"
 _LABELLED_SECTIONS = ("envs", "algos")
 
 
-class _Loader(yaml.CSafeLoader):
-    """On libyaml's parser, since PyYAML's own refuses a tab before a comment."""
+class _Loader(yaml.SafeLoader):
+    def scan_to_next_token(self) -> None:
+        """YAML allows a tab wherever it does not indent, as before a comment. PyYAML's scanner would refuse it."""
+        super().scan_to_next_token()
+        while self.peek() == "\t" and (self.flow_level or not self.allow_simple_key):
+            self.forward()
+            super().scan_to_next_token()
 
     def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0]:
@@ -78,7 +83,6 @@ def read_yaml(path: str | Path) -> dict[Any, Any]:
     except yaml.reader.ReaderError as error:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8. {error}") from error
     except yaml.scanner.ScannerError as error:
-        # libyaml gives the place, but not the character.
         advice = "Indent with spaces, not tabs; put a plain space after each colon; and quote a value with symbols."
         raise ValueError(f"{path} is not valid YAML: {error}\n{advice}") from error
     except yaml.YAMLError as error:

@@ -1,13 +1,16 @@
 import argparse
 import importlib
 import itertools
+import runpy
 import sys
 
 import gymnasium as gym
 import optuna
 import pytest
+import yaml
 from torch import nn
 
+from sb3_pcmlp.presets import yaml_file
 from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo import commands, register
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
@@ -59,6 +62,7 @@ def manager(tmp_path):
         CLEAN.replace("20000", "020000"),
         CLEAN.replace("false", "off"),
         CLEAN.replace("\n", "\t# A comment.\n"),
+        CLEAN.replace(": ", ":\t").replace(", ", ",\t").replace("\n", " \t \n"),
         CLEAN.replace("Pendulum-v1", "my_envs:Pendulum-v1"),
         CLEAN.replace("1000", "!!float 1e3"),
         CLEAN.replace("n_updates: 10", "n_updates: 1e1"),
@@ -120,6 +124,12 @@ def test_the_command_line_wins_and_code_strings_see_torch(manager):
 
 def test_the_reader_keeps_its_released_path():
     assert importlib.import_module("sb3_pcmlp.zoo.yaml_file").read_yaml is read_yaml
+
+
+def test_the_reader_needs_no_libyaml(monkeypatch, tmp_path):
+    monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+    (tmp_path / "settings.yml").write_text("rate: 1e-3\t# A comment.")
+    assert runpy.run_path(yaml_file.__file__)["read_yaml"](tmp_path / "settings.yml") == {"rate": 0.001}
 
 
 def test_a_python_file_of_settings(manager):
