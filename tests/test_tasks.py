@@ -136,3 +136,35 @@ def test_a_dm_control_task_holds_each_action_and_adds_up_the_rewards(monkeypatch
     fine, coarse = (logged(env, n, lambda obs: np.ones((1, 1))) for env, n in ((single, 1000), (double, 500)))
     np.testing.assert_allclose(coarse[3], fine[3][1::2])
     assert coarse[2].sum() == pytest.approx(fine[2].sum()) and coarse[5].nonzero()[0].tolist() == [499]
+    assert (single.metadata["render_fps"], double.metadata["render_fps"]) == (100, 50)
+
+
+@pytest.fixture
+def dmc(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    return lambda name, **options: gym.make(f"sb3_pcmlp.tasks.dmc:dmc/{name}-v0", **options)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_random_physics_are_the_same_in_every_dm_control_env_and_unseeded_episodes_are_not(dmc):
+    envs = dmc("lqr-lqr_2_1"), dmc("lqr-lqr_2_1"), dmc("lqr-lqr_2_1", physics_seed=1)
+    assert not np.array_equal(envs[0].reset()[0], envs[1].reset()[0])
+    first, second, other = (logged(env, 5, lambda obs: np.ones((1, 1)))[3] for env in envs)
+    assert np.array_equal(first, second) and not np.allclose(first, other)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_reset_seed_gives_dm_controls_own_episode(dmc):
+    obs = dmc("reacher-easy").reset(seed=7)[0]
+    from dm_control import suite
+
+    own = suite.load("reacher", "easy", {"random": 7}).reset().observation
+    np.testing.assert_array_equal(obs, np.concatenate(list(own.values())))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_render_kwargs_reach_dm_controls_camera(dmc, monkeypatch):
+    env = dmc("cartpole-balance", render_mode="rgb_array", render_kwargs={"width": 8, "height": 6})
+    monkeypatch.setattr(env.unwrapped.physics, "render", lambda width, height: np.zeros((height, width, 3), np.uint8))
+    env.reset()
+    assert env.render().shape == (6, 8, 3)

@@ -7,6 +7,7 @@ Importing this module registers ``dmc/<domain>-<task>-v0``. It needs the ``dmc``
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
 from sb3_pcmlp.core import checks
 
@@ -36,9 +37,26 @@ class ActionRepeat(gym.Wrapper):
         return obs, total, terminated, truncated, info
 
 
-def make(domain: str, task: str, action_repeat: int = 2, render_mode: str | None = None) -> gym.Env:
-    env = DmControlCompatibilityV0(suite.load(domain, task), render_mode)
-    return ActionRepeat(gym.wrappers.FlattenObservation(env), action_repeat)
+def make(
+    domain: str,
+    task: str,
+    action_repeat: int = 2,
+    render_mode: str | None = None,
+    render_kwargs: dict[str, Any] | None = None,
+    physics_seed: int = 0,
+) -> gym.Env:
+    """
+    :param render_kwargs: For DM Control's ``physics.render``, such as ``width``, ``height`` and ``camera_id``
+    :param physics_seed: Some tasks draw their physics once, as ``lqr`` does its springs. With the same seed, the
+        training and the evaluation env are the same plant.
+    """
+    base = DmControlCompatibilityV0(suite.load(domain, task, {"random": physics_seed}), render_mode, render_kwargs)
+    # The task draws its episodes from the same generator, and without a seed in `reset` they must differ between envs.
+    base.np_random = np.random.RandomState()
+    env = ActionRepeat(gym.wrappers.FlattenObservation(base), action_repeat)
+    # Shimmy reports the milliseconds of a step as the frame rate, in a dict that all its envs share.
+    base.metadata = base.metadata | {"render_fps": 1 / (base.dt * env.n_steps)}
+    return env
 
 
 for _domain, _task in suite.ALL_TASKS:
