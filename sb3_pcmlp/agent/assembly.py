@@ -1,5 +1,8 @@
-"""Building PCMLP's parts from its settings, and building them anew when the data call for other inputs."""
+"""Building PCMLP's parts from its settings, and building them anew when data or parameters call for other shapes."""
 
+import copy
+import math
+import warnings
 from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any
@@ -9,10 +12,12 @@ import numpy as np
 from sb3_pcmlp.agent import choices
 from sb3_pcmlp.agent.intake import Intake
 from sb3_pcmlp.agent.loop import IterativeAlgorithm
+from sb3_pcmlp.agent.parameters import Shapes, misfit, tensor_shapes
 from sb3_pcmlp.agent.settings import PARTS
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.cover.balance import Balance, BalanceRecord
@@ -20,8 +25,9 @@ from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.collector import Collector
-from sb3_pcmlp.data.experience import Experience, Ledger
+from sb3_pcmlp.data.experience import Experience, Ledger, new_ledger
 from sb3_pcmlp.data.front import Front, Memory
+from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.diagnosis.forecast import Errors
 from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.watch import Watch
@@ -48,6 +54,10 @@ class AssembledAlgorithm(IterativeAlgorithm):
     _stream_seed: int | None
     _explorer_memory: Memory
     _goal_record: Any
+    _last_batch: Transitions | None
+
+    def refresh_cover(self) -> dict[str, float]:
+        raise NotImplementedError
 
     @property
     def bonus_coef(self) -> float:
@@ -171,7 +181,9 @@ class AssembledAlgorithm(IterativeAlgorithm):
         was_large = choices.counts_as_large(codec.obs, len(notes["ignored"]))
         can_rebuild = n_stored >= experience.n_seen and self._takes_any_inputs()
         adds_history = can_rebuild and "history" not in settings.given and verdict.history > settings.history
-        resizes = can_rebuild and not self._n_updates and was_large != choices.counts_as_large(codec.obs, len(ignored))
+        # `set_parameters` may have brought trained networks to an agent that has had no update.
+        is_untrained = not (self._n_updates or self.world_model.is_fitted)
+        resizes = can_rebuild and is_untrained and was_large != choices.counts_as_large(codec.obs, len(ignored))
         is_changed = (ignored, verdict.inert) != (notes["ignored"], notes["inert"])
         notes["ignored"], notes["inert"] = ignored, verdict.inert
         if adds_history or resizes:
@@ -182,20 +194,93 @@ class AssembledAlgorithm(IterativeAlgorithm):
 
     def _rebuild(self, history: int, resizes: bool) -> None:
         """Start from new networks, on all the real steps."""
+        self._build_anew(history, len(self._notes["ignored"]) if resizes else None)
+        self._reconnect()
+
+    def _build_anew(self, history: int, n_ignored: int | None) -> None:
+        """:param n_ignored: Choose the defaults again, as if this many columns were hidden; None keeps them"""
         self._given = [name for name in self.settings if name in self.settings.given]
-        if resizes:
+        if n_ignored is not None:
             vars(self).update({name: None for name in self.settings.chosen if name not in self._given})
             self._part_defaults = {}
         self.history = history
-        self._resolve_settings(len(self._notes["ignored"]))
+        self._resolve_settings(n_ignored or 0)
         self._setup_lr_schedule()
         self._build_parts()
+
+    def _reconnect(self) -> None:
+        """Give new parts the task and the real steps."""
         self._bind_task()
         self._collector = self._collector and Collector(self._collector.env, self._codec)
         self._intake.recount()
         self._notes["surprises"], self._notes["checks"] = [], []
         self._balance_record.update({"is_exploring": True})
         self._explorer_memory = self._intake.memory_of_newest(self.n_envs)
+
+    def _make_room_for(self, parameters: dict[str, Any], exact_match: bool) -> None:
+        """Parameters from before or after a rebuild bring their history and network sizes with them."""
+        given = tensor_shapes(parameters)
+        if self._fits(given, exact_match):
+            return
+        for history, n_ignored in self._other_builds(given):
+            trial = copy.copy(self)
+            trial.verbose = 0
+            with self._seeded(Purpose.TRAIN), warnings.catch_warnings(action="ignore"):
+                trial._build_anew(history, n_ignored)
+            if trial._fits(given, exact_match):
+                self._rebuild_for_parameters(history, n_ignored, is_complete=trial._fits(given, exact_match=True))
+                return
+        if problem := misfit(given, tensor_shapes(self.get_parameters())):
+            # It is a RuntimeError in SB3 too.
+            raise RuntimeError(
+                f"The parameters do not fit: {problem}. They come from an agent with other spaces or settings, such "
+                "as `history` or `net_arch`. Give this agent the same ones, or use `load` with no such argument."
+            )
+
+    def _fits(self, given: Shapes, exact_match: bool) -> bool:
+        own = tensor_shapes(self.get_parameters())
+        return given == own if exact_match else not misfit(given, own)
+
+    def _other_builds(self, given: Shapes) -> list[tuple[int, int | None]]:
+        """The arguments of :meth:`_build_anew` with which :meth:`_choose_inputs` may have led to these shapes."""
+        obs, settings = self._codec.obs, self.settings
+        size = math.prod(given.get(("policy", "front.scaler.mean"), (obs.size,)))
+        # The gap to a goal, which only some planners are shown, is narrower than a block.
+        history = (size - obs.n_read) // obs.history.block_size
+        is_free = "history" not in settings.given and 0 <= history <= MAX_HISTORY
+        if not (settings.chosen and self._takes_any_inputs() and (is_free or history == settings.history)):
+            return []
+        may_resize = choices.counts_as_large(obs, 0) != choices.counts_as_large(obs, obs.n_read)
+        same_sizes: list[tuple[int, int | None]] = [] if history == settings.history else [(history, None)]
+        return [*same_sizes, (history, 0), (history, obs.n_read)] if may_resize else same_sizes
+
+    def _rebuild_for_parameters(self, history: int, n_ignored: int | None, *, is_complete: bool) -> None:
+        n_stored = replay.count(self.replay_buffer)
+        if not is_complete and self.world_model.is_fitted:
+            problem = "The parameters are for another history or network size than the agent's, and some are missing."
+            if n_stored < self._experience.n_seen:
+                raise ValueError(f"{problem} Pass all of them: the replay buffer lacks the steps to learn the rest.")
+            warnings.warn(f"{problem} The next update learns those anew, from the stored steps.", stacklevel=4)
+        # Steps that are still on their way to the cover have the old history.
+        self.refresh_cover()
+        self._last_batch, n_unfitted = None, self._ledger["n_unfitted"]
+        if not n_stored:
+            self._ledger["tail"] = new_ledger()["tail"]
+        self._build_anew(history, n_ignored)
+        self._reconnect()
+        if is_complete:
+            self._ledger["n_unfitted"] = n_unfitted
+
+    @classmethod
+    def _attributes_to_load(
+        cls, data: dict[str, Any], custom_objects: dict[str, Any], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        if (custom_objects | kwargs).get("action_change_cost") and not data.get("history"):
+            raise ValueError(
+                "`action_change_cost` needs the last action in the state, and this agent was saved with no history. "
+                "Make a new agent with it, and give that the old steps with `load_replay_buffer`."
+            )
+        return super()._attributes_to_load(data, custom_objects, kwargs)
 
     def _copy_wrapper_statistics(self) -> None:
         if self._vec_normalize_env is not None:

@@ -1,11 +1,35 @@
 """An agent's tensors, each listed once however many parts use it."""
 
+import functools
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file, recursive_getattr
+
+Shapes = dict[tuple[str, str], tuple[int, ...]]
+
+
+def tensor_shapes(parameters: Mapping[str, Any]) -> Shapes:
+    """By state dict and key. Those of optimisers are nested deeper, and are left out."""
+    return {
+        (name, key): tuple(value.shape)
+        for name, state in parameters.items()
+        for key, value in (state.items() if isinstance(state, Mapping) else ())
+        if isinstance(value, th.Tensor)
+    }
+
+
+def misfit(given: Shapes, own: Shapes) -> str | None:
+    """Describe the first tensor that both have, in different shapes."""
+    key = next((key for key in given if own.get(key, given[key]) != given[key]), None)
+    return f"`{'.'.join(key)}` has shape {given[key]}, and this agent's has {own[key]}" if key else None
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
 
 
 class SharingAlgorithm(BaseAlgorithm):
@@ -28,7 +52,15 @@ class SharingAlgorithm(BaseAlgorithm):
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        # SB3 finds a wrong name only after it has set the entries before it.
+        for name in parameters:
+            if not hasattr(functools.reduce(_attribute, str(name).split("."), self), "load_state_dict"):
+                raise ValueError(f"Key {name} is an invalid object name. Use {self._get_torch_save_params()[0]}.")
+        self._make_room_for(parameters, exact_match)
         super().set_parameters(self._completed_parameters(parameters), exact_match, device)
+
+    def _make_room_for(self, parameters: dict[str, Any], exact_match: bool) -> None:
+        """An agent whose networks change shape as it learns takes the shapes of these parameters here."""
 
     def _completed_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """With the entries that modules expect of tensors that they borrow. They are the tensors themselves."""
