@@ -7,11 +7,13 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from stable_baselines3.common.utils import get_device
 
 from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
 from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.extractors import AnyKeyExtractor
 from sb3_pcmlp.data.front import Front, Moment
 
 
@@ -31,6 +33,11 @@ class EnvFacing(BasePolicy):
         self.front = front
         # The mean and the standard deviation of the critic's output. The latter is 0 until the first update.
         self.register_buffer("value_scale", th.zeros(2, device=self.device))
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        if self.features_extractor_class is CombinedExtractor and isinstance(self.observation_space, spaces.Dict):
+            return AnyKeyExtractor(self.observation_space, **self.features_extractor_kwargs)
+        return super().make_features_extractor()
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         if self.is_planning:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
+import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.save_util import save_to_pkl
@@ -11,7 +12,7 @@ from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.agent.saving import SavedAlgorithm
 from sb3_pcmlp.agent.settings import PartDefaults, Settings, Setup
 from sb3_pcmlp.core import files
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import Codec, is_reset_result
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.world_model.model import WorldModel
@@ -67,6 +68,19 @@ class ConfiguredAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
                 "The world model has not been fitted yet. Call `learn`, or PCMLP's `add_transitions` and `plan`."
             )
         self._bind_task()
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, but NaN or infinity in the observation raises a ``ValueError``."""
+        # SB3 has its own error for this mistake.
+        if not is_reset_result(observation):
+            self._codec.obs.refuse_non_finite(self._codec.obs.as_batch(observation)[0])
+        return super().predict(observation, state, episode_start, deterministic)
 
     def _new_buffer(self, size: int) -> ReplayBuffer:
         buffer_class = self.replay_buffer_class or replay.plain_class(self._codec)

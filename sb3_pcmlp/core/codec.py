@@ -1,5 +1,6 @@
 """The one home of space types: between an env's own formats and the flat vectors that every part works on."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -100,13 +101,13 @@ class _Field:
             return rows
         return _one_hot(_indices("observation", rows, *self.categories), self.categories[0])
 
-    def encode_tensor(self, batch: th.Tensor) -> th.Tensor:
-        rows = batch.reshape(-1, int(np.prod(self.shape))).double()
+    def encode_tensor(self, batch: th.Tensor, dtype: th.dtype) -> th.Tensor:
+        rows = batch.reshape(-1, int(np.prod(self.shape))).to(dtype)
         if self.categories is None:
             return rows
         sizes, starts = (values.tolist() for values in self.categories)
-        blocks = [rows[:, i, None] == th.arange(starts[i], starts[i] + size).double() for i, size in enumerate(sizes)]
-        return th.cat(blocks, dim=1).double()
+        blocks = [rows[:, i, None] == th.arange(starts[i], starts[i] + size).to(dtype) for i, size in enumerate(sizes)]
+        return th.cat(blocks, dim=1).to(dtype)
 
     def decode(self, rows: np.ndarray) -> np.ndarray:
         if self.categories is not None:
@@ -240,7 +241,9 @@ class ObservationCodec:
 
     def widened(self, rows: th.Tensor) -> th.Tensor:
         """From the env's own columns to whole rows with no past."""
-        return self.with_gap(th.nn.functional.pad(rows[:, : self.n_read], (0, self.size - self.n_read)))
+        # ONNX cannot convert `pad` to older opsets.
+        zeros = rows.new_zeros(rows.shape[0], self.size - self.n_read)
+        return self.with_gap(th.cat([rows[:, : self.n_read], zeros], dim=1))
 
     def with_gap(self, rows: th.Tensor) -> th.Tensor:
         """Whole rows whose gap follows from their goals."""
@@ -255,10 +258,10 @@ class ObservationCodec:
         rows[:, self.is_goal] = goals
         return self.with_gap(th.as_tensor(rows)).numpy()
 
-    def encode_tensor(self, batch: Any) -> th.Tensor:
+    def encode_tensor(self, batch: Any, dtype: th.dtype = th.float64) -> th.Tensor:
         """The env's own columns of :meth:`encode`, in a form that can be traced, with no checks."""
         arrays = batch if self.is_dict else {"": batch}
-        return th.cat([field.encode_tensor(arrays[key]) for key, field in self.fields.items()], dim=1)
+        return th.cat([field.encode_tensor(arrays[key], dtype) for key, field in self.fields.items()], dim=1)
 
     def decode(self, rows: np.ndarray) -> Any:
         return self.join({key: field.decode(rows[:, field.columns]) for key, field in self.fields.items()})
@@ -268,6 +271,20 @@ class ObservationCodec:
         arrays = {key: np.asarray(array) for key, array in self.split(observation).items() if key in self.fields}
         batched = any(is_vectorized_observation(arrays[key], field.space) for key, field in self.fields.items())
         return self.join({key: arrays[key].reshape(-1, *field.shape) for key, field in self.fields.items()}), batched
+
+    def refuse_non_finite(self, batch: Any) -> None:
+        """Raise for NaN or infinity in what :meth:`as_batch` returned."""
+        for key, array in self.split(batch).items():
+            # None, as a missing reading may arrive, becomes NaN.
+            values = np.asarray(array, dtype=np.float64)
+            if not np.isfinite(values).all():
+                row, *index = place = np.argwhere(~np.isfinite(values))[0].tolist()
+                name = (f"obs[{key!r}]" if self.is_dict else "obs") + (str(index) if index else "")
+                where = f" in row {row} of the batch" if len(values) > 1 else ""
+                raise ValueError(
+                    f"The observation{where} is not finite: {name} is {values[tuple(place)]}. No action can be chosen "
+                    "for it. Replace the reading, for example by the last good one, or act without the agent."
+                )
 
     def snap(self, rows: np.ndarray) -> np.ndarray:
         """Move the discrete columns to the nearest valid values."""
@@ -353,14 +370,27 @@ class ActionCodec:
             rows = (self.low + (rows.astype(np.float64) + 1) * self.half_range).clip(self.low, self.high)
         return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
 
-    def to_env_tensor(self, actions: th.Tensor) -> th.Tensor:
-        """:meth:`to_env` in a form that can be traced."""
+    def to_env_tensor(self, actions: th.Tensor, dtype: th.dtype = th.float64) -> th.Tensor:
+        """:meth:`to_env` in a form that can be traced. A Box's actions are computed in ``dtype``, and are no wider."""
+        own_dtype = getattr(th, np.dtype(self.space.dtype).name)
         if self.categories is not None:
-            rows = actions + th.tensor(self.categories[1].tolist())
-        else:
-            low, high = (th.tensor(bound.tolist(), dtype=th.float64) for bound in (self.low, self.high))
-            rows = (low + (actions.double() + 1) * (high - low) / 2).maximum(low).minimum(high)
-        return rows.reshape(-1, *self.shape).to(getattr(th, np.dtype(self.space.dtype).name))
+            return (actions + th.tensor(self.categories[1].tolist())).reshape(-1, *self.shape).to(own_dtype)
+        low, high, centre, half_range = (
+            th.tensor(values.tolist(), dtype=dtype)
+            for values in (*self._bounds_in(dtype), self.low + self.half_range, self.half_range)
+        )
+        rows = (centre + actions.to(dtype) * half_range).maximum(low).minimum(high)
+        return rows.reshape(-1, *self.shape).to(dtype if dtype == th.float32 else own_dtype)
+
+    def _bounds_in(self, dtype: th.dtype) -> tuple[np.ndarray, np.ndarray]:
+        """The bounds, rounded inwards."""
+        if dtype == th.float64:
+            return self.low, self.high
+        low, high = self.low.astype(np.float32), self.high.astype(np.float32)
+        return (
+            np.where(low < self.low, np.nextafter(low, high), low),
+            np.where(high > self.high, np.nextafter(high, low), high),
+        )
 
     def random(self, n_actions: int) -> th.Tensor:
         """Uniformly random actions in policy form."""
@@ -380,7 +410,9 @@ class ActionCodec:
         """Vector form to policy form; the largest entry of a category's block wins."""
         if self.categories is None:
             return vectors
-        return th.stack([block.argmax(1) for block in vectors.split(self.categories[0].tolist(), dim=1)], dim=1)
+        # ONNX cannot convert `split` to older opsets.
+        edges = [0, *np.cumsum(self.categories[0]).tolist()]
+        return th.stack([vectors[:, start:stop].argmax(1) for start, stop in itertools.pairwise(edges)], dim=1)
 
 
 class Codec:

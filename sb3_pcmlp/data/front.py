@@ -121,6 +121,19 @@ class Front(nn.Module):
         rows = th.where(is_clipped, th.where(rows < 0, below, above), rows)
         return self.codec.obs.widened(rows * self.wrapper_std + self.wrapper_mean)
 
+    @property
+    def has_wrapper(self) -> bool:
+        """Whether ``predict`` expects observations that ``VecNormalize`` has normalised."""
+        return bool(self.wrapper_mean.any() or (self.wrapper_std != 1).any())
+
+    def from_raw(self, rows: th.Tensor) -> th.Tensor:
+        """:meth:`in_env_units` for flat observations that have not passed the wrapper. It would have clipped them."""
+        limit, below, above = self.wrapper_clip.unbind()
+        mean, std = self.wrapper_mean, self.wrapper_std
+        is_clipped = ((rows - mean).abs() >= limit * std) & (limit > 0)
+        hidden = th.where(rows < mean, below * std + mean, above * std + mean)
+        return self.codec.obs.widened(th.where(is_clipped, hidden, rows))
+
     def copy_statistics(self, wrapper: VecNormalize | None, seen: Reservoir | None = None) -> None:
         """:param seen: The real steps, which tell what clipped values stand for"""
         size = self.codec.obs.n_read
@@ -141,13 +154,17 @@ class Front(nn.Module):
 
     def observe(self, observation: Any) -> tuple[th.Tensor, bool]:
         """The states of one observation or a batch, and whether it was a batch."""
+        rows, batched = self._checked_rows(observation)
+        return self.scaler(rows), batched
+
+    def _checked_rows(self, observation: Any) -> tuple[th.Tensor, bool]:
         batch, batched = self.codec.obs.as_batch(observation)
-        return self(self.codec.obs.encode(batch)), batched
+        self.codec.obs.refuse_non_finite(batch)
+        return self.in_env_units(self.codec.obs.encode(batch)), batched
 
     def recall(self, observation: Any, memory: Memory, episode_start: np.ndarray | None) -> "Moment":
         """:meth:`observe`, with the past that ``predict``'s ``state`` carries."""
-        batch, batched = self.codec.obs.as_batch(observation)
-        rows = self.in_env_units(self.codec.obs.encode(batch))
+        rows, batched = self._checked_rows(observation)
         if self.codec.obs.history.length:
             self._warn_if_dropped(memory, episode_start)
             rows, memory = recalled(self.codec, rows, memory, episode_start)

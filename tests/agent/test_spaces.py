@@ -7,7 +7,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_pcmlp import PCMLP
-from tests.envs import AnySpaces, Counter, Reach, modelling, tiny
+from tests.envs import AnySpaces, Counter, Reach, modelling, same_weights, tiny, weights
 
 LARGEST = np.finfo(np.float32).max
 SPACES = {
@@ -20,6 +20,10 @@ SPACES = {
 }
 OBSERVATIONS = SPACES | {"integer": spaces.Box(-4, 9, (2,), np.int32), "dict": spaces.Dict(SPACES)}
 ACTIONS = SPACES | {"fixed": spaces.Box(np.float32([-1, 0.3]), np.float32([1, 0.3]))}
+#: Torch refuses some of these as names of modules, and the others are taken in an ONNX file.
+ODD_KEYS = spaces.Dict(
+    {key: spaces.Box(-1, 1, (1,)) for key in ("arm.angle", "arm_angle", "type", "", "linear", "offset", "action")}
+)
 
 
 def row(batch, index):
@@ -70,6 +74,45 @@ def test_action_spaces(name, variant):
 def test_unsupported_spaces_are_refused_at_construction(observation_space, action_space, remedy, either):
     with pytest.raises(ValueError, match=remedy):
         tiny(AnySpaces(observation_space, action_space), **either)
+
+
+def test_any_text_serves_as_a_key_and_changes_nothing(variant, tmp_path):
+    names = {key: f"key{index}" for index, key in enumerate(ODD_KEYS)}
+
+    def renamed(obs):
+        return {names[key]: obs[key] for key in names}
+
+    plain_env = gym.wrappers.TransformObservation(AnySpaces(ODD_KEYS), renamed, spaces.Dict(renamed(ODD_KEYS)))
+    odd, plain = (tiny(env, **variant).learn(20) for env in (AnySpaces(ODD_KEYS), plain_env))
+    assert same_weights(weights(odd), weights(plain))
+    odd.save(tmp_path / "agent")
+    obs, loaded = ODD_KEYS.sample(), type(odd).load(tmp_path / "agent", device="cpu")
+    assert loaded.predict(obs, deterministic=True)[0] == plain.predict(renamed(obs), deterministic=True)[0]
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_an_observation_that_is_not_finite_is_named(any_variant, value):
+    agent = tiny(AnySpaces(), **any_variant)
+    for act in (agent.predict, getattr(agent, "explore", agent.predict)):
+        with pytest.raises(ValueError, match=rf"observation is not finite: obs\[1\] is {value}"):
+            act(np.array([0, value]))
+        with pytest.raises(ValueError, match=r"in row 2 of the batch is not finite: obs\[0\]"):
+            act(np.array([[0, 0], [0, 0], [value, 0]]))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "name"),
+    [
+        ("matrix", [[0, 0, 0], [0, 0, np.nan]], r"obs\['matrix'\]\[1, 2\]"),
+        ("float64", [None, 0.0], r"obs\['float64'\]\[0\]"),
+        ("discrete", np.array(np.nan), r"obs\['discrete'\]"),
+    ],
+)
+def test_a_missing_reading_in_a_dict_is_named_before_a_fallback_acts_on_it(key, value, name):
+    agent = tiny(AnySpaces(OBSERVATIONS["dict"]), fallback_policy=lambda obs: np.zeros((len(obs["scalar"]), 1)))
+    for act in (agent.predict, agent.explore, agent.policy.predict):
+        with pytest.raises(ValueError, match=f"{name} is nan"):
+            act(OBSERVATIONS["dict"].sample() | {key: value})
 
 
 def test_policy_names_that_do_not_fit_are_refused():
