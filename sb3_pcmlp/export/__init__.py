@@ -1,0 +1,82 @@
+"""A policy as one plain module or one ONNX file, for deployment."""
+
+import importlib.util
+import os
+import warnings
+from pathlib import Path
+
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+
+from sb3_pcmlp.core import checks, files
+from sb3_pcmlp.export.modules import PlainPolicy, PlainPolicyWithHistory
+from sb3_pcmlp.export.precision import choose_dtypes
+from sb3_pcmlp.pcmlp import PCMLP
+
+__all__ = ["export_onnx", "export_policy"]
+
+
+def export_policy(model: PCMLP, *, raw_observations: bool | None = None, float32: bool | None = None) -> nn.Module:
+    """
+    A module on the CPU that equals ``model.predict(obs, deterministic=True)``.
+
+    It takes a batch of observations as a tensor, or a dict of them, and passes through ``torch.export`` and ONNX.
+    If the agent has a history, it is ``action, state = module(obs, state)``, and an episode starts with
+    ``torch.zeros(batch, module.state_size)``. There ``module(obs)`` warns, and acts as at the start of an episode.
+
+    The other arguments are those of :func:`export_onnx`.
+    """
+    return _plain(model, False, raw_observations, float32)
+
+
+def export_onnx(
+    model: PCMLP,
+    path: str | os.PathLike,
+    *,
+    explore: bool = False,
+    raw_observations: bool | None = None,
+    float32: bool | None = None,
+    opset: int | None = None,
+) -> None:
+    """
+    Write one ONNX file that equals ``model.predict(obs, deterministic=True)`` on a batch of any size.
+
+    Its input is named ``obs``, or it has one for each key of a Dict. Its output is named ``action``, so a
+    key of that name becomes ``obs.action``. If the agent has a history, there is also a float64 input ``state``, which
+    is all zeros at an episode's start, and after that the last step's output ``next_state``.
+
+    :param explore: Write the current explorer instead, which draws its actions at random as collection does. It does
+        not check them against ``constraint_fn``.
+    :param raw_observations: For an agent trained under ``VecNormalize``. With True the file takes the env's own
+        readings, and with False normalised ones, as ``predict`` does. None is False with a warning.
+    :param float32: True leaves no float64 in the file, its inputs and outputs included, and raises if that would
+        change the actions. None computes in float32 where that gives the same actions. False scales in float64.
+    :param opset: The version of ONNX's operator set; by default torch's
+    """
+    if importlib.util.find_spec("onnxscript") is None:
+        raise ModuleNotFoundError("export_onnx needs the 'onnx' extra: pip install 'PATH/TO/sb3_pcmlp[onnx]'")
+    from sb3_pcmlp.export.onnx_file import serialized
+
+    content = serialized(_plain(model, explore, raw_observations, float32), bool(float32), opset)
+    files.save_atomically(Path(path), None, lambda file: file.write(content))
+
+
+def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: bool | None) -> PlainPolicy:
+    for name, value in (("raw_observations", raw_observations), ("float32", float32)):
+        if value is not None:
+            checks.flag(name, value)
+    policy = getattr(model._planner, "explorer", None) if explore else model.policy
+    if not isinstance(policy, ActorCriticPolicy):
+        raise ValueError("A shooting planner has no policy network to export. Use planner='trpo'.")
+    for name in ("get_distribution", "_get_action_dist_from_latent", "_predict"):
+        if getattr(type(policy), name) is not getattr(ActorCriticPolicy, name):
+            raise ValueError(f"The policy class overrides `{name}`, which the export would ignore. Export it by hand.")
+    model._copy_wrapper_statistics()
+    if raw_observations is None and model.policy.front.has_wrapper:
+        warnings.warn(
+            "The agent was trained under VecNormalize, so the exported policy expects normalised observations. Pass "
+            "`raw_observations=True` to give it the env's own readings, or `False` if you normalise them yourself.",
+            stacklevel=3,
+        )
+    plain_class, takes_raw = PlainPolicyWithHistory if model.settings.history else PlainPolicy, bool(raw_observations)
+    return plain_class(policy, is_noisy=explore, takes_raw=takes_raw, **choose_dtypes(policy, takes_raw, float32))
