@@ -355,6 +355,7 @@ class PCMLP(ReportingAlgorithm):
             # The same whichever policy asks first.
             with self._seeded(Purpose.REAL_STEPS):
                 steps, probability = fitting_set(self._experience, self.cover, recent_share)
+                steps = self.world_model.completed(steps)
                 return real_steps(self.world_model, steps, probability, has_hindsight=has_hindsight)
 
         return real

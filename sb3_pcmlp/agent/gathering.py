@@ -1,6 +1,7 @@
 """How PCMLP comes by real steps: it takes them, proposes them, or is given them."""
 
-from collections.abc import Mapping
+import warnings
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ from stable_baselines3.common.noise import ActionNoise
 from sb3_pcmlp.agent.assembly import AssembledAlgorithm, Purpose
 from sb3_pcmlp.agent.shield import Shield, first_actions
 from sb3_pcmlp.core.files import Location
-from sb3_pcmlp.data import collector, logged, replay, tables
+from sb3_pcmlp.data import collector, datasets, logged, replay, tables
 from sb3_pcmlp.data.collector import RealStep
-from sb3_pcmlp.data.experience import ADDED, Origins
+from sb3_pcmlp.data.columns import Columns
+from sb3_pcmlp.data.experience import Origins
 from sb3_pcmlp.data.front import Memory, recalled, remembered
 from sb3_pcmlp.data.returns import Source
-from sb3_pcmlp.data.tables import Columns
+from sb3_pcmlp.data.rigs import checked_names
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model import functions
 
@@ -80,6 +82,7 @@ class GatheringAlgorithm(AssembledAlgorithm):
         self._copy_wrapper_statistics()
         front, experience = self.policy.front, self._experience
         moment = front.recall(observation, state, episode_start)
+        self._try_functions(lambda: self._steps_in_place(moment.rows.cpu().numpy()), skips_lost=True)
         memory = moment.memory
         if episode_start is None:
             # A caller who never passes `state` on is in the middle of an episode more often than not.
@@ -114,30 +117,32 @@ class GatheringAlgorithm(AssembledAlgorithm):
             self._intake.count(steps, origins, time)
 
     def add_transitions(
-        self, obs: Any, action: np.ndarray, reward: np.ndarray | None, next_obs: Any, terminated: Any, truncated: Any
+        self,
+        obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray | None,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        rig: Any = None,
     ) -> None:
         """
         Add real steps, in order and in the env's own units: a batch, or one step. An episode may span calls.
 
         :param reward: May be None if the agent has a ``reward_fn``
+        :param rig: The name or number of the machine that each step came from, or one for all. With None, the rigs of
+            a batched ``explore`` are told apart by their observations.
         """
-        if reward is None and self.settings.reward_fn is None:
-            raise ValueError("There is no reward. Give one for each step, or give the agent a `reward_fn`.")
         fields = {"obs": obs, "action": action, "next_obs": next_obs, "terminated": terminated, "truncated": truncated}
-        fields["reward"] = np.zeros(np.shape(terminated)) if reward is None else reward
-        log = logged.Log(self._codec, self.n_envs, **logged.as_batch(self._codec, fields))
-        if reward is None:
-            self._bind_task()
-            log.pay(self.world_model.task_rewards)
-        self.refresh_cover()
-        self.cover.begin_with(log.sample())
-        for raw, steps in log.chunks():
-            self._count_added(steps, self._experience.continued(steps, raw.done > 0))
-            replay.write(self.replay_buffer, raw)
+        self._add(fields | {"reward": reward}, rig)
 
-    def add_dataset(self, dataset: Any) -> None:
-        """Add the steps of a Minari data set."""
-        self.add_transitions(**tables.from_dataset(dataset, self._codec))
+    def add_dataset(self, dataset: Any, *, clip_actions: bool = False) -> None:
+        """
+        Add the steps of a Minari data set.
+
+        :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
+        """
+        self._add(datasets.from_dataset(dataset, self._codec, clip_actions), rig=0)
 
     def add_table(
         self,
@@ -145,20 +150,63 @@ class GatheringAlgorithm(AssembledAlgorithm):
         *,
         obs: Columns | Mapping[str, Columns],
         action: Columns,
-        reward: str | None = None,
-        episode: str | None = None,
-        terminated: str | None = None,
+        reward: Hashable | None = None,
+        episode: Hashable | None = None,
+        terminated: Hashable | None = None,
+        time: Hashable | None = None,
+        truncated: Hashable | None = None,
+        clip_actions: bool = False,
     ) -> None:
         """
         Add the steps of a pandas DataFrame. A row holds an observation, the action taken on it and the reward that
-        this earned. The next row of its episode holds the next observation.
+        this earned. The next row of its episode holds the next observation; after an ending, there need not be one.
 
         :param obs: The names of its columns, in the order of the space; for a Dict, a dict of such lists
         :param reward: May be None if the agent has a ``reward_fn``
-        :param episode: Rows with the same value in this column are one episode. With None, all are.
+        :param episode: Rows with the same value in this column are one episode, or one rig's. With None, all are.
         :param terminated: True where the row's action ended its episode, other than by a time limit
+        :param time: Time stamps or numbers, which put the rows in order and show holes. A ``DatetimeIndex`` serves too.
+        :param truncated: True where a time limit ended the episode after the row's action
+        :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
         """
-        self.add_transitions(**tables.from_table(frame, self._codec, obs, action, reward, episode, terminated))
+        names = tables.Names(obs, action, reward, episode, terminated, truncated, time)
+        self._add(tables.from_table(frame, self._codec, names, clip_actions), rig=0)
+
+    def _add(self, fields: dict[str, Any], rig: Any) -> None:
+        """Everything that can refuse the steps comes before the first change to the agent."""
+        is_unpaid, rigs = fields["reward"] is None, self._experience.rigs
+        if is_unpaid and self.settings.reward_fn is None:
+            raise ValueError("There is no reward. Give one for each step, or give the agent a `reward_fn`.")
+        if is_unpaid:
+            fields["reward"] = np.zeros(np.shape(fields["terminated"]))
+        log = logged.Log(self._codec, self.n_envs, **logged.as_batch(self._codec, fields))
+        rig_names = None if rig is None else checked_names(rig, log.size)
+        sample = log.sample()
+        self._try_functions_on(sample, (steps for _, steps in log.chunks()))
+        if is_unpaid:
+            log.pay(self.world_model.task_rewards)
+            if (n_unknown := np.sum(fields.get("lacks_outcome", 0))) and not self.world_model.is_fitted:
+                warnings.warn(
+                    f"`reward_fn` cannot judge the last steps of {n_unknown} episode(s), whose outcomes were not "
+                    "recorded. Planning uses the model's guess, but the log's returns leave those rewards out. Name a "
+                    "`reward` column, or add a row with each episode's last observation.",
+                    stacklevel=3,
+                )
+        self.refresh_cover()
+        self.cover.begin_with(sample)
+        log.rigs = None if rig_names is None else rigs.numbers(rig_names)
+        for raw, steps in log.chunks():
+            raw = raw._replace(rig=rigs.guess(steps, raw.done) if raw.rig is None else raw.rig)
+            self._count_added(steps, self._experience.continued(steps, raw.done, raw.rig))
+            replay.write(self.replay_buffer, raw)
+
+    def _try_functions_on(self, sample: Transitions, chunks: Iterable[Transitions]) -> None:
+        """Counting shows every step to ``reward_fn`` and ``constraint_fn``, and either may fail on just one."""
+        self._bind_task()
+        self._try_functions(lambda: sample.with_outcomes() if sample.has_outcome.any() else sample, skips_lost=True)
+        if self.settings.reward_fn is not None or self.settings.constraint_fn is not None:
+            for steps in chunks:
+                self.world_model.task.net_rewards(steps)
 
     def _count_added(self, steps: Transitions, origins: Origins) -> None:
         ledger, n_logged = self._ledger, int((origins.source == Source.LOG).sum())
@@ -181,11 +229,11 @@ class GatheringAlgorithm(AssembledAlgorithm):
 
     def _count_buffer(self, buffer: ReplayBuffer, n_new: int) -> None:
         codec = self._codec
-        self.cover.begin_with(logged.newest_steps(buffer, codec, n_new, replay.chunk_size(codec, 1)))
+        sample = logged.newest_steps(buffer, codec, n_new, replay.chunk_size(codec, 1))
+        self._try_functions_on(sample, logged.newest_chunks(buffer, codec, n_new))
+        self.cover.begin_with(sample)
         for ages in logged.newest_ages(buffer, codec, n_new):
-            done, envs = replay.ends(buffer, ages)
-            origins = Origins(done, np.full(len(done), Source.LOG), ADDED - 1 - envs)
-            self._count_added(replay.read(buffer, codec, ages), origins)
+            self._count_added(replay.read(buffer, codec, ages), Origins.of_buffer(buffer, ages))
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_last_batch", "_sources", "_dropped_memory"]

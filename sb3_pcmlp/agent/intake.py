@@ -1,7 +1,6 @@
 """The one way by which real steps are counted, whoever took them."""
 
 import numpy as np
-import torch as th
 
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import logged, replay
@@ -28,14 +27,19 @@ class Intake:
         :param time: The agent's count of real steps, with these
         """
         experience, task = self.experience, self.world_model.task
+        # The user's functions come first, so that nothing has changed if one raises.
+        rewards, n_violations = task.net_rewards(steps), int(task.is_forbidden(steps).sum())
         self.cover.add(steps)
-        experience.glitches.observe(steps, time - steps.size, self.cover.reservoir.view()[0])
+        shown = steps
+        if steps.lacks_outcome.any():
+            # A bad reading that is its own stand-in would seem to have lasted for two steps.
+            shown = steps.with_stand_ins(np.median(steps.obs, axis=0))
+        experience.glitches.observe(shown, time - steps.size, self.cover.reservoir.view()[0])
         is_sound = experience.glitches.is_sound(steps)
-        rewards = np.where(is_sound, np.nan_to_num(task.net_rewards(steps), posinf=0, neginf=0), 0.0)
+        rewards = np.where(is_sound, np.nan_to_num(rewards, posinf=0, neginf=0), 0.0)
         experience.count_episodes(steps, rewards, origins, time)
         self._clean_cover(is_suspect=not is_sound.all() or time - steps.size < FEWEST_STEPS)
-        ends = steps.obs, th.as_tensor(steps.action), steps.next_obs
-        self.notes["n_violations"] += int(task.limits.is_forbidden(experience.codec, *ends).sum())
+        self.notes["n_violations"] += n_violations
         experience.ledger["n_unfitted"] += steps.size
 
     def recount(self) -> None:
@@ -46,8 +50,7 @@ class Intake:
         for steps in logged.newest_chunks(buffer, codec, ledger["n_unfitted"]):
             self.cover.add(steps.kept(experience.glitches.is_sound(steps)))
         self._clean_cover(is_suspect=False)
-        if ledger["tail"] is not None:
-            ledger["tail"] = replay.newest(buffer, codec, 1).next_obs[-1]
+        experience.rigs.renew_tails(buffer)
         experience.returns.forget(keeps_baseline=True)
 
     def memory_of_newest(self, n_envs: int) -> Memory:
@@ -73,7 +76,8 @@ class Intake:
         """Take back what has turned out to be a bad reading, or a clock's termination."""
         experience, reservoir = self.experience, self.cover.reservoir
         held, weights = reservoir.view()
-        experience.clock.judge(held)
+        # Where an ending is known only by the observation before it, the other steps must be judged by theirs too.
+        experience.clock.judge(held._replace(next_obs=held.obs) if held.lacks_outcome.any() else held)
         relabelled = experience.clock.relabelled(held)
         is_sound = experience.glitches.is_sound(held) if is_suspect else np.ones(held.size, dtype=bool)
         if is_sound.any() and (relabelled is not held or not is_sound.all()):

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,9 +14,12 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_pcmlp.agent.base import ConfiguredAlgorithm, SettingsType
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.data import collector
+from sb3_pcmlp.core.threads import fitting_threads
+from sb3_pcmlp.data import collector, replay
 from sb3_pcmlp.data.collector import Collector, RealStep
 from sb3_pcmlp.data.outside_use import EnvWatch
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.world_model import functions
 
 
 class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
@@ -26,6 +29,8 @@ class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
     _collector: Collector | None = None
     #: The ``_last_obs`` that the agent itself last set.
     _own_obs: Any = None
+    #: The user's functions that have passed their trial, by name.
+    _tried: Mapping[str, Any] = {}
 
     @property
     def _watch(self) -> EnvWatch:
@@ -65,6 +70,29 @@ class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
         watch.mark(self._flat_obs())
         return result
 
+    def _try_functions(self, sample: Callable[[], Transitions], *, skips_lost: bool = False) -> None:
+        """
+        Call each of the user's functions once on a sample of steps, before a real step is spent or stored.
+
+        :param skips_lost: Whether to pass over those that ``load`` could not restore
+        """
+        for name in self._function_names:
+            given = getattr(self, name)
+            # A controller may hold state, which an extra call would move. Its first action is checked instead.
+            if name == "fallback_policy" or given is self._tried.get(name):
+                continue
+            function = functions.resolve(name, given)
+            if function is not None and not (skips_lost and isinstance(function, functions.LostFunction)):
+                with fitting_threads(self.world_model):
+                    functions.try_out(name, function, self._codec, sample())
+                self._tried = {**self._tried, name: given}
+
+    def _steps_in_place(self, rows: np.ndarray) -> Transitions:
+        """For a trial before any real step: from these flat observations to themselves, with a valid action."""
+        action, flags = self._codec.action, np.zeros(len(rows), dtype=bool)
+        vectors = action.to_vector(th.zeros(len(rows), *action.shape)).numpy()
+        return Transitions(rows, vectors, np.zeros(len(rows)), rows, flags, flags, flags)
+
     def _choose_actions(self, obs: Any, learning_starts: int) -> th.Tensor:
         """From observations in the env's own units to the actions, in policy form, that collect steps."""
         raise NotImplementedError
@@ -88,11 +116,14 @@ class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
         if not np.isfinite(flat_obs).all():
             self._last_obs = None
             collector.refuse_broken_env({"observation": flat_obs}, self.num_timesteps)
+        self._try_functions(lambda: self._steps_in_place(self._codec.obs.encode(obs)))
         _, actions = self._sample_action(learning_starts, action_noise, self.n_envs)
         self._last_obs = None
         step = self._collector.step(obs, episode_starts, actions, self.num_timesteps)
         dones, infos = step.variables["dones"], step.variables["infos"]
-        self.replay_buffer.add(copy.copy(obs), copy.copy(step.next_obs), actions, step.raw_rewards, dones, infos)
+        timeouts = dones & ~step.steps.terminated
+        row = replay.RawSteps(copy.copy(obs), actions, step.raw_rewards, copy.copy(step.next_obs), dones, timeouts)
+        replay.add(self.replay_buffer, row, infos)
         self._last_obs, self._last_original_obs = copy.deepcopy((step.variables["new_obs"], step.raw_obs))
         self._own_obs, self._last_episode_starts = self._last_obs, dones.copy()
         self._watch.mark(self._flat_obs())
@@ -122,7 +153,7 @@ class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
             self.action_noise.reset(**({"indices": np.flatnonzero(dones).tolist()} if len(dones) > 1 else {}))
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_collector", "_own_obs"]
+        return [*super()._excluded_save_params(), "_collector", "_own_obs", "_tried"]
 
 
 def _warn_of_outside_use() -> None:

@@ -1,7 +1,7 @@
 """The real steps that an agent has, and its count of them."""
 
 import uuid
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -12,14 +12,13 @@ from sb3_pcmlp.data.clock import Clock, ClockRecord, new_clock_record
 from sb3_pcmlp.data.glitches import Glitches, GlitchRecord, new_glitch_record
 from sb3_pcmlp.data.reservoir import Reservoir
 from sb3_pcmlp.data.returns import ReturnRecord, Returns, Source, new_return_record
+from sb3_pcmlp.data.rigs import RigRecord, Rigs, new_rig_record
 from sb3_pcmlp.data.transitions import Transitions
 
 # These bound what is read at once, so that an iteration costs the same however much is stored.
 _MAX_READ_STEPS = 40_000
 _MAX_READ_VALUES = 2**24
 _MAX_PROPOSALS = 100_000
-#: The stream of the steps that the user adds.
-ADDED = -1
 
 
 class Ledger(TypedDict):
@@ -41,8 +40,9 @@ class Ledger(TypedDict):
     fresh_origins: list[tuple[np.ndarray, ...]]
     #: For each origin of a loaded buffer, how many of its steps have been counted.
     buffers_counted: dict[str, int]
-    #: The whole row that the last added step led to, if its episode goes on.
-    tail: np.ndarray | None
+    #: By rig, the whole row that its last added step led to, if its episode goes on. The latest comes last.
+    tail: dict[int, np.ndarray]
+    rigs: RigRecord
     #: Who chose what ``explore`` returned, by the mark of the observation; and how many calls that was.
     proposals: dict[int, list[int]]
     n_proposals: int
@@ -62,7 +62,8 @@ def new_ledger() -> Ledger:
         fresh=[],
         fresh_origins=[],
         buffers_counted={},
-        tail=None,
+        tail={},
+        rigs=new_rig_record(),
         proposals={},
         n_proposals=0,
         returns=new_return_record(),
@@ -71,25 +72,43 @@ def new_ledger() -> Ledger:
     )
 
 
+def upgrade_ledger(ledger: Any) -> None:
+    """Format 3 knew one rig, and held just the row that it had come to."""
+    if "rigs" not in ledger:
+        ledger["tail"] = {} if ledger["tail"] is None else {0: ledger["tail"]}
+        ledger["rigs"] = {"names": [], "n_at_once": 1}
+
+
 class Origins(NamedTuple):
     """What a model has no use for, for each of some steps."""
 
     #: Whether it ends an episode, in either way.
     done: np.ndarray
     source: np.ndarray
-    #: Steps of one stream are in order.
+    #: Steps of one stream are in order. The agent's envs count up from 0. Below that, added steps take the odd numbers
+    #: and loaded buffers the even ones.
     stream: np.ndarray
+
+    @classmethod
+    def of_buffer(cls, buffer: ReplayBuffer, ages: np.ndarray) -> "Origins":
+        done, streams = replay.ends(buffer, ages)
+        return cls(done, np.full(len(done), Source.LOG), -2 - 2 * streams)
 
 
 class Experience:
     """Replay holds the latest steps in their order. The reservoir stands for all steps, and outlives the buffer."""
 
     def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger) -> None:
+        upgrade_ledger(ledger)
         self.codec, self.buffer, self.ledger = codec, buffer, ledger
         self.reservoir = Reservoir(codec.obs.size, codec.action.size)
         self.returns = Returns(ledger["returns"])
         self.glitches = Glitches(ledger["glitches"], codec)
         self.clock = Clock(ledger["clock"], codec.obs.n_read)
+
+    @property
+    def rigs(self) -> Rigs:
+        return Rigs(self.ledger["rigs"], self.ledger["tail"], self.codec)
 
     @property
     def n_seen(self) -> int:
@@ -106,8 +125,9 @@ class Experience:
     def aged_steps(self) -> tuple[Transitions, np.ndarray]:
         """:meth:`steps`, and for each about how many came after it."""
         buffer = self.buffer
-        steps = replay.sample(buffer, self.codec, min(_MAX_READ_STEPS, _MAX_READ_VALUES // self.codec.obs.size))
-        ages = np.tile(np.arange(steps.size, 0, -buffer.n_envs), buffer.n_envs)
+        sampled = replay.sample_ages(buffer, min(_MAX_READ_STEPS, _MAX_READ_VALUES // self.codec.obs.size))
+        steps = replay.read(buffer, self.codec, sampled)
+        ages = buffer.n_envs * (len(sampled) - np.searchsorted(sampled, replay.places(buffer, sampled).age))
         is_current = ages < self.n_seen - self.ledger["changed_at"] + buffer.n_envs
         is_kept = is_current & self.glitches.is_sound(steps)
         steps, ages = self.clock.relabelled(steps).kept(is_kept), ages[is_kept]
@@ -121,11 +141,12 @@ class Experience:
         """The sound ones among the newest steps in replay, one env after another, in the form of any ``codec``."""
         codec = codec or self.codec
         steps = replay.newest(self.buffer, codec, min(n_steps, self.n_seen - self.ledger["changed_at"]))
-        return self.clock.relabelled(steps).kept(Glitches(self.ledger["glitches"], codec).is_sound(steps))
+        steps = self.clock.relabelled(steps).kept(Glitches(self.ledger["glitches"], codec).is_sound(steps))
+        return _with_borrowed_changes(steps)
 
     def add_fresh(self, steps: Transitions, origins: Origins) -> None:
         """Hold steps that are already in replay until the cover has counted them."""
-        self.ledger["fresh"].append(tuple(steps))
+        self.ledger["fresh"].append(steps.arrays())
         self.ledger["fresh_origins"].append(tuple(origins))
         self.ledger["n_seen"] += steps.size
 
@@ -140,8 +161,8 @@ class Experience:
 
     def count_episodes(self, steps: Transitions, rewards: np.ndarray, origins: Origins, time: int) -> None:
         """:param rewards: What the task pays for the steps"""
-        for stream in np.unique(origins.stream).tolist():
-            (rows,) = np.nonzero(origins.stream == stream)
+        for rows in transitions.groups(origins.stream):
+            stream = int(origins.stream[rows[0]])
             ended = self.returns.add(
                 stream, rewards[rows], steps.first[rows], origins.done[rows], origins.source[rows], time
             )
@@ -152,26 +173,24 @@ class Experience:
         """Remember who chose the actions for these flat observations, for when the user adds the steps."""
         ledger = self.ledger
         ledger["n_proposals"] += 1
+        self.rigs.expect(len(rows))
         if ledger["n_proposals"] % (_MAX_PROPOSALS // len(rows) + 1) == 0:
             ledger["proposals"] = {}
         for mark, source in zip(transitions.marks(rows[:, : self.codec.obs.n_read]), sources.tolist(), strict=True):
             ledger["proposals"].setdefault(mark, []).append(source)
 
-    def continued(self, steps: Transitions, done: np.ndarray) -> Origins:
-        """Join added steps to the last ones, which sets their ``first`` and their history, and say who took them."""
+    def continued(self, steps: Transitions, done: np.ndarray, rigs: np.ndarray | None = None) -> Origins:
+        """Join added steps to their rigs' last ones, which sets ``first`` and their history, and say who took them."""
         ledger, obs = self.ledger, self.codec.obs
-        tail = ledger["tail"]
-        goes_on = tail is not None and np.array_equal(tail[: obs.n_read], steps.obs[0, : obs.n_read])
-        steps.first[0] = not goes_on
-        obs.history.fill(steps.obs, steps.action, steps.next_obs, steps.continues, tail if goes_on else None)
-        ledger["tail"] = None if done[-1] else steps.next_obs[-1].copy()
+        rigs = np.zeros(steps.size, dtype=int) if rigs is None else rigs
+        self.rigs.join(steps, done, rigs)
         sources = np.full(steps.size, Source.LOG)
         for row, mark in enumerate(transitions.marks(steps.obs[:, : obs.n_read]) if ledger["proposals"] else ()):
             if waiting := ledger["proposals"].get(mark):
                 sources[row] = waiting.pop(0)
                 if not waiting:
                     del ledger["proposals"][mark]
-        return Origins(done, sources, np.full(steps.size, ADDED))
+        return Origins(done, sources, -1 - 2 * rigs)
 
     def sign_buffer(self) -> None:
         """Mark the buffer, so that loading a copy of it counts no step twice."""
@@ -186,6 +205,19 @@ class Experience:
     def mark_counted(self, buffer: ReplayBuffer) -> None:
         origin, n_steps = logged.origin(buffer)
         self.ledger["buffers_counted"][origin] = n_steps
+
+
+def _with_borrowed_changes(steps: Transitions) -> Transitions:
+    """
+    Give each step that lacks an outcome the change of some other step.
+
+    The search for inputs that matter needs its reward, and would take "nothing moves at an ending" for a pattern.
+    """
+    known = steps.with_outcomes()
+    if known.size in (0, steps.size):
+        return steps
+    rows = np.random.default_rng(0).integers(known.size, size=steps.size - known.size)
+    return steps.with_stand_ins(steps.obs[~steps.has_outcome] + known.next_obs[rows] - known.obs[rows])
 
 
 def reservoir_ages(weights: np.ndarray) -> np.ndarray:

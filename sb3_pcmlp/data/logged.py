@@ -1,6 +1,7 @@
 """Steps that the agent did not take itself: arrays from the user, and saved replay buffers."""
 
 import hashlib
+import itertools
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,11 +14,9 @@ from stable_baselines3.common.save_util import load_from_pkl
 
 from sb3_pcmlp.core.codec import Codec, OutsideSpaceError
 from sb3_pcmlp.core.files import Location
-from sb3_pcmlp.data import replay, transitions
+from sb3_pcmlp.data import log_checks, replay, transitions
 from sb3_pcmlp.data.replay import RawSteps
 from sb3_pcmlp.data.transitions import Transitions
-
-_NUMBERS = "obs", "action", "reward", "next_obs"
 
 
 def checked_inputs(codec: Codec, obs: Any, action: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -44,7 +43,11 @@ class Log:
     :param n_envs: Those of the buffer that it will go to
     """
 
-    def __init__(self, codec: Codec, n_envs: int, **fields: Any) -> None:
+    #: The number of each step's rig, if it is known.
+    rigs: np.ndarray | None = None
+
+    def __init__(self, codec: Codec, n_envs: int, lacks_outcome: np.ndarray | None = None, **fields: Any) -> None:
+        self._lacks_outcome = lacks_outcome
         self.codec, self._chunk_size = codec, replay.chunk_size(codec, n_envs)
         self._observations = {
             name: {key: np.asarray(codec.obs.split(fields[name])[key]) for key in codec.obs.fields}
@@ -56,13 +59,16 @@ class Log:
         for name in ("terminated", "truncated"):
             if not np.isin(self._columns[name], (0, 1)).all():
                 raise ValueError(f"`{name}` must hold only True and False. Check the order of the arguments.")
-        refuse_non_finite(
-            {"action": self._action.astype(np.float64), "reward": self._columns["reward"].astype(np.float32)}
-        )
+        with np.errstate(over="ignore"):
+            rewards = self._columns["reward"].astype(np.float32)
+        refuse_non_finite({"action": self._action.astype(np.float64), "reward": rewards})
         codec.action.refuse_out_of_bounds(self._action)
         for start in range(0, self.size, self._chunk_size):
             try:
-                refuse_non_finite(self._flat(slice(start, start + self._chunk_size)), start)
+                flat = self._flat(slice(start, start + self._chunk_size))
+                refuse_non_finite(flat, start)
+                for rows, field in itertools.product(flat.values(), codec.obs.fields.values()):
+                    log_checks.refuse_unstorable(rows[:, field.columns], field.space)
             except OutsideSpaceError as error:
                 raise OutsideSpaceError(start + error.row, error.problem) from None
 
@@ -105,7 +111,8 @@ class Log:
         reward, ends, timeouts = (column[rows] for column in self._columns.values())
         ends, timeouts = ends.astype(bool), timeouts.astype(bool)
         action = self.codec.action.from_env(self._action[rows])
-        return RawSteps(obs, action, reward, next_obs, ends | timeouts, timeouts & ~ends)
+        extras = (None if extra is None else extra[rows] for extra in (self.rigs, self._lacks_outcome))
+        return RawSteps(obs, action, reward, next_obs, ends | timeouts, timeouts & ~ends, *extras)
 
     def whole(self) -> RawSteps:
         return self._raw(slice(None))
@@ -132,29 +139,36 @@ def read_buffer(path: Location, codec: Codec) -> ReplayBuffer:
         raise ValueError(f"{path} is damaged or not a replay buffer ({error}). Load another copy of it.") from error
     if not isinstance(buffer, ReplayBuffer):
         raise ValueError(f"{path} holds a {type(buffer).__name__}. Load a file that `save_replay_buffer` wrote.")
-    shapes = [
-        {key: f.shape for key, f in c.obs.fields.items()}
-        for c in (codec, Codec(buffer.observation_space, buffer.action_space))
-    ]
-    # VecNormalize may widen the bounds of observations, but those of actions give the stored values their meaning.
-    if shapes[0] != shapes[1] or buffer.action_space != codec.action.space:
-        raise ValueError(
-            f"The buffer holds steps of {buffer.observation_space} and {buffer.action_space}, but the agent has "
-            f"{codec.obs.space} and {codec.action.space}. Load a buffer from the same env."
-        )
+    log_checks.refuse_other_spaces(codec, buffer, "buffer")
     if not buffer.handle_timeout_termination:
         warnings.warn(
             "This buffer was filled with `handle_timeout_termination=False`, so it cannot tell time limits from "
             "terminations, and the model will learn both as terminations. Collect it without that option.",
             stacklevel=3,
         )
-    _check_content(buffer, codec)
+    plain = Codec(buffer.observation_space, buffer.action_space)
+    if n_overflowed := _check_content(buffer, plain):
+        warnings.warn(
+            f"{n_overflowed} step(s) of this buffer hold a reading that was too large to store, and are left out.",
+            stacklevel=3,
+        )
+        return _without_overflows(buffer, plain)
     return buffer
 
 
-def _check_content(buffer: ReplayBuffer, codec: Codec) -> None:
+def _has_overflowed(steps: Transitions) -> np.ndarray:
+    """Versions up to 0.2.0 took a reading such as 1e39, and stored it as infinity."""
+    return np.isinf(steps.obs).any(axis=1) | np.isinf(steps.next_obs).any(axis=1)
+
+
+def _check_content(buffer: ReplayBuffer, codec: Codec) -> int:
+    """Refuse values that no version has written, and count the steps that have overflowed."""
+    n_overflowed = 0
     for steps in newest_chunks(buffer, codec, replay.count(buffer)):
-        if found := transitions.first_non_finite({name: getattr(steps, name) for name in _NUMBERS}):
+        kept = steps.kept(~_has_overflowed(steps))
+        n_overflowed += steps.size - kept.size
+        numbers = {name: getattr(kept, name) for name in ("obs", "action", "reward", "next_obs")}
+        if found := transitions.first_non_finite(numbers):
             raise ValueError(f"`{found[0]}` is NaN or infinite in this buffer. Repair it, or collect it again.")
     try:
         codec.action.refuse_out_of_bounds(replay.actions(buffer, codec), is_policy_form=True)
@@ -163,6 +177,13 @@ def _check_content(buffer: ReplayBuffer, codec: Codec) -> None:
             f"The buffer's actions must be scaled to [-1, 1], as SB3's own are, but its step {error.row} has one "
             "outside. Give steps in the env's own units to `add_transitions`."
         ) from None
+    return n_overflowed
+
+
+def _without_overflows(buffer: ReplayBuffer, codec: Codec) -> ReplayBuffer:
+    target = replay.plain_class(codec)(replay.count(buffer), codec.obs.space, codec.action.space, device="cpu")
+    target.pcmlp_origin = origin(buffer)
+    return replay.moved(buffer, target, lambda raw: ~_has_overflowed(raw.encode(codec)))
 
 
 def origin(buffer: ReplayBuffer) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """The one module that knows the layout of SB3's replay buffer: arrays of ``(time, env, ...)`` in a ring."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +21,10 @@ _BLOCK_LENGTH = 16
 # Much data is flattened this many values at a time, which keeps all the copies of a chunk near 100 MB.
 _CHUNK_VALUES = 2**20
 _ARRAY_NAMES = "observations", "actions", "rewards", "next_observations", "dones", "timeouts"
+# What SB3 has no place for goes into arrays beside its own, which a buffer gets once it needs them. SAC ignores them.
+_EXTRA_NAMES = "pcmlp_rigs", "pcmlp_lacks_outcome"
+# A rig's previous step is looked for among this many rows, which bounds the cost of a read.
+_LOOK_BACK = 2**16
 
 
 class RawSteps(NamedTuple):
@@ -31,10 +36,18 @@ class RawSteps(NamedTuple):
     next_obs: Any
     done: np.ndarray
     timeout: np.ndarray
+    #: The number of the rig that each came from; None if all are 0.
+    rig: np.ndarray | None = None
+    #: As in :class:`Transitions`, with ``obs`` as the stand-in; None if no step does.
+    lacks_outcome: np.ndarray | None = None
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "RawSteps":
-        fields = ({key: function(a) for key, a in f.items()} if isinstance(f, dict) else function(f) for f in self)
-        return RawSteps._make(fields)
+        def mapped(field: Any) -> Any:
+            return (
+                {key: function(array) for key, array in field.items()} if isinstance(field, dict) else function(field)
+            )
+
+        return RawSteps._make(None if field is None else mapped(field) for field in self)
 
     def encode(self, codec: Codec) -> Transitions:
         """Flatten the steps, linking each to the next row if that starts where it ends. They get no history yet."""
@@ -43,7 +56,10 @@ class RawSteps(NamedTuple):
         steps = transitions.encode(codec, self.obs, self.action, self.reward, self.next_obs, terminated, first)
         # Comparing observations also finds the gaps that nothing marks, such as a reset between two `learn` calls.
         steps.continues[:-1] = ~done[:-1] & (steps.next_obs[:-1] == steps.obs[1:]).all(axis=1)
-        return steps
+        if self.lacks_outcome is None:
+            return steps
+        # Another algorithm may have overwritten the step and left its flag.
+        return steps._replace(lacks_outcome=self.lacks_outcome & done & (steps.next_obs == steps.obs).all(axis=1))
 
 
 def check_settings(codec: Codec, size: int, buffer_class: Any, options: dict[str, Any]) -> None:
@@ -75,7 +91,9 @@ def check_settings(codec: Codec, size: int, buffer_class: Any, options: dict[str
 def holding(steps: RawSteps, codec: Codec, device: th.device) -> ReplayBuffer:
     """A buffer that is full with just these steps. It is filled at once, where ``add`` takes one step at a time."""
     buffer = plain_class(codec)(len(steps.reward), codec.obs.space, codec.action.space, device=device)
-    for target, source in zip(_arrays(buffer), steps, strict=True):
+    for name, source in zip(_ARRAY_NAMES, steps, strict=False):
+        target = getattr(buffer, name)
+        assert source is not None
         pairs = [(target[key], source[key]) for key in target] if isinstance(target, dict) else [(target, source)]
         for array, values in pairs:
             array[:] = values.reshape(array.shape)
@@ -121,7 +139,8 @@ def compact(buffer: ReplayBuffer) -> ReplayBuffer:
     """A stand-in to pickle, whose size follows the steps stored. It unpickles as an ordinary buffer."""
     stand_in = copy.copy(buffer)
     parts = _arrays(buffer).map(lambda array: _FilledPart(array, buffer.size()))  # type: ignore[arg-type, return-value]
-    vars(stand_in).update(zip(_ARRAY_NAMES, parts, strict=True))
+    named = zip(_ARRAY_NAMES + _EXTRA_NAMES, parts, strict=True)
+    vars(stand_in).update({name: part for name, part in named if part is not None})
     return stand_in
 
 
@@ -131,26 +150,61 @@ def _arrays(buffer: ReplayBuffer) -> RawSteps:
             "This replay buffer was filled with `optimize_memory_usage=True`, which overwrites the last observation "
             "of each episode. Collect it without that option."
         )
-    return RawSteps._make(getattr(buffer, name) for name in _ARRAY_NAMES)
+    return RawSteps._make(getattr(buffer, name, None) for name in _ARRAY_NAMES + _EXTRA_NAMES)
 
 
-def _gather(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[RawSteps, np.ndarray]:
-    """The steps at ``ages`` (0 is the oldest), one env after another, and whether each is followed by its successor."""
-    rows = (ages + (buffer.pos if buffer.full else 0)) % buffer.buffer_size
-    envs = np.arange(buffer.n_envs).repeat(len(rows))
-    adjacent = np.append(np.diff(ages) == 1, False)[: len(ages)]
-    steps = _arrays(buffer).map(lambda array: array[np.tile(rows, buffer.n_envs), envs])
-    return steps, np.tile(adjacent, buffer.n_envs)
+def _rows(buffer: ReplayBuffer, ages: np.ndarray) -> np.ndarray:
+    """Where the steps at ``ages`` are held. 0 is the oldest."""
+    return (ages + (buffer.pos if buffer.full else 0)) % buffer.buffer_size
+
+
+class Places(NamedTuple):
+    """Some steps of a buffer: one env after another, and within each one rig after another."""
+
+    age: np.ndarray
+    env: np.ndarray
+    rig: np.ndarray
+    #: Whether the next one is the next step that the same rig took.
+    is_followed: np.ndarray
+    #: Whether it is the first step that its rig ever took.
+    is_oldest: np.ndarray
+    #: False for those that are there only as the past of others.
+    is_asked: np.ndarray
+
+
+def places(buffer: ReplayBuffer, ages: np.ndarray, n_before: int = 0) -> Places:
+    """Of the steps at ascending ``ages``, and of the ``n_before`` steps that led to each."""
+    all_rigs, parts = _arrays(buffer).rig, []
+    for env in range(buffer.n_envs):
+        if all_rigs is None or not len(ages):
+            age = needed = np.unique((ages[:, None] - np.arange(n_before + 1)).clip(min=0))
+            rig, is_oldest = np.zeros(len(age), dtype=int), age == 0
+        else:
+            window = np.arange(max(ages[0] - _LOOK_BACK, 0), ages[-1] + 1)
+            rigs = all_rigs[_rows(buffer, window), env]
+            order = np.argsort(rigs, kind="stable")
+            asked = np.flatnonzero(np.isin(window[order], ages))
+            needed = np.unique((asked[:, None] - np.arange(n_before + 1)).clip(min=0))
+            age, rig = window[order[needed]], rigs[order[needed]]
+            is_oldest = (np.diff(rigs[order], prepend=-1)[needed] != 0) & (window[0] == 0)
+        is_followed = np.append((np.diff(needed) == 1) & (np.diff(rig) == 0), False)[: len(age)]
+        parts.append((age, np.full(len(age), env), rig, is_followed, is_oldest & (not buffer.full), np.isin(age, ages)))
+    return Places(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _gather(buffer: ReplayBuffer, ages: np.ndarray, envs: np.ndarray) -> RawSteps:
+    rows = _rows(buffer, ages)
+    return _arrays(buffer).map(lambda array: array[rows, envs])
 
 
 def read(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
-    """The steps at ascending ``ages``, one env after another, with their history."""
-    if not (length := codec.obs.history.length):
-        return _read_without_history(buffer, codec, ages)
-    needed = np.unique((ages[:, None] - np.arange(length + 1)).clip(min=0))
-    steps = _read_without_history(buffer, codec, needed)
+    """The steps at ascending ``ages``, in the order of :func:`places`, with their history."""
+    found = places(buffer, ages, codec.obs.history.length)
+    steps = _gather(buffer, found.age, found.env).encode(codec)
+    first = (steps.first & np.roll(found.is_followed, 1)) | found.is_oldest
+    steps = steps._replace(continues=steps.continues & found.is_followed, first=first)
     codec.obs.history.fill(steps.obs, steps.action, steps.next_obs, steps.continues, None)
-    return steps.kept(np.tile(np.isin(needed, ages), buffer.n_envs))
+    return steps.kept(found.is_asked)
 
 
 def newest(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Transitions:
@@ -158,22 +212,37 @@ def newest(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Transitions:
     return read(buffer, codec, np.arange(max(buffer.size() + -n_steps // buffer.n_envs, 0), buffer.size()))
 
 
-def _read_without_history(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
-    raw, adjacent = _gather(buffer, ages)
-    steps = raw.encode(codec)
-    is_oldest = np.tile(ages == 0, buffer.n_envs) & (not buffer.full)
-    return steps._replace(continues=steps.continues & adjacent, first=(steps.first & np.roll(adjacent, 1)) | is_oldest)
+def newest_of_rig(buffer: ReplayBuffer, codec: Codec, rig: int) -> Transitions:
+    """The steps of the newest row that holds one of this rig's; none if no row does."""
+    ages, rigs = np.arange(max(buffer.size() - _LOOK_BACK, 0), buffer.size()), _arrays(buffer).rig
+    return read(buffer, codec, (ages if rigs is None else ages[(rigs[_rows(buffer, ages)] == rig).any(axis=1)])[-1:])
 
 
 def sample(buffer: ReplayBuffer, codec: Codec, max_steps: int) -> Transitions:
-    """All steps if there are at most ``max_steps``; else the newest and random stretches of the rest."""
+    return read(buffer, codec, sample_ages(buffer, max_steps))
+
+
+def sample_ages(buffer: ReplayBuffer, max_steps: int) -> np.ndarray:
+    """Of all steps if there are at most ``max_steps``; else of the newest and of random stretches of the rest."""
     n_rows, budget = buffer.size(), max(max_steps // buffer.n_envs, 2 * _BLOCK_LENGTH)
     if n_rows <= budget:
-        return read(buffer, codec, np.arange(n_rows))
+        return np.arange(n_rows)
     n_older = n_rows - budget // 4
     blocks = th.randperm(n_older // _BLOCK_LENGTH)[: 3 * budget // 4 // _BLOCK_LENGTH].sort().values.numpy()
     older = (blocks[:, None] * _BLOCK_LENGTH + np.arange(_BLOCK_LENGTH)).ravel()
-    return read(buffer, codec, np.concatenate([older, np.arange(n_older, n_rows)]))
+    return np.concatenate([older, np.arange(n_older, n_rows)])
+
+
+def add(buffer: ReplayBuffer, row: RawSteps, infos: list[dict[str, Any]]) -> None:
+    """Append one step for each env."""
+    position = buffer.pos
+    buffer.add(row.obs, row.next_obs, row.action, row.reward, row.done, infos)
+    for name, values in zip(_EXTRA_NAMES, (row.rig, row.lacks_outcome), strict=True):
+        if hasattr(buffer, name):
+            getattr(buffer, name)[position] = 0 if values is None else values
+        elif values is not None and values.any():
+            setattr(buffer, name, np.zeros((buffer.buffer_size, buffer.n_envs), values.dtype))
+            getattr(buffer, name)[position] = values
 
 
 def write(buffer: ReplayBuffer, steps: RawSteps) -> None:
@@ -182,19 +251,22 @@ def write(buffer: ReplayBuffer, steps: RawSteps) -> None:
     n_rows = -(-n_steps // buffer.n_envs)
     for rows in (np.arange(n_rows * buffer.n_envs) % n_steps).reshape(buffer.n_envs, n_rows).T:
         row = steps.map(lambda array, rows=rows: array[rows])  # type: ignore[misc]
-        infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in row.timeout]
-        buffer.add(row.obs, row.next_obs, row.action, row.reward, row.done, infos)
+        add(buffer, row, [{"TimeLimit.truncated": bool(timeout)} for timeout in row.timeout])
 
 
-def moved(source: ReplayBuffer, target: ReplayBuffer) -> ReplayBuffer:
+def moved(
+    source: ReplayBuffer, target: ReplayBuffer, is_kept: Callable[[RawSteps], np.ndarray] | None = None
+) -> ReplayBuffer:
     """Fill the empty ``target`` with the steps of ``source``, which may have another size and number of envs."""
     # A multiple of both numbers of envs, so that no step repeats to fill a row before the last.
     n_steps = chunk_size(Codec(source.observation_space, source.action_space), source.n_envs * target.n_envs)
     for ages in age_chunks(source, 0, n_steps):
-        write(target, _gather(source, ages)[0])
+        steps = _gather(source, np.tile(ages, source.n_envs), np.arange(source.n_envs).repeat(len(ages)))
+        write(target, steps if is_kept is None else steps.map(operator.itemgetter(is_kept(steps))))
     return target
 
 
 def ends(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For the steps that :func:`read` gives, whether each ends an episode, and the number of its env."""
-    return _gather(buffer, ages)[0].done > 0, np.arange(buffer.n_envs).repeat(len(ages))
+    """For the steps that :func:`read` gives, whether each ends an episode, and a number for its env and rig."""
+    found = places(buffer, ages)
+    return buffer.dones[_rows(buffer, found.age), found.env] > 0, found.env + buffer.n_envs * found.rig

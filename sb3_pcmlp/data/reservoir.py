@@ -12,6 +12,8 @@ _MAX_VALUES = 2**23
 _MAX_EPISODE_STARTS = 256
 # Keeps temporaries small.
 _MOVED_ROWS = 1024
+# The table's last column is the sum of those of these that hold for a step.
+_TERMINATED, _LACKS_OUTCOME = 1, 2
 
 
 def thin(importance: np.ndarray, n_kept: int) -> tuple[np.ndarray, np.ndarray]:
@@ -63,11 +65,10 @@ class Reservoir(nn.Module):
         return self._read(slice(n_used) if used[:n_used].all() else used)
 
     def _read(self, rows: th.Tensor | slice) -> tuple[Transitions, np.ndarray]:
-        obs, action, reward, next_obs, terminated = (p.cpu().numpy() for p in self.table[rows].split(self._widths, 1))
+        obs, action, reward, next_obs, flags = (p.cpu().numpy() for p in self.table[rows].split(self._widths, 1))
+        terminated, lacks = (flags[:, 0].round().astype(int) & flag > 0 for flag in (_TERMINATED, _LACKS_OUTCOME))
         unknown = np.zeros(len(obs), dtype=bool)
-        steps = Transitions(
-            obs, action.astype(np.float32), reward[:, 0], next_obs, terminated[:, 0] > 0.5, unknown, unknown
-        )
+        steps = Transitions(obs, action.astype(np.float32), reward[:, 0], next_obs, terminated, unknown, unknown, lacks)
         return steps, self.weights[rows].cpu().numpy()
 
     def merge(self, steps: Transitions, rows: np.ndarray, weights: np.ndarray) -> None:
@@ -85,7 +86,8 @@ class Reservoir(nn.Module):
         self._write_from(0, steps, weights)
 
     def _write_from(self, row: int, steps: Transitions, weights: np.ndarray) -> None:
-        table = np.column_stack([steps.obs, steps.action, steps.reward, steps.next_obs, steps.terminated])
+        flags = _TERMINATED * steps.terminated + _LACKS_OUTCOME * ~steps.has_outcome
+        table = np.column_stack([steps.obs, steps.action, steps.reward, steps.next_obs, flags])
         self.table[row : len(weights)] = th.as_tensor(table)
         self.weights.zero_()
         self.weights[: len(weights)] = th.as_tensor(weights)

@@ -37,7 +37,7 @@ class ReturnRecord(TypedDict):
     """Saved in the agent's zip as plain data. Episodes are tuples."""
 
     ended: list[tuple]
-    #: By stream: the number of an env, or -1 for added steps.
+    #: By stream: the number of an env, or a negative one for steps that the agent was given.
     running: dict[int, tuple]
     #: The sum and the number of the rewards before any training.
     untrained: tuple[float, int]

@@ -1,162 +1,175 @@
-"""Logs in other people's formats, as the arguments of ``add_transitions``."""
+"""A pandas DataFrame, as the arguments of ``add_transitions``."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sb3_pcmlp.core.codec import Codec, OutsideSpaceError
+from sb3_pcmlp.data import columns, log_checks, replay
+from sb3_pcmlp.data.columns import Columns
+from sb3_pcmlp.data.table_order import Order, order_rows
 
-Columns = str | Sequence[str]
-
-
-def from_dataset(dataset: Any, codec: Codec) -> dict[str, Any]:
-    """The steps of a Minari data set."""
-    if not hasattr(dataset, "iterate_episodes"):
-        raise ValueError(f"Expected a Minari data set, got {dataset!r}. Open one with `minari.load_dataset(name)`.")
-    episodes = [episode for episode in dataset.iterate_episodes() if len(episode.rewards)]
-    if not episodes:
-        raise ValueError("The data set holds no step.")
-    observations = [codec.obs.split(episode.observations) for episode in episodes]
-    arguments = {
-        name: codec.obs.join(
-            {key: np.concatenate([part[key][rows] for part in observations]) for key in codec.obs.fields}
-        )
-        for name, rows in (("obs", slice(-1)), ("next_obs", slice(1, None)))
-    }
-    for name, field in (("action", "actions"), ("reward", "rewards"), ("terminated", "terminations")):
-        arguments[name] = np.concatenate([getattr(episode, field) for episode in episodes])
-    # An episode ends with its last step, whatever its flags say.
-    arguments["truncated"] = np.concatenate([np.arange(len(e.rewards)) == len(e.rewards) - 1 for e in episodes])
-    return arguments
+# Of two changes of the observation, one is taken for a reset if it is this many times the other.
+_RESET_JUMP = 2.0
 
 
-def from_table(
-    frame: Any,
-    codec: Codec,
-    obs: Columns | Mapping[str, Columns],
-    action: Columns,
-    reward: str | None,
-    episode: str | None,
-    terminated: str | None,
-) -> dict[str, Any]:
-    """The steps from each row of a DataFrame to the next one of its episode."""
+class Names(NamedTuple):
+    """The columns that ``add_table`` was given."""
+
+    obs: Columns | Mapping[str, Columns]
+    action: Columns
+    reward: Hashable | None
+    episode: Hashable | None
+    terminated: Hashable | None
+    truncated: Hashable | None
+    time: Hashable | None
+
+
+def from_table(frame: Any, codec: Codec, names: Names, clip_actions: bool) -> dict[str, Any]:
+    """The steps from each row to the next one of its episode, and the endings that have no such row."""
     if not hasattr(frame, "columns"):
         raise ValueError(
             f"Expected a pandas DataFrame, got {type(frame).__name__}. Read a file with `pandas.read_csv`."
         )
-    if isinstance(obs, Mapping) != codec.obs.is_dict or (
-        isinstance(obs, Mapping) and set(obs) != set(codec.obs.fields)
-    ):
-        form = f"a dict of column names for each of {list(codec.obs.fields)}" if codec.obs.is_dict else "column names"
-        raise ValueError(f"`obs` must be {form}, got {obs!r}.")
-    names = obs if isinstance(obs, Mapping) else {"": obs}
-    readings = {key: _numbers(frame, "obs", names[key], field.shape) for key, field in codec.obs.fields.items()}
-    actions = _numbers(frame, "action", action, codec.action.shape)
-    rewards = np.zeros(len(frame)) if reward is None else _numbers(frame, "reward", reward, ())
-    ends = np.zeros(len(frame)) if terminated is None else _numbers(frame, "terminated", terminated, ())
-    if not (is_flag := np.isin(ends, (0, 1)) | np.isnan(ends)).all():
-        raise ValueError(f"Column {terminated!r} must hold True or False, but row {_row(frame, ~is_flag)} does not.")
-    _refuse_outside(frame, action, actions, codec.action.refuse_out_of_bounds)
-    for key, field in codec.obs.fields.items():
-        _refuse_outside(frame, names[key], readings[key], field.encode)
+    readings, actions = (
+        _readings(frame, codec, names),
+        columns.numbers(frame, "action", names.action, codec.action.shape),
+    )
+    rewards = np.zeros(len(frame)) if names.reward is None else columns.numbers(frame, "reward", names.reward, ())
+    terminated, truncated = (columns.flags(frame, name) for name in (names.terminated, names.truncated))
+    with _checking(frame, names, names.action, actions) as whole:
+        actions[whole] = log_checks.bounded_actions(codec, actions[whole], clip_actions)
+    if (is_huge := np.abs(rewards) > np.finfo(np.float32).max).any():
+        raise ValueError(f"The reward in row {columns.first_row(frame, is_huge)} does not fit in float32. Repair it.")
+    is_labelled = names.episode is not None
+    labels = columns.column(frame, names.episode).factorize(sort=True)[0] if is_labelled else np.zeros(len(frame), int)
+    times = columns.times(frame, names.time)
+    values = [*readings.values(), actions, rewards, terminated, truncated]
+    order = order_rows(frame.index, labels, times, values, names.time is not None)
 
-    # Episodes may take turns, as the machines in one log do.
-    labels = np.zeros(len(frame), dtype=int) if episode is None else _column(frame, episode).factorize()[0]
-    rows, next_rows, is_last = _pairs(labels)
-    is_read = np.all([_is_whole(array) for array in readings.values()], axis=0) & (labels >= 0)
-    is_step = is_read & _is_whole(actions) & ~np.isnan(rewards + ends)
-    # A terminal row's outcome is in the next one, from which nothing goes on.
-    is_real = ~np.isin(rows, next_rows[ends[rows] == 1])
-    is_kept = is_real & is_step[rows] & is_read[next_rows]
-    _warn_of_losses(frame, ~is_read | (~is_step & np.isin(np.arange(len(frame)), rows[is_real])), ends, rows)
-    if not is_kept.any():
+    has_gap = (labels < 0) | (times is not None and np.isnan(times))
+    has_gap |= ~np.all([_is_whole(array) for array in readings.values()], axis=0)
+    # From here on, flags are in the order of `rows`.
+    rows, is_read = order.rows, ~has_gap[order.rows]
+    has_action, is_end = (_is_whole(actions) & ~np.isnan(rewards))[rows], (terminated | truncated)[rows]
+    is_outcome, is_spare = _rows_after_endings(readings, order, is_end, has_action, names)
+    is_end &= ~is_spare
+    has_next = order.is_linked & np.where(is_end, np.roll(is_outcome, -1), True)
+    if is_labelled and np.sum(is_end & ~has_next & has_action) > np.sum(is_end & has_next):
+        # With one row a step, an episode that was cut short ends with a step too.
+        is_end |= order.is_last & has_action & ~is_spare
+    is_meant = (has_next | is_end) & ~is_spare
+    has_gap[rows[is_meant & ~has_action]] = True
+    has_next &= np.roll(is_read, -1)
+    (kept,) = np.nonzero(is_meant & is_read & has_action & (has_next | is_end))
+
+    if has_gap.any():
+        order.warnings.append(
+            f"{has_gap.sum()} row(s) with a gap were left out, the first being row "
+            f"{columns.first_row(frame, has_gap)}. No step was made across them."
+        )
+    for message in order.warnings:
+        warnings.warn(message, stacklevel=3)
+    if not len(kept):
         raise ValueError("The table holds no step. One takes two whole rows of the same episode, one after the other.")
-    rows, next_rows = rows[is_kept], next_rows[is_kept]
+    episodes = np.cumsum(np.roll(order.is_last | is_end, 1))[kept]
+    is_final = is_end[kept[-1]] or (is_labelled and order.is_last[kept[-1] + 1])
+    rows, next_rows = rows[kept], rows[kept + has_next[kept]]
     return {
         "obs": codec.obs.join({key: array[rows] for key, array in readings.items()}),
         "action": actions[rows],
-        "reward": None if reward is None else rewards[rows],
+        "reward": None if names.reward is None else rewards[rows],
         "next_obs": codec.obs.join({key: array[next_rows] for key, array in readings.items()}),
-        "terminated": ends[rows] == 1,
-        "truncated": np.append(np.diff(labels[rows]) != 0, is_last[is_kept][-1] and episode is not None),
+        "terminated": terminated[rows],
+        "truncated": np.append(np.diff(episodes) != 0, is_final),
+        "lacks_outcome": ~has_next[kept],
     }
 
 
-def _pairs(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows, episode by episode; the next row of each in its episode; and whether that is the episode's last."""
-    # A row with no label is a gap in the episode of the row before it.
-    labelled = np.maximum.accumulate(np.where(labels >= 0, np.arange(len(labels)), 0))
-    order = np.argsort(labels[labelled], kind="stable")
-    goes_on = np.diff(labels[labelled][order]) == 0
-    return order[:-1][goes_on], order[1:][goes_on], ~np.append(goes_on[1:], False)[: len(goes_on)][goes_on]
+def _readings(frame: Any, codec: Codec, names: Names) -> dict[str, np.ndarray]:
+    obs, fields = names.obs, codec.obs.fields
+    if isinstance(obs, Mapping) != codec.obs.is_dict or (isinstance(obs, Mapping) and set(obs) != set(fields)):
+        form = f"a dict of column names for each of {list(fields)}" if codec.obs.is_dict else "column names"
+        raise ValueError(f"`obs` must be {form}, got {obs!r}.")
+    readings = {}
+    for key, field in fields.items():
+        own = obs[key] if isinstance(obs, Mapping) else obs
+        readings[key] = columns.numbers(frame, "obs", own, field.shape)
+        with _checking(frame, names, own, readings[key]) as whole:
+            rows = readings[key][whole].reshape(len(whole), int(np.prod(field.shape)))
+            log_checks.refuse_unstorable(rows, field.space)
+            if field.categories is not None:
+                # One-hot rows can be far wider than the table.
+                for start in range(0, len(rows), size := replay.chunk_size(codec, 1)):
+                    try:
+                        field.encode(rows[start : start + size])
+                    except OutsideSpaceError as error:
+                        raise OutsideSpaceError(start + error.row, error.problem, error.column) from None
+    return readings
 
 
-def _column(frame: Any, name: str) -> Any:
-    if (count := list(frame.columns).count(name)) != 1:
-        problem = "no column" if count == 0 else f"{count} columns named"
-        raise ValueError(f"The table has {problem} {name!r}. Its columns are {list(frame.columns)}.")
-    return frame[name]
+def _rows_after_endings(
+    readings: dict[str, np.ndarray], order: Order, is_end: np.ndarray, has_action: np.ndarray, names: Names
+) -> tuple[np.ndarray, np.ndarray]:
+    """
+    The row after an ending holds either the episode's last observation or the next episode's first step.
 
-
-def _listed(names: Columns) -> list[str]:
-    return [names] if isinstance(names, str | int) else list(names)
-
-
-def _numbers(frame: Any, argument: str, names: Columns, shape: tuple[int, ...]) -> np.ndarray:
-    """Of shape ``(rows, *shape)``, with NaN for gaps."""
-    import pandas as pd
-
-    if len(_listed(names)) != (size := int(np.prod(shape))):
-        raise ValueError(f"`{argument}` must name {size} column(s), one for each value of its space, got {names!r}.")
-    columns = []
-    for name in _listed(names):
-        column = _column(frame, name)
-        # Times would pass for their nanoseconds.
-        is_time = column.dtype.kind in "mM"
-        values = pd.to_numeric(column.astype(str if is_time else object), errors="coerce").to_numpy(
-            float, na_value=np.nan
-        )
-        if (is_bad := np.isinf(values) | (np.isnan(values) & column.notna().to_numpy())).any():
-            raise ValueError(
-                f"Column {name!r} holds {column.iloc[is_bad.argmax()]!r} in row {_row(frame, is_bad)}, which is not a "
-                "finite number. Repair it, or read the file with `decimal=` or `na_values=`. Nothing was added."
+    :return: Which rows hold such a last observation, and which start no step because they may
+    """
+    follows, none = np.roll(is_end & order.is_linked, 1), np.zeros(len(is_end), dtype=bool)
+    is_closing = ~has_action | ((order.is_last | is_end) & (names.episode is not None))
+    if not follows.any() or is_closing[follows].mean() > 0.5:
+        return follows, follows
+    # The layout shows in where the observation jumps: on the way to that row, or on the way from it.
+    jumps = _jumps(readings, order, order.is_linked & ~is_end & ~follows)
+    (places,) = np.nonzero(follows & ~np.isnan(jumps + np.roll(jumps, 1)))
+    onto, onward = (np.median(jumps[rows]) if len(rows) else 0.0 for rows in (places - 1, places))
+    if onward > _RESET_JUMP * onto:
+        return follows, follows
+    if onto > _RESET_JUMP * onward:
+        if names.episode is None and names.truncated is None and (n := np.sum(jumps[~is_end] > onto / _RESET_JUMP)):
+            order.warnings.append(
+                f"In {n} step(s) the observation jumps as it does at a reset. If time limits ended episodes there, "
+                "these steps are false. Then start with a new agent, and name an `episode` or a `truncated` column."
             )
-        columns.append(values)
-    return np.column_stack(columns).reshape(len(frame), *shape)
+        return none, none
+    order.warnings.append(
+        "The table does not show whether the row after an ending holds that episode's last observation or the next "
+        f"episode's first, so {follows.sum()} such row(s) are used as neither. Name an `episode` column that has a new "
+        "value for each episode, or leave the action blank in rows that only hold a last observation."
+    )
+    return none, follows & ~is_end
+
+
+def _jumps(readings: dict[str, np.ndarray], order: Order, is_ordinary: np.ndarray) -> np.ndarray:
+    """How far the observation moves from each row to the next, in ordinary changes; NaN where that is not known."""
+    squares = np.where(order.is_linked, 0.0, np.nan)
+    for array in readings.values():
+        for values in array.reshape(len(array), -1).T:
+            changes = np.abs(np.diff(values[order.rows], append=0))
+            usual = changes[is_ordinary & ~np.isnan(changes)]
+            # Bad readings and unmarked resets must not set the scale.
+            if len(usual) and (scale := np.quantile(usual, 0.9)) > 0:
+                squares += (changes / scale) ** 2
+    return np.sqrt(squares)
 
 
 def _is_whole(array: np.ndarray) -> np.ndarray:
     return ~np.isnan(array).any(axis=tuple(range(1, array.ndim)))
 
 
-def _row(frame: Any, is_meant: np.ndarray) -> Any:
-    """The label of the first."""
-    return frame.index[is_meant.argmax()]
-
-
-def _refuse_outside(frame: Any, names: Columns, array: np.ndarray, check: Any) -> None:
+@contextmanager
+def _checking(frame: Any, names: Names, checked: Columns, array: np.ndarray) -> Iterator[np.ndarray]:
+    """Gives the rows with no blank, and words a refusal of one of them in the table's own terms."""
     (rows,) = np.nonzero(_is_whole(array))
     try:
-        check(array[rows])
+        yield rows
     except OutsideSpaceError as error:
+        row, name = rows[error.row], columns.listed(frame, "", checked)[error.column]
+        episode = "" if names.episode is None else f" (episode {columns.column(frame, names.episode).iloc[row]})"
         raise ValueError(
-            f"Nothing was added. In row {frame.index[rows[error.row]]} of {_listed(names)[error.column]!r}, "
-            f"{error.problem}"
+            f"Nothing was added. In row {frame.index[row]} of {name!r}{episode}, {error.problem}"
         ) from None
-
-
-def _warn_of_losses(frame: Any, has_gap: np.ndarray, ends: np.ndarray, rows: np.ndarray) -> None:
-    if has_gap.any():
-        warnings.warn(
-            f"{has_gap.sum()} row(s) with a gap were left out, the first being row {_row(frame, has_gap)}. No step "
-            "was made across them.",
-            stacklevel=4,
-        )
-    if n_lost := np.count_nonzero(np.delete(ends, rows) == 1):
-        warnings.warn(
-            f"{n_lost} terminal row(s) end their episode with no row after them, so these terminations cannot be "
-            "learned. Add a row with the final observation after each.",
-            stacklevel=4,
-        )

@@ -28,14 +28,35 @@ class Transitions(NamedTuple):
     first: np.ndarray
     #: Whether the next row is the next step of the same episode.
     continues: np.ndarray
+    #: Whether the step ends a logged episode whose last observation was not recorded. Its ``next_obs`` is then just a
+    #: stand-in. One value serves for all rows.
+    lacks_outcome: np.ndarray | np.bool_ = np.False_
 
     @property
     def size(self) -> int:
         return len(self.reward)
 
+    @property
+    def has_outcome(self) -> np.ndarray:
+        return ~np.broadcast_to(self.lacks_outcome, self.size)
+
+    def arrays(self) -> tuple[np.ndarray, ...]:
+        """The fields, each with a row for every step."""
+        return *self[:-1], ~self.has_outcome
+
+    def with_outcomes(self) -> "Transitions":
+        """The steps that may teach or test the dynamics."""
+        return self.kept(self.has_outcome)
+
+    def with_stand_ins(self, next_obs: np.ndarray) -> "Transitions":
+        """With these rows as the ``next_obs`` of the steps that lack an outcome."""
+        filled = self.next_obs.copy()
+        filled[~self.has_outcome] = next_obs
+        return self._replace(next_obs=filled)
+
     def take(self, rows: np.ndarray) -> "Transitions":
         """The given rows, as single steps."""
-        taken = Transitions(*(field[rows] for field in self))
+        taken = Transitions(*(field[rows] for field in self.arrays()))
         return taken._replace(continues=np.zeros(taken.size, dtype=bool))
 
     def kept(self, is_kept: np.ndarray) -> "Transitions":
@@ -43,7 +64,7 @@ class Transitions(NamedTuple):
         if is_kept.all():
             return self
         linked = self._replace(continues=self.continues & np.append(is_kept[1:], False))
-        return Transitions(*(field[is_kept] for field in linked))
+        return Transitions(*(field[is_kept] for field in linked.arrays()))
 
     def stretches(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The ``(length, len(rows))`` rows that follow on from each, and whether its episode has lasted so far."""
@@ -54,8 +75,15 @@ class Transitions(NamedTuple):
         return np.stack(followed), np.stack(lasts)
 
 
-def concatenate(batches: Sequence[Sequence[np.ndarray]]) -> Transitions:
-    return Transitions(*(np.concatenate(fields) for fields in zip(*batches, strict=True)))
+def concatenate(batches: Sequence[Sequence[Any]]) -> Transitions:
+    arrays = (Transitions(*batch).arrays() for batch in batches)
+    return Transitions(*(np.concatenate(fields) for fields in zip(*arrays, strict=True)))
+
+
+def groups(labels: np.ndarray) -> list[np.ndarray]:
+    """For each distinct label, its ascending rows."""
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
 
 
 def encode(

@@ -40,11 +40,13 @@ def column_errors(world_model: WorldModel, steps: Transitions) -> Errors:
     def mean(errors: np.ndarray) -> np.ndarray:
         return np.abs(errors[:, :n_read]).mean(axis=0) if len(errors) else np.full(n_read, np.nan)
 
-    one_step, unchanged = mean(next_obs - steps.next_obs), mean(steps.next_obs - steps.obs)
-    naive = np.minimum(unchanged, mean(steps.next_obs - np.median(steps.next_obs, axis=0)))
+    known = steps.with_outcomes()
+    one_step, unchanged = mean(next_obs[steps.has_outcome] - known.next_obs), mean(known.next_obs - known.obs)
+    naive = np.minimum(unchanged, mean(known.next_obs - np.median(steps.next_obs, axis=0)))
     counts = (naive > 0) & (world_model.change_scale[:n_read] > 0).cpu().numpy()
     ratio = float(np.mean(np.minimum(one_step[counts] / naive[counts], 2.0))) if counts.any() else 0.0
-    several, several_unchanged = (mean((real - other)[lasts[-1]]) for other in (imagined, steps.obs[starts]))
+    is_whole = lasts[-1] & steps.has_outcome[rows[-1]]
+    several, several_unchanged = (mean((real - other)[is_whole]) for other in (imagined, steps.obs[starts]))
     miss = rewards - world_model.task_rewards(steps)
     return Errors(
         one_step, several, unchanged, several_unchanged, ratio, float(np.abs(miss).mean()), float(miss.mean())

@@ -1,5 +1,7 @@
 """What the user or the env knows of the task: ``reward_fn``, ``termination_fn`` and the like."""
 
+import itertools
+import math
 import pkgutil
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +10,10 @@ import numpy as np
 import torch as th
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.data.transitions import Transitions
 
+# Enough rows that a function written for one step gets as far as returning the wrong shape.
+_FEWEST_TRIED = 13
 #: ``f(obs, action, next_obs) -> (B,)``, on NumPy batches in the env's own format and units.
 TaskFunction = Callable[[Any, np.ndarray, Any], np.ndarray]
 #: ``f(obs, action) -> next_obs``, likewise.
@@ -53,6 +58,21 @@ def advance(function: DynamicsFunction, codec: Codec, obs: np.ndarray, action: t
         raise ValueError(
             f"`dynamics_fn` must return the next observation for each row of its batch. {error}"
         ) from error
+
+
+def try_out(name: str, function: Callable[..., Any], codec: Codec, steps: Transitions) -> None:
+    """Call a task function or ``dynamics_fn`` on a few of these steps, so that a faulty one raises at once."""
+    # In a batch as long as a row is wide, `obs[0]` would pass for `obs[:, 0]`.
+    shapes = [field.shape for field in codec.obs.fields.values()] + [codec.action.shape]
+    widths = {width for shape in shapes for width in (*shape, math.prod(shape))}
+    size = next(size for size in itertools.count(_FEWEST_TRIED) if size not in widths)
+    steps = steps.take(np.arange(size) * steps.size // size)
+    # Only the form of the result matters, and a made-up step may well divide by zero.
+    with np.errstate(all="ignore"):
+        if name == "dynamics_fn":
+            advance(function, codec, steps.obs, th.as_tensor(steps.action))
+        else:
+            evaluate(name, function, codec, steps.obs, th.as_tensor(steps.action), steps.next_obs)
 
 
 def _env_action(codec: Codec, action: th.Tensor) -> np.ndarray:

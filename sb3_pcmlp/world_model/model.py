@@ -84,24 +84,68 @@ class WorldModel(nn.Module, Simulator):
     def fit(
         self, steps: Transitions, probability: np.ndarray, gradient_steps: int, batch_size: int, learning_rate: float
     ) -> dict[str, float]:
-        """Train on real steps, which the dynamics draw with the given probabilities."""
-        state, next_state = self.scaler(steps.obs), self.scaler(steps.next_obs)
-        action = th.as_tensor(steps.action, device=state.device)
-        difference = self.scaler.difference((steps.next_obs - steps.obs) * self.codec.obs.is_dynamic)
-        self._measure(th.cat([state, next_state]), difference)
+        """
+        Train on real steps, which the dynamics draw with the given probabilities.
+
+        Those that lack an outcome teach only the reward and the termination.
+        """
+        known, effort = steps.with_outcomes(), (gradient_steps, batch_size, learning_rate)
+        state, action, next_state, difference = self._tensors(steps)
+        has_outcome = th.as_tensor(steps.has_outcome, device=state.device)
+        rows = has_outcome if 0 < known.size < steps.size else slice(None)
+        self._measure(th.cat([state, next_state]), difference[rows])
         self.is_fitted.fill_(1.0)
         if gradient_steps == 0:
             return {}
-        change = self._as_change(difference)
-        continues, weights = (th.as_tensor(array, device=state.device) for array in (steps.continues, probability))
+        metrics: dict[str, float] = {}
+        if known.size:
+            weights = th.as_tensor(probability, device=state.device)[rows]
+            metrics = self._fit_dynamics(known, state[rows], action[rows], difference[rows], weights, effort)
+        if known.size < steps.size:
+            # Drawn as planning draws them, or the heads could tell an ending by its lack of noise.
+            steps = self.completed(steps, draws=True)
+            state, action, next_state, difference = self._tensors(steps)
+        inputs = th.cat([next_state, state, action, self._as_change(difference)], dim=1)
+        return metrics | self.task.fit(inputs, steps, *effort)
+
+    def _tensors(self, steps: Transitions) -> tuple[th.Tensor, th.Tensor, th.Tensor, th.Tensor]:
+        """The state, the action, the next state, and the difference in the columns that the dynamics predict."""
+        state, next_state = self.scaler(steps.obs), self.scaler(steps.next_obs)
+        difference = self.scaler.difference((steps.next_obs - steps.obs) * self.codec.obs.is_dynamic)
+        return state, th.as_tensor(steps.action, device=state.device), next_state, difference
+
+    def _fit_dynamics(
+        self,
+        steps: Transitions,
+        state: th.Tensor,
+        action: th.Tensor,
+        difference: th.Tensor,
+        weights: th.Tensor,
+        effort: tuple[int, int, float],
+    ) -> dict[str, float]:
         # A loss over several steps would not move the history along.
-        continues = continues & (not self.codec.obs.history.length)
-        scale, effort = self.change_scale * self.is_regressed, (gradient_steps, batch_size, learning_rate)
-        data = FitData(state * self.is_physical, action, change, scale, continues, weights)
+        continues = th.as_tensor(steps.continues, device=state.device) & (not self.codec.obs.history.length)
+        scale = self.change_scale * self.is_regressed
+        data = FitData(state * self.is_physical, action, self._as_change(difference), scale, continues, weights)
         metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
         if self.categories:
             self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
-        return metrics | self.task.fit(th.cat([next_state, state, action, change], dim=1), steps, *effort)
+        return metrics
+
+    @th.no_grad()
+    def completed(self, steps: Transitions, *, draws: bool = False) -> Transitions:
+        """With the model's prediction for each outcome that was not recorded. Before the first fit, as they are."""
+        if not (steps.lacks_outcome.any() and self.is_fitted):
+            return steps
+        codec, obs = self.codec.obs, steps.obs[~steps.has_outcome]
+        # Steps that were read with another length of history count as having none.
+        own = obs if obs.shape[1] == codec.size else codec.widened(th.as_tensor(obs)).numpy()
+        state = self.scaler(own)
+        action = th.as_tensor(steps.action[~steps.has_outcome], device=state.device)
+        next_state = self.advance(state, action)[0] if draws else self.mean_next_state(state, action)
+        n_shared = codec.size if own is obs else codec.n_read
+        obs[:, :n_shared] = self.moved(own, state, next_state)[:, :n_shared]
+        return steps.with_stand_ins(obs)._replace(lacks_outcome=np.False_)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         if self.precedents is None:
@@ -160,7 +204,7 @@ class WorldModel(nn.Module, Simulator):
 
     def task_rewards(self, steps: Transitions) -> np.ndarray:
         """What the current task pays for real steps."""
-        return self.task.rewards(steps)
+        return self.task.rewards(self.completed(steps) if self.task.has_own_reward else steps)
 
     def errors(self, steps: Transitions) -> dict[str, float]:
         """How well real steps are predicted. A dynamics error of 1 is no better than predicting no change."""

@@ -19,6 +19,8 @@ class Precedents:
     def draw(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """Next states, and for which rows there was one."""
         self._catch_up()
+        if not len(self._keys):
+            return state.clone(), th.zeros_like(state[:, 0], dtype=th.bool)
         keys = self._keys_of(self._scaler.unscale(state), action)
         first, stop = (th.searchsorted(self._keys, keys, side=side) for side in ("left", "right"))
         points = self._totals[first].lerp(self._totals[stop], th.rand_like(keys))
@@ -34,6 +36,7 @@ class Precedents:
         if self._source is not None and th.equal(source, self._source):
             return
         steps, held = self._reservoir.view()
+        steps, held = steps.with_outcomes(), held[steps.has_outcome]
         obs, action, counts = (th.as_tensor(part).to(weights) for part in (steps.obs, steps.action, held))
         size, generator = obs.shape[1] + action.shape[1], th.Generator().manual_seed(0)
         self._factors = th.randint(_LARGEST_FACTOR, (size,), generator=generator).to(weights)

@@ -46,7 +46,7 @@ class Task:
     def check_goal_reward(self, env: VecEnv, steps: Transitions) -> None:
         """Find out whether the env has a ``compute_reward`` that is still true of these new steps."""
         record = self.goal_record
-        if record["is_true"] is not False:
+        if record["is_true"] is not False and (steps := steps.with_outcomes()).size:
             goal_reward = GoalReward.of_env(env, self.codec)
             record["is_true"] = goal_reward is not None and goal_reward.explains(steps, self.codec)
             if record["is_true"] and not record["pickled"]:
@@ -100,17 +100,29 @@ class Task:
         return reward, terminated
 
     def rewards(self, steps: Transitions) -> np.ndarray:
-        """What it pays for real steps."""
-        if self.reward_fn is None or isinstance(self.reward_fn, GoalReward):
+        """What it pays for real steps. No function can judge one that lacks an outcome, so that keeps its reward."""
+        if self.reward_fn is None or not self.has_own_reward:
             return steps.reward
-        action = th.as_tensor(steps.action)
-        return functions.evaluate("reward_fn", self.reward_fn, self.codec, steps.obs, action, steps.next_obs)
+        return self._judged(steps, functools.partial(functions.evaluate, "reward_fn", self.reward_fn), steps.reward)
+
+    @property
+    def has_own_reward(self) -> bool:
+        """Whether the user has set a reward, which may differ from the one that real steps came with."""
+        return self.reward_fn is not None and not isinstance(self.reward_fn, GoalReward)
 
     def net_rewards(self, steps: Transitions) -> np.ndarray:
         """:meth:`rewards`, less the costs of the limits."""
-        return self.rewards(steps) - self.limits.costs(
-            self.codec, steps.obs, th.as_tensor(steps.action), steps.next_obs
-        )
+        return self.rewards(steps) - self._judged(steps, self.limits.costs, np.zeros(steps.size))
+
+    def is_forbidden(self, steps: Transitions) -> np.ndarray:
+        return self._judged(steps, self.limits.is_forbidden, np.zeros(steps.size, dtype=bool))
+
+    def _judged(self, steps: Transitions, judge: Callable[..., np.ndarray], otherwise: np.ndarray) -> np.ndarray:
+        """What ``judge`` gives for the steps that have an outcome."""
+        values = otherwise.copy()
+        if (known := steps.with_outcomes()).size:
+            values[steps.has_outcome] = judge(self.codec, known.obs, th.as_tensor(known.action), known.next_obs)
+        return values
 
     def net_rewards_of_any_goal(self, steps: Transitions) -> np.ndarray:
         """Likewise for steps whose goals have been replaced. It needs a ``reward_fn``."""

@@ -21,6 +21,9 @@ from tests.envs import AnySpaces, Counter, Slider, stored, tiny
         ({"obs": np.zeros((3, 5))}, "shape"),
         ({"action": np.array([[0], [np.nan], [0]])}, "`action` is NaN or infinite in row 1"),
         ({"action": np.array([[1.0], [-1], [10]])}, "row 2, column 0 of the action is 10, outside .* -1 to 1"),
+        ({"obs": np.array([[0, 0], [0, 1e39], [0, 0]])}, r"row 1, the reading 1e\+39 does not fit in float32"),
+        ({"rig": ["a", "b"]}, "one for each of the 3 steps"),
+        ({"rig": [0, np.nan, 1]}, "`rig` is blank"),
         ({"terminated": np.full(3, 0.5)}, "True and False"),
     ],
 )
@@ -96,6 +99,17 @@ def test_a_saved_buffer_is_as_large_as_its_steps_and_sac_goes_on_with_it(space, 
     sac.load_replay_buffer(tmp_path / "buffer")
     np.testing.assert_equal(sac.replay_buffer.observations, agent.replay_buffer.observations)
     assert sac.learn(3).replay_buffer.size() == 33
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_a_buffer_with_an_overflowed_reading_opens_without_that_step(n_envs, either, tmp_path):
+    agent, heir = (tiny(make_vec_env(Counter, n), **either | {"learning_starts": 99}) for n in (n_envs, 1))
+    agent.learn(10).replay_buffer.next_observations[2, 0] = np.inf
+    agent.save_replay_buffer(tmp_path / "buffer")
+    with pytest.warns(UserWarning, match="1 step.s. of this buffer"):
+        heir.load_replay_buffer(tmp_path / "buffer")
+    assert sorted(stored(heir).obs[:, 0]) == [0, 0, 1, 1, 2, 3, 3, 4, 4]
+    assert not hasattr(heir, "cover") or heir.cover.reservoir.read()[1].sum() == 9
 
 
 def test_a_loaded_buffer_gets_the_agents_device(either, tmp_path):

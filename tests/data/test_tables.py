@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from gymnasium import spaces
 
-from tests.envs import AnySpaces, Reach, Slider, distance_to_half, stored, tiny
+from tests.envs import AnySpaces, Counter, Reach, Slider, distance_to_half, stored, tiny
 
 CSV = """run,x,u,r,done
 a,0.0,0.5,1,False
@@ -48,9 +48,25 @@ def test_no_step_is_made_across_a_gap(row, rewards):
     assert steps.reward.tolist() == rewards and np.allclose(steps.next_obs - steps.obs, 0.1)
 
 
-def test_a_termination_with_no_last_observation_is_reported():
-    with pytest.warns(UserWarning, match="1 terminal row"):
-        assert not added(CSV.replace("a,0.3,,,\n", "")).terminated.any()
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("change", "columns"),
+    [
+        (lambda f: f.rename(columns={"x": 7}), {"obs": np.int64(7)}),
+        (lambda f: f.rename(columns={"x": ("x", "m")}), {"obs": ("x", "m")}),
+        (
+            lambda f: f.set_axis(pd.MultiIndex.from_product([["rig"], f.columns]), axis=1),
+            {name: ("rig", column) for name, column in (COLUMNS | {"action": "u"}).items()},
+        ),
+        (lambda f: f, {"obs": ("x",)}),
+        (lambda f: f.set_index("run"), {}),
+        (lambda f: f.assign(done=f.done.where(f.done == 1)), {}),
+        (lambda f: f.assign(done=["", "", "TRUE", "", " ", "false"]), {}),
+    ],
+    ids=["numpy-integer", "tuple", "two-levels", "tuple-of-names", "index", "blank-or-true", "text-flags"],
+)
+def test_other_kinds_of_names_and_flags(change, columns):
+    np.testing.assert_equal(added(change=change, **columns), added())
 
 
 @pytest.mark.parametrize(
@@ -60,10 +76,14 @@ def test_a_termination_with_no_last_observation_is_reported():
         (CSV, {"obs": ["x", "r"]}, "must name 1 column"),
         (CSV, {"reward": None}, "give the agent a `reward_fn`"),
         (CSV, {"terminated": "r"}, "'r' must hold True or False, but row 1"),
-        (CSV.replace("1.1", '"1,1"'), {}, "'x' holds '1,1' in row 5"),
+        (CSV, {"obs": {"x"}}, "`obs` is a set"),
+        (CSV.replace("1.1", '"1,1"'), {}, "'x' holds '1,1' in row 5.*decimal="),
+        (CSV.replace("b,1.0,0,4", "b,1.0,0,1e39"), {}, "reward in row 4"),
+        (CSV.replace("1.1", "1e39"), {}, r"row 5 of 'x' .episode b., the reading 1e\+39 does not fit"),
+        (CSV.replace("b,1.0,0", "b,1.0,-9999"), {"clip_actions": True}, "row 4 of 'u'.*too far out"),
         (CSV.replace("1.1", "inf"), {}, "'x' holds .*inf.* in row 5"),
-        (CSV.replace("b,1.0,0", "b,1.0,7"), {}, "row 4 of 'u'.* is 7"),
-        (CSV[:34], {}, "no step"),
+        (CSV.replace("b,1.0,0", "b,1.0,1.01"), {}, "row 4 of 'u' .episode b.* is 1.01.*clip_actions=True"),
+        (CSV[:33], {}, "no step"),
     ],
 )
 def test_a_bad_table_is_refused_whole(text, columns, message):
@@ -71,6 +91,18 @@ def test_a_bad_table_is_refused_whole(text, columns, message):
     with pytest.raises(ValueError, match=message):
         added(text, agent=agent, **columns)
     assert agent.cover.reservoir.is_empty and not agent.replay_buffer.size()
+
+
+def test_a_historians_export_loads_once_the_advice_is_followed():
+    frame = pd.DataFrame({"at": pd.date_range("2026-03-01", periods=12, freq="5s"), "u": 1.01, "r": 0})
+    frame = frame.assign(x=[0, 1, "Bad Input", *range(3, 12)]).drop([7, 8])
+    agent, columns = tiny(Slider()), {"obs": "x", "action": "u", "reward": "r", "time": "at", "clip_actions": True}
+    with pytest.raises(ValueError, match="'Bad Input' in row 2") as refusal:
+        agent.add_table(frame, **columns)
+    exec(str(refusal.value).split("`")[1], {"frame": frame, "pandas": pd})
+    with pytest.warns(UserWarning, match="1 hole"), pytest.warns(UserWarning, match="1 row.s. with a gap"):
+        agent.add_table(frame, **columns)
+    assert stored(agent).obs[:, 0].tolist() == [0, 3, 4, 5, 9, 10] and (stored(agent).action == 1).all()
 
 
 def test_dicts_categories_and_a_reward_function():
@@ -107,3 +139,21 @@ def test_a_minari_data_set(make, tmp_path, monkeypatch):
     assert steps.terminated.sum() == 3 * terminated
     with pytest.raises(ValueError, match="load_dataset"):
         agent.add_dataset("test/log-v0")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_minari_data_set_must_fit_the_agents_spaces(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    env = minari.DataCollector(Counter(2))
+    for action in (0.5, 1.01):
+        env.reset()
+        env.step(np.float32([0.5]))
+        env.step(np.float32([action]))
+    dataset, agent = env.create_dataset("test/log-v0"), tiny(Counter())
+    for other in (Slider(-2, 2), AnySpaces(spaces.Discrete(3)), AnySpaces()):
+        with pytest.raises(ValueError, match="Load a data set from the same env"):
+            tiny(other).add_dataset(dataset, clip_actions=True)
+    with pytest.raises(ValueError, match=r"step 1 of episode 1, .* 1\.01.*clip_actions=True"):
+        agent.add_dataset(dataset)
+    agent.add_dataset(dataset, clip_actions=True)
+    assert stored(agent).action[:, 0].tolist() == [0.5, 0.5, 0.5, 1]
