@@ -32,6 +32,7 @@ from sb3_pcmlp.agent.stepping import SteppingAlgorithm
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.extractors import AnyKeyExtractor, is_module_name
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import collector, logged, replay
 from sb3_pcmlp.imagination import branches
@@ -161,6 +162,8 @@ class MBPO(SteppingAlgorithm[MbpoSettings], SAC):
         if self.use_sde or self.n_steps != 1 or self.optimize_memory_usage:
             raise ValueError("MBPO does not support `use_sde`, `n_steps` or `optimize_memory_usage`. Remove them.")
         settings, codec = self._resolve_settings(), self._codec
+        if codec.obs.is_dict and not all(map(is_module_name, codec.obs.fields)):
+            self.policy_kwargs = {"features_extractor_class": AnyKeyExtractor} | self.policy_kwargs
         super()._setup_model()
         dynamics = settings.build("dynamics", codec.obs.size, codec.action.size)
         self.world_model = WorldModel(codec, Encoder(codec), dynamics).to(self.device)

@@ -21,7 +21,7 @@ _ATEN = th.ops.aten
 @functools.cache
 def has_bfloat16() -> bool:
     """Whether this CPU multiplies bfloat16 in hardware. Emulated, it is slower than float32."""
-    return th.backends.mkldnn.is_available() and th.cpu._is_avx512_bf16_supported()
+    return th.backends.mkldnn.is_available() and bool(th.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class FastMlp(StackedMlp):

@@ -7,7 +7,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_pcmlp import PCMLP
-from tests.envs import AnySpaces, Counter, Reach, modelling, same_weights, tiny, weights
+from tests.envs import TINY_MBPO, AnySpaces, Counter, Reach, modelling, same_weights, tiny, weights
 
 LARGEST = np.finfo(np.float32).max
 SPACES = {
@@ -88,6 +88,12 @@ def test_any_text_serves_as_a_key_and_changes_nothing(variant, tmp_path):
     odd.save(tmp_path / "agent")
     obs, loaded = ODD_KEYS.sample(), type(odd).load(tmp_path / "agent", device="cpu")
     assert loaded.predict(obs, deterministic=True)[0] == plain.predict(renamed(obs), deterministic=True)[0]
+
+
+def test_mbpo_takes_any_text_as_a_key_too(tmp_path):
+    tiny(AnySpaces(ODD_KEYS), **TINY_MBPO).learn(20).save(tmp_path / "agent")
+    agent = TINY_MBPO["algorithm"].load(tmp_path / "agent", device="cpu")
+    assert agent.action_space.contains(agent.predict(ODD_KEYS.sample())[0])
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

@@ -1,7 +1,7 @@
 """sb3-contrib's TRPO with faster rollouts and Fisher products. Its ``train()`` is upstream's."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch as th
@@ -19,15 +19,31 @@ from sb3_pcmlp.planners.trpo.fisher import MlpFisher, is_plain_mlp
 _VALUE_SCALE_RATE = 0.3
 
 
-@contextmanager
-def unchecked_distributions() -> Iterator[None]:
-    """Checking their arguments is half the cost of torch's distributions, and the planner checks its results itself."""
-    was_checking = th.distributions.Distribution._validate_args
-    th.distributions.Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        th.distributions.Distribution.set_default_validate_args(was_checking)
+class _UncheckedDistributions:
+    """
+    Checking their arguments is half the cost of torch's distributions, and the planner checks its results itself.
+
+    Torch has one switch for the whole process. So the first thread to enter turns it off, and the last puts it back.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._n_inside, self._was_checking = threading.Lock(), 0, True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._n_inside:
+                self._was_checking = th.distributions.Distribution._validate_args
+                th.distributions.Distribution.set_default_validate_args(False)
+            self._n_inside += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._n_inside -= 1
+            if not self._n_inside:
+                th.distributions.Distribution.set_default_validate_args(self._was_checking)
+
+
+unchecked_distributions = _UncheckedDistributions()
 
 
 def generalized_advantages(
@@ -127,7 +143,7 @@ class FastTRPO(TRPO):
 
         # Only the steps are in inference mode: the stacked results have to be fit for training on.
         fast = th.inference_mode()
-        with unchecked_distributions():
+        with unchecked_distributions:
             return rollout(fast(episodes.advance), fast(act), episodes.state, n_steps)
 
     def _follow_returns(self, returns: th.Tensor) -> th.Tensor:

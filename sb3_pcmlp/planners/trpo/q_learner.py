@@ -43,7 +43,7 @@ class QTRPO(FastTRPO):
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self.policy.set_training_mode(False)
-        with unchecked_distributions():
+        with unchecked_distributions:
             path = self._roll_out(env.episodes, n_rollout_steps)
             n_imagined = path.actions.shape[0] * path.actions.shape[1]
             real = self.real.draw(round(n_imagined * self.real_share / (1 - self.real_share)))
