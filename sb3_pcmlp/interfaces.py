@@ -20,9 +20,7 @@ class FeatureMap(nn.Module):
         raise NotImplementedError
 
 
-class FitData(NamedTuple):
-    """Real steps for a dynamics model. The next state is ``state + change * change_scale``."""
-
+class _FitFields(NamedTuple):
     state: th.Tensor
     action: th.Tensor
     change: th.Tensor
@@ -31,6 +29,20 @@ class FitData(NamedTuple):
     continues: th.Tensor
     #: How often each row should be drawn.
     probability: th.Tensor
+
+
+class FitData(_FitFields):
+    """
+    Real steps for a dynamics model. The next state is ``state + change * change_scale``.
+
+    Users' models unpack it as six values, so the rest are attributes.
+    """
+
+    #: A random whole number for each step, shared by a few steps in a row and the same in every fit. A model that holds
+    #: steps out by this number is tested on neither a step that it was fitted on before, nor on that one's neighbour.
+    groups: th.Tensor | None = None
+    #: Two float64 rows: the mean and the scale that made states of the observations. They change between fits.
+    scaling: th.Tensor | None = None
 
 
 class Dynamics(nn.Module):

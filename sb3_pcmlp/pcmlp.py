@@ -43,7 +43,7 @@ from sb3_pcmlp.world_model.functions import LostFunction, TaskFunction
 from sb3_pcmlp.world_model.goal_reward import GoalRecord
 from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _SHAPE_THE_BONUS = {
     *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
     *("gamma", "reward_free", "reward_fn"),
@@ -74,7 +74,8 @@ class PCMLP(ReportingAlgorithm):
     :param fallback_policy: ``f(obs) -> action`` on NumPy batches: a controller that you trust
     :param action_change_cost: What planning pays for the squared change between two actions, on their scale of [-1, 1]
     :param history: How many past steps the state holds; ``"auto"`` adds them if they lower the model's error
-    :param dynamics: ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with ``dynamics_kwargs``
+    :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
+        ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
     :param planner: ``"trpo"``, ``"trpo-q"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
     :param learning_rate: The world model's, or a schedule
@@ -267,7 +268,7 @@ class PCMLP(ReportingAlgorithm):
                 metrics |= self._fit_model(self.gradient_steps if is_default else gradient_steps, batch_size)
             with timer("plan"):
                 metrics |= self._plan_iteration(is_first)
-        self._count_update()
+            self._count_update()
         if self.settings.constraint_fn is not None:
             metrics |= {f"limits/{name}": self._notes[f"n_{name}"] for name in ("violations", "hand_backs")}  # type: ignore[literal-required]
         for name, value in (metrics | timer.metrics | {"train/n_updates": self._n_updates}).items():
@@ -276,8 +277,8 @@ class PCMLP(ReportingAlgorithm):
 
     def _look_at_new_steps(self) -> None:
         """Judge the model, the policy and the choice of inputs by them, before anything follows them."""
-        if (n_since_change := self._monitor.measure_new_steps()) and self.world_model.dynamics.has_chance:
-            self._intake.put_aside(n_since_change)
+        if (change := self._monitor.measure_new_steps()) and self.world_model.dynamics.has_chance:
+            self._intake.switch_plant(change)
         self._planner.review()
         self._monitor.check_returns(self._planner.actor(is_collecting=True))
         self._choose_inputs()
@@ -425,22 +426,18 @@ class PCMLP(ReportingAlgorithm):
         given = {name: function for name, function in given.items() if function not in (None, getattr(self, name))}
         is_new = bool(given) or (self.settings.reward_free and not self._has_planned_task)
         is_offline = self._experience.is_all_logged
-        try:
-            with self._seeded(Purpose.PLAN), self._threads(), undone_on_failure(self):
-                vars(self).update(given)
-                self._bind_task()
-                self._look_at_new_steps()
-                if self._ledger["n_unfitted"]:
-                    self._fit_model(self.gradient_steps, self.batch_size)
-                # The newest steps were taken for the old task.
-                task = self._task_problem(0.0 if is_new or is_offline else self.settings.recent_share, is_offline)
-                self._calibrate_bonus()
-                metrics = self._planner.plan_task(task, n_updates, is_new=is_new)
-        finally:
-            # After a failure, the world model has to go back to the old task too.
+        with self._seeded(Purpose.PLAN), self._threads(), undone_on_failure(self):
+            vars(self).update(given)
             self._bind_task()
-        self._has_planned_task, self._notes["action_spread"] = True, (metrics or {}).get("log/action_spread")
-        self._count_update()
+            self._look_at_new_steps()
+            if self._ledger["n_unfitted"]:
+                self._fit_model(self.gradient_steps, self.batch_size)
+            # The newest steps were taken for the old task.
+            task = self._task_problem(0.0 if is_new or is_offline else self.settings.recent_share, is_offline)
+            self._calibrate_bonus()
+            metrics = self._planner.plan_task(task, n_updates, is_new=is_new)
+            self._has_planned_task, self._notes["action_spread"] = True, (metrics or {}).get("log/action_spread")
+            self._count_update()
         self._warn_of_findings(is_final=is_offline)
         return self
 

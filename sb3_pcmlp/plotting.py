@@ -156,7 +156,7 @@ def _replay_in_model(model: PCMLP | MBPO, n_rollouts: int, length: int) -> tuple
             "This plot needs real trajectories, and the replay buffer is empty. Call `load_replay_buffer`."
         )
     with seeded(model.device, 0):
-        steps: Transitions = replay.sample(model.replay_buffer, model.world_model.codec, _MAX_STEPS)
+        steps: Transitions = replay.sample(model.replay_buffer, model.world_model.codec, _MAX_STEPS).with_outcomes()
     rows = np.linspace(0, steps.size - 1, checks.integer("n_rollouts", n_rollouts), endpoint=False).astype(int)
     followed, lasts = steps.stretches(rows, checks.integer("length", length))
     start, states = steps.obs[rows], replayed(model.world_model, steps.obs[rows], steps.action[followed]).states

@@ -27,7 +27,7 @@ TINY = {
 VARIANTS = {
     "trpo": {},
     "trpo-q": {"planner": "trpo-q", "planner_kwargs": TINY_TRPO | {"critic_steps": 2, "critic_arch": [8]}},
-    "history": {"history": 2},
+    "history": {"history": 2, "dynamics": "noisy"},
     "stock-trpo": {"planner_kwargs": TINY_TRPO | {"fast": False}, "feature_map": "random_net", "dynamics": "ensemble"},
     "mppi": {"planner": "mppi", "planner_kwargs": TINY_SHOOTING | {"critic_kwargs": TINY_TRPO}},
     "cem-knr": {

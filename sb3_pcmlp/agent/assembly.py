@@ -1,11 +1,12 @@
 """Building PCMLP's parts from its settings, and building them anew when data or parameters call for other shapes."""
 
 import copy
+import itertools
 import math
 import warnings
 from contextlib import AbstractContextManager
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,6 +45,16 @@ class Purpose(IntEnum):
     """Keeps apart the random streams that start at the same point of training."""
 
     COLLECT, COVER, TRAIN, MODEL_ENV, PLAN, DIAGNOSE, EXPLORE, REAL_STEPS = range(8)
+
+
+class Build(NamedTuple):
+    """What decides the shapes of an agent's networks, where the user has not."""
+
+    history: int
+    #: Choose the defaults again, as if this many columns were hidden. None keeps them.
+    n_ignored: int | None = None
+    #: In place of the default, when the defaults are chosen again.
+    dynamics: str | None = None
 
 
 class AssembledAlgorithm(IterativeAlgorithm):
@@ -112,7 +123,9 @@ class AssembledAlgorithm(IterativeAlgorithm):
         if self.world_model.dynamics.has_chance and codec.is_discrete:
             self.world_model.precedents = Precedents(self._experience.reservoir, encoder)
         self._intake = Intake(self._experience, self.cover, self.world_model, self._notes)
-        self._monitor = Watch(self._experience, self.world_model, self._notes)
+        self._monitor = Watch(
+            self._experience, self.world_model, self._notes, lambda: self._new_world_model(encoder).dynamics
+        )
         # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
         horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
         self._bonus = Bonus(self.cover, self.bonus_coef, settings.bonus_cap or horizon, settings.normalize_bonus)
@@ -194,17 +207,18 @@ class AssembledAlgorithm(IterativeAlgorithm):
 
     def _rebuild(self, history: int, resizes: bool) -> None:
         """Start from new networks, on all the real steps."""
-        self._build_anew(history, len(self._notes["ignored"]) if resizes else None)
+        self._build_anew(Build(history, len(self._notes["ignored"]) if resizes else None))
         self._reconnect()
 
-    def _build_anew(self, history: int, n_ignored: int | None) -> None:
-        """:param n_ignored: Choose the defaults again, as if this many columns were hidden; None keeps them"""
+    def _build_anew(self, build: Build) -> None:
         self._given = [name for name in self.settings if name in self.settings.given]
-        if n_ignored is not None:
+        if build.n_ignored is not None:
             vars(self).update({name: None for name in self.settings.chosen if name not in self._given})
             self._part_defaults = {}
-        self.history = history
-        self._resolve_settings(n_ignored or 0)
+            if build.dynamics and "dynamics" not in self._given:
+                self.dynamics = build.dynamics
+        self.history = build.history
+        self._resolve_settings(build.n_ignored or 0)
         self._setup_lr_schedule()
         self._build_parts()
 
@@ -218,17 +232,21 @@ class AssembledAlgorithm(IterativeAlgorithm):
         self._explorer_memory = self._intake.memory_of_newest(self.n_envs)
 
     def _make_room_for(self, parameters: dict[str, Any], exact_match: bool) -> None:
-        """Parameters from before or after a rebuild bring their history and network sizes with them."""
+        """Parameters from before or after a rebuild, or from 0.2.0, bring the shapes of their networks with them."""
         given = tensor_shapes(parameters)
         if self._fits(given, exact_match):
             return
-        for history, n_ignored in self._other_builds(given):
+        for build in self._other_builds(given):
             trial = copy.copy(self)
             trial.verbose = 0
             with self._seeded(Purpose.TRAIN), warnings.catch_warnings(action="ignore"):
-                trial._build_anew(history, n_ignored)
+                try:
+                    trial._build_anew(build)
+                except ValueError:
+                    # The user has given an option that this kind of model does not take.
+                    continue
             if trial._fits(given, exact_match):
-                self._rebuild_for_parameters(history, n_ignored, is_complete=trial._fits(given, exact_match=True))
+                self._rebuild_for_parameters(build, is_complete=trial._fits(given, exact_match=True))
                 return
         if problem := misfit(given, tensor_shapes(self.get_parameters())):
             # It is a RuntimeError in SB3 too.
@@ -241,8 +259,8 @@ class AssembledAlgorithm(IterativeAlgorithm):
         own = tensor_shapes(self.get_parameters())
         return given == own if exact_match else not misfit(given, own)
 
-    def _other_builds(self, given: Shapes) -> list[tuple[int, int | None]]:
-        """The arguments of :meth:`_build_anew` with which :meth:`_choose_inputs` may have led to these shapes."""
+    def _other_builds(self, given: Shapes) -> list[Build]:
+        """Those that may have led to these shapes."""
         obs, settings = self._codec.obs, self.settings
         size = math.prod(given.get(("policy", "front.scaler.mean"), (obs.size,)))
         # The gap to a goal, which only some planners are shown, is narrower than a block.
@@ -251,10 +269,11 @@ class AssembledAlgorithm(IterativeAlgorithm):
         if not (settings.chosen and self._takes_any_inputs() and (is_free or history == settings.history)):
             return []
         may_resize = choices.counts_as_large(obs, 0) != choices.counts_as_large(obs, obs.n_read)
-        same_sizes: list[tuple[int, int | None]] = [] if history == settings.history else [(history, None)]
-        return [*same_sizes, (history, 0), (history, obs.n_read)] if may_resize else same_sizes
+        # "noisy" was the default of 0.2.0.
+        others = itertools.product([0, obs.n_read] if may_resize else [0], [None, "noisy"])
+        return [Build(history), *(Build(history, *other) for other in others)]
 
-    def _rebuild_for_parameters(self, history: int, n_ignored: int | None, *, is_complete: bool) -> None:
+    def _rebuild_for_parameters(self, build: Build, *, is_complete: bool) -> None:
         n_stored = replay.count(self.replay_buffer)
         if not is_complete and self.world_model.is_fitted:
             problem = "The parameters are for another history or network size than the agent's, and some are missing."
@@ -266,7 +285,7 @@ class AssembledAlgorithm(IterativeAlgorithm):
         self._last_batch, n_unfitted = None, self._ledger["n_unfitted"]
         if not n_stored:
             self._ledger["tail"] = new_ledger()["tail"]
-        self._build_anew(history, n_ignored)
+        self._build_anew(build)
         self._reconnect()
         if is_complete:
             self._ledger["n_unfitted"] = n_unfitted

@@ -7,7 +7,7 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, ObservationCodec
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
-from sb3_pcmlp.world_model.dynamics import NoisyEnsemble
+from sb3_pcmlp.world_model.dynamics import DYNAMICS, HybridEnsemble, NoisyEnsemble
 
 #: The settings that are chosen here.
 CHOSEN = "steps_per_iteration", "gradient_steps", "learning_rate", "recent_share", "dynamics", "planner", "effort_steps"
@@ -17,9 +17,13 @@ _MOST_VARIABLES_OF_A_SMALL_TASK = 6
 _SMALL = {"steps_per_iteration": 500, "gradient_steps": 300, "learning_rate": 1e-2, "recent_share": 0.0}
 # Here the model is right only near the policy's own steps, so it follows them more closely.
 _LARGE = {"steps_per_iteration": 250, "gradient_steps": 250, "learning_rate": 4e-3, "recent_share": 0.25}
-_LARGE_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
+# A gradient step of the default model costs more than one of the others, and gains more.
+_HYBRID_LEARNING_RATE, _HYBRID_STEPS_PER_REAL_STEP = 8e-3, 0.6
+_LARGE_NOISY_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
 # The policy's own value network only follows the critic.
 _LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
+# The default model is the first of these that takes all the `dynamics_kwargs` given.
+_MODELS = ("hybrid", HybridEnsemble), ("noisy", NoisyEnsemble)
 
 
 class Choices(NamedTuple):
@@ -49,9 +53,15 @@ def choose(arguments: Mapping[str, Any], codec: Codec, n_ignored: int) -> Choice
     # Where steps lead to chance outcomes among a few states, on-policy updates settle on an action by luck.
     prefers_trpo = not (is_large or codec.is_discrete)
     values["planner"] = "trpo" if is_for_trpo and (planner_options - {"keep_best"} or prefers_trpo) else "trpo-q"
-    values["dynamics"] = "noisy" if model_options <= set(checks.defaults(NoisyEnsemble)) else "ensemble"
-    if is_large and (arguments["dynamics"] or values["dynamics"]) == "noisy":
-        parts[NoisyEnsemble.__name__] = _LARGE_MODEL
+    values["dynamics"] = next(
+        (name for name, part in _MODELS if model_options <= set(checks.defaults(part))), "ensemble"
+    )
+    dynamics = arguments["dynamics"] or values["dynamics"]
+    if checks.part_class("dynamics", dynamics, DYNAMICS) is HybridEnsemble:
+        values["learning_rate"] = _HYBRID_LEARNING_RATE
+        values["gradient_steps"] = round(_HYBRID_STEPS_PER_REAL_STEP * values["steps_per_iteration"])
+    elif is_large and dynamics == "noisy":
+        parts[NoisyEnsemble.__name__] = _LARGE_NOISY_MODEL
     else:
         values["learning_rate"] = _SMALL["learning_rate"]
     if is_large and (arguments["planner"] or values["planner"]) == "trpo-q":

@@ -1,7 +1,8 @@
 """How PCMLP comes by real steps: it takes them, proposes them, or is given them."""
 
 import warnings
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_pcmlp.agent.assembly import AssembledAlgorithm, Purpose
+from sb3_pcmlp.agent.rollback import undone_on_failure
 from sb3_pcmlp.agent.shield import Shield, first_actions
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import collector, datasets, logged, replay, tables
@@ -104,10 +106,23 @@ class GatheringAlgorithm(AssembledAlgorithm):
         batch, metrics = fresh[0], {}
         if not self.cover.reservoir.is_empty:
             metrics["new_uncertainty"] = float(self.cover.uncertainty(batch.obs, batch.action).mean())
-        self._count(*fresh, self._experience.n_seen)
-        self._experience.clear_fresh()
+        with self._counting():
+            self._count(*fresh, self._experience.n_seen)
+            self._experience.clear_fresh()
         self._last_batch = batch
         return metrics | {"information_gain": self.cover.information_gain()}
+
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        """If the block fails or is interrupted, the steps that it has counted or stored are taken back."""
+        buffer = self.replay_buffer
+        position = buffer.pos, buffer.full
+        try:
+            with undone_on_failure(self._experience, self.cover, self._notes, self._goal_record):
+                yield
+        except BaseException:
+            buffer.pos, buffer.full = position
+            raise
 
     def _count(self, steps: Transitions, origins: Origins, time: int) -> None:
         if self.settings.reward_fn is None and self.env is not None:
@@ -193,12 +208,13 @@ class GatheringAlgorithm(AssembledAlgorithm):
                     stacklevel=3,
                 )
         self.refresh_cover()
-        self.cover.begin_with(sample)
-        log.rigs = None if rig_names is None else rigs.numbers(rig_names)
-        for raw, steps in log.chunks():
-            raw = raw._replace(rig=rigs.guess(steps, raw.done) if raw.rig is None else raw.rig)
-            self._count_added(steps, self._experience.continued(steps, raw.done, raw.rig))
-            replay.write(self.replay_buffer, raw)
+        with self._counting():
+            self.cover.begin_with(sample)
+            log.rigs = None if rig_names is None else rigs.numbers(rig_names)
+            for raw, steps in log.chunks():
+                raw = raw._replace(rig=rigs.guess(steps, raw.done) if raw.rig is None else raw.rig)
+                self._count_added(steps, self._experience.continued(steps, raw.done, raw.rig))
+                replay.write(self.replay_buffer, raw)
 
     def _try_functions_on(self, sample: Transitions, chunks: Iterable[Transitions]) -> None:
         """Counting shows every step to ``reward_fn`` and ``constraint_fn``, and either may fail on just one."""
@@ -222,10 +238,11 @@ class GatheringAlgorithm(AssembledAlgorithm):
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
         """Load our own buffer or another off-policy algorithm's. The cover counts the steps that are new to it."""
         buffer = logged.read_buffer(path, self._codec)
-        if n_new := self._experience.n_uncounted(buffer):
-            self._count_buffer(buffer, n_new)
-            self._experience.mark_counted(buffer)
-        self._adopt_buffer(buffer)
+        with self._counting():
+            if n_new := self._experience.n_uncounted(buffer):
+                self._count_buffer(buffer, n_new)
+                self._experience.mark_counted(buffer)
+            self._adopt_buffer(buffer)
 
     def _count_buffer(self, buffer: ReplayBuffer, n_new: int) -> None:
         codec = self._codec

@@ -7,9 +7,11 @@ from sb3_pcmlp.data import logged, replay
 from sb3_pcmlp.data.experience import Experience, Origins, reservoir_ages
 from sb3_pcmlp.data.front import Memory
 from sb3_pcmlp.data.glitches import FEWEST_STEPS
+from sb3_pcmlp.data.plants import FormerPlant
 from sb3_pcmlp.data.reservoir import thin
 from sb3_pcmlp.data.transitions import Transitions, surprise
 from sb3_pcmlp.diagnosis.notes import Notes
+from sb3_pcmlp.diagnosis.watch import PlantChange
 from sb3_pcmlp.world_model.model import WorldModel
 
 # After a change of the plant, old steps are kept to this share of the new ones: enough to remember a rare reward.
@@ -46,9 +48,14 @@ class Intake:
         """Fill a new cover from replay."""
         experience = self.experience
         buffer, codec, ledger = experience.buffer, experience.codec, experience.ledger
-        ledger["n_unfitted"] = min(replay.count(buffer), experience.n_seen - ledger["changed_at"])
-        for steps in logged.newest_chunks(buffer, codec, ledger["n_unfitted"]):
-            self.cover.add(steps.kept(experience.glitches.is_sound(steps)))
+        ledger["n_unfitted"] = 0
+        for ages in logged.newest_ages(buffer, codec, experience.n_seen):
+            steps = replay.read(buffer, codec, ages).kept(experience.is_current(ages))
+            if (sound := steps.kept(experience.glitches.is_sound(steps))).size:
+                self.cover.add(sound)
+            ledger["n_unfitted"] += steps.size
+        # Their models do not fit the new shapes.
+        experience.plants.former.clear()
         self._clean_cover(is_suspect=False)
         experience.rigs.renew_tails(buffer)
         experience.returns.forget(keeps_baseline=True)
@@ -60,16 +67,22 @@ class Intake:
             (newest.obs, newest.action) if self.experience.codec.obs.history.length and newest.size == n_envs else None
         )
 
-    def put_aside(self, n_new: int) -> None:
-        """All but the newest ``n_new`` steps are of a plant that is no more. Their places count as unexplored again."""
-        experience = self.experience
+    def switch_plant(self, change: PlantChange) -> None:
+        """Put the steps before a change aside, so that their places count as unexplored. A former plant's come back."""
+        experience, plants = self.experience, self.experience.plants
         steps, weights = self.cover.reservoir.read()
-        is_old = reservoir_ages(weights) >= n_new
-        if (n_kept := max(int(_OLD_SHARE * n_new), 1)) < is_old.sum():
-            old = steps.kept(is_old)
+        is_old = reservoir_ages(weights) >= change.n_steps_since
+        old, new = steps.kept(is_old), steps.kept(~is_old)
+        if change.former_plant is not None:
+            back = plants.former[change.former_plant]
+            self.cover.keep(Transitions(*back["steps"]), back["weights"])
+            self.cover.add(new, weights[~is_old])
+        elif (n_kept := max(int(_OLD_SHARE * change.n_steps_since), 1)) < old.size:
             rows = np.append(thin(1 / old.size + surprise(old), n_kept)[0], np.flatnonzero(~is_old))
             self.cover.keep(steps.take(rows), np.where(is_old, 1.0, weights)[rows])
-        experience.ledger["changed_at"] = experience.n_seen - n_new
+        model = {key: tensor.cpu().numpy().copy() for key, tensor in self.world_model.state_dict().items()}
+        left = FormerPlant(steps=old.arrays(), weights=weights[is_old], model=model, most_error=change.most_error)
+        plants.switch(experience.n_seen - change.n_steps_since, left, change.former_plant)
         experience.returns.forget()
 
     def _clean_cover(self, *, is_suspect: bool) -> None:

@@ -87,6 +87,8 @@ def _from_pcmlp_2(attributes: Attributes) -> None:
         (ends, np.full(len(ends), Source.OTHER), np.arange(len(ends))) for *_, ends, _, _ in attributes["_fresh"]
     ]
     attributes["_ledger"] |= {
+        "changed_at": 0,
+        "tail": None,
         "fresh_origins": origins,
         "lineage": attributes.pop("_lineage"),
         "n_seen": attributes.pop("_n_steps_seen"),
@@ -100,6 +102,16 @@ def _from_pcmlp_2(attributes: Attributes) -> None:
     }
 
 
+def _from_pcmlp_3(attributes: Attributes) -> None:
+    ledger = attributes["_ledger"]
+    # This format knew one rig, and held just the row that it had come to.
+    ledger["tail"] = {} if ledger["tail"] is None else {0: ledger["tail"]}
+    ledger["rigs"] = {"names": [], "n_at_once": 1}
+    changed_at = ledger.pop("changed_at")
+    ledger["plants"] = {"timeline": [(0, 0), (changed_at, 1)] if changed_at else [(0, 0)], "former": {}}
+    ledger["glitches"]["resting"] = []
+
+
 def _from_mbpo_1(attributes: Attributes) -> None:
     _infer_given(attributes, _MBPO_1_DEFAULTS)
 
@@ -108,6 +120,8 @@ _STEPS: dict[tuple[str, int], Callable[[Attributes], None]] = {
     ("PCMLP", 1): _from_pcmlp_1,
     ("PCMLP", 2): _from_pcmlp_2,
     ("PETS", 2): _from_pcmlp_2,
+    ("PCMLP", 3): _from_pcmlp_3,
+    ("PETS", 3): _from_pcmlp_3,
     ("MBPO", 1): _from_mbpo_1,
 }
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch as th
 from torch import nn
@@ -64,14 +65,22 @@ def rate_share(step: int, n_steps: int) -> float:
 
 
 def minimize(
-    module: nn.Module, losses: Iterator[th.Tensor], n_steps: int, learning_rate: float, weight_decay: float
+    module: nn.Module,
+    losses: Iterator[th.Tensor],
+    n_steps: int,
+    learning_rate: float,
+    weight_decay: float,
+    undecayed: Sequence[nn.Parameter] = (),
 ) -> float:
     """Take AdamW steps on the lazily computed ``losses``, and return the mean loss of the last tenth of them."""
-    optimizer = th.optim.AdamW(module.parameters(), betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+    decayed = [parameter for parameter in module.parameters() if all(parameter is not other for other in undecayed)]
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
+    optimizer = th.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
     values = []
     with th.enable_grad():
         for step in progress.counted("fitting", range(n_steps), n_steps):
-            optimizer.param_groups[0]["lr"] = learning_rate * rate_share(step, n_steps)
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate * rate_share(step, n_steps)
             loss = next(losses)
             values.append(loss.item())
             if math.isfinite(values[-1]):

@@ -102,12 +102,17 @@ class Cover(nn.Module):
         if self.reservoir.is_empty and not self.scaler.scale.any():
             self._follow(sample, np.ones(sample.size))
 
-    def add(self, steps: Transitions) -> None:
-        """Count new steps. The scaling is left alone, unless they are the first."""
+    def add(self, steps: Transitions, counts: np.ndarray | None = None) -> None:
+        """
+        Count new steps. The scaling is left alone, unless they are the first.
+
+        :param counts: How many real steps each stands for; 1 by default
+        """
         self.begin_with(steps)
+        counts = np.ones(steps.size) if counts is None else counts
         held, weights = self.reservoir.view()
-        self._set_gram(self.gram + self._gram_of(steps, np.ones(steps.size)))
-        weights = np.concatenate([weights, np.ones(steps.size)])
+        self._set_gram(self.gram + self._gram_of(steps, counts))
+        weights = np.concatenate([weights, counts])
         rows = np.arange(len(weights))
         if len(rows) > self.reservoir.capacity:
             # Steps in thinly covered directions and rare rewards survive; crowds merge into heavier steps.
@@ -126,7 +131,7 @@ class Cover(nn.Module):
         self.reservoir.add_episode_starts(steps.obs[steps.first])
 
     def keep(self, steps: Transitions, weights: np.ndarray) -> None:
-        """Count just these steps, which must be copies of some that the reservoir holds."""
+        """Count just these steps, which must be copies of some that the reservoir has held."""
         self.reservoir.write(steps, weights)
         self._set_gram(self._gram_of(steps, weights))
 

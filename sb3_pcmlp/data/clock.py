@@ -8,6 +8,9 @@ from sb3_pcmlp.data.transitions import Transitions, marks
 
 # This many of the longest episodes must have terminated at the same step; or two, if no episode was shorter.
 _FEWEST_ENDINGS = 3
+# Where terminations are common, the longest episodes often end at the same step by chance. The odds of that must be
+# below the first of these, or below the second if no episode was shorter.
+_ODDS, _ODDS_IF_NONE_SHORTER = 1e-6, 1e-3
 _MOST_COMPARED = 50
 _MOST_MARKS = 100_000
 
@@ -57,6 +60,8 @@ class Clock:
         record = self.record
         n_needed = _FEWEST_ENDINGS if record["has_shorter"] else 2
         if record["is_clock"] or record["is_declared"] or len(record["endings"]) < n_needed or seen.terminated.all():
+            return
+        if seen.terminated.mean() ** len(record["marks"]) > (_ODDS if record["has_shorter"] else _ODDS_IF_NONE_SHORTER):
             return
         ordinary = seen.next_obs[~seen.terminated, : self._n_read]
         # The state explains an ending if it is one that no episode has ever gone on from.

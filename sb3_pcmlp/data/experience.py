@@ -1,7 +1,7 @@
 """The real steps that an agent has, and its count of them."""
 
 import uuid
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
@@ -10,6 +10,7 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import logged, replay, transitions
 from sb3_pcmlp.data.clock import Clock, ClockRecord, new_clock_record
 from sb3_pcmlp.data.glitches import Glitches, GlitchRecord, new_glitch_record
+from sb3_pcmlp.data.plants import PlantRecord, Plants, new_plant_record
 from sb3_pcmlp.data.reservoir import Reservoir
 from sb3_pcmlp.data.returns import ReturnRecord, Returns, Source, new_return_record
 from sb3_pcmlp.data.rigs import RigRecord, Rigs, new_rig_record
@@ -33,8 +34,6 @@ class Ledger(TypedDict):
     has_new_logs: bool
     #: Counted in the cover, but not yet shown to the world model.
     n_unfitted: int
-    #: The steps before this one came from a plant that has changed since.
-    changed_at: int
     #: The fields of the Transitions that the cover has yet to count, and for each those of its Origins.
     fresh: list[tuple[np.ndarray, ...]]
     fresh_origins: list[tuple[np.ndarray, ...]]
@@ -49,6 +48,7 @@ class Ledger(TypedDict):
     returns: ReturnRecord
     glitches: GlitchRecord
     clock: ClockRecord
+    plants: PlantRecord
 
 
 def new_ledger() -> Ledger:
@@ -58,7 +58,6 @@ def new_ledger() -> Ledger:
         n_logged=0,
         has_new_logs=False,
         n_unfitted=0,
-        changed_at=0,
         fresh=[],
         fresh_origins=[],
         buffers_counted={},
@@ -69,14 +68,8 @@ def new_ledger() -> Ledger:
         returns=new_return_record(),
         glitches=new_glitch_record(),
         clock=new_clock_record(),
+        plants=new_plant_record(),
     )
-
-
-def upgrade_ledger(ledger: Any) -> None:
-    """Format 3 knew one rig, and held just the row that it had come to."""
-    if "rigs" not in ledger:
-        ledger["tail"] = {} if ledger["tail"] is None else {0: ledger["tail"]}
-        ledger["rigs"] = {"names": [], "n_at_once": 1}
 
 
 class Origins(NamedTuple):
@@ -99,12 +92,12 @@ class Experience:
     """Replay holds the latest steps in their order. The reservoir stands for all steps, and outlives the buffer."""
 
     def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger) -> None:
-        upgrade_ledger(ledger)
         self.codec, self.buffer, self.ledger = codec, buffer, ledger
         self.reservoir = Reservoir(codec.obs.size, codec.action.size)
         self.returns = Returns(ledger["returns"])
         self.glitches = Glitches(ledger["glitches"], codec)
         self.clock = Clock(ledger["clock"], codec.obs.n_read)
+        self.plants = Plants(ledger["plants"])
 
     @property
     def rigs(self) -> Rigs:
@@ -128,7 +121,7 @@ class Experience:
         sampled = replay.sample_ages(buffer, min(_MAX_READ_STEPS, _MAX_READ_VALUES // self.codec.obs.size))
         steps = replay.read(buffer, self.codec, sampled)
         ages = buffer.n_envs * (len(sampled) - np.searchsorted(sampled, replay.places(buffer, sampled).age))
-        is_current = ages < self.n_seen - self.ledger["changed_at"] + buffer.n_envs
+        is_current = self.is_current(sampled)
         is_kept = is_current & self.glitches.is_sound(steps)
         steps, ages = self.clock.relabelled(steps).kept(is_kept), ages[is_kept]
         held, weights = self.reservoir.view()
@@ -137,10 +130,15 @@ class Experience:
         # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.
         return transitions.concatenate([steps, held]), np.append(ages, reservoir_ages(weights))
 
+    def is_current(self, buffer_ages: np.ndarray) -> np.ndarray:
+        """For the steps that ``replay.read`` gives for these ages, whether each came from the plant as it is now."""
+        n_later_rows = self.buffer.size() - 1 - replay.places(self.buffer, buffer_ages).age
+        return self.plants.is_current(self.n_seen - self.buffer.n_envs * n_later_rows)
+
     def newest(self, n_steps: int, codec: Codec | None = None) -> Transitions:
         """The sound ones among the newest steps in replay, one env after another, in the form of any ``codec``."""
         codec = codec or self.codec
-        steps = replay.newest(self.buffer, codec, min(n_steps, self.n_seen - self.ledger["changed_at"]))
+        steps = replay.newest(self.buffer, codec, min(n_steps, self.n_seen - self.plants.changed_at))
         steps = self.clock.relabelled(steps).kept(Glitches(self.ledger["glitches"], codec).is_sound(steps))
         return _with_borrowed_changes(steps)
 

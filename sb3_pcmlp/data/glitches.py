@@ -13,7 +13,12 @@ FEWEST_STEPS = 50
 # In widths of the range that has been held: how far outside it a reading may lie. One that ends an episode, or that has
 # come this many times, may be a real event, and gets more room.
 _ROOM, _WIDE_ROOM, _REPEATS = 4.0, 1000.0, 3
-# Likewise for a reward that has come only once. Unless rewards guide most steps, it is more likely a goal.
+# The range of a few steps is narrow. With this many, the room is doubled.
+_FEW_STEPS = 100
+# A column rests if this share of its readings lie within this many widths of 0, as a contact force does. Its range then
+# says little about the next impact, so within its declared bounds it gets this much room.
+_RESTING_SHARE, _RESTING_WIDTH, _RESTING_ROOM = 0.25, 1e-3, 1e6
+# The room for a reward that has come only once. Unless rewards guide most steps, a high one is a goal, however high.
 _ROOM_IF_DENSE, _ROOM_IF_SPARSE, _DENSE_SHARE = 200.0, 1e5, 0.15
 _MOST_LISTED = 1000
 
@@ -35,11 +40,13 @@ class GlitchRecord(TypedDict):
     #: The two lowest and the two highest rewards of steps that end no episode.
     rewards: list[float]
     is_dense: bool
+    #: The columns that rest at 0, as far as that has been looked into.
+    resting: list[int]
     found: list[tuple]
 
 
 def new_glitch_record() -> GlitchRecord:
-    return GlitchRecord(n_steps=0, held=None, rewards=[], is_dense=False, found=[])
+    return GlitchRecord(n_steps=0, held=None, rewards=[], is_dense=False, resting=[], found=[])
 
 
 class Glitches:
@@ -47,6 +54,7 @@ class Glitches:
 
     def __init__(self, record: GlitchRecord, codec: Codec) -> None:
         self.record, self._obs = record, codec.obs
+        self._declared = codec.obs.low[: codec.obs.n_read], codec.obs.high[: codec.obs.n_read]
         # Whole numbers are often codes, whose sizes say nothing.
         self._is_whole = np.concatenate(
             [np.full(f.encoded_shape, f.is_whole).ravel() for f in codec.obs.fields.values()]
@@ -65,6 +73,9 @@ class Glitches:
         if record["n_steps"] - steps.size < FEWEST_STEPS and seen.size == record["n_steps"] == n_before + steps.size:
             # The first steps could not be judged when they came.
             before, n_earlier = self._readings(seen)[0], 0
+        if self._has_bad_reading(steps).any() or self._is_outside(before, _ROOM).any():
+            self._find_resting(seen)
+            self._accept_rewarded(steps, seen)
         # A reading is noted when the env has come back from it.
         rows, columns = np.nonzero(self._is_outside(before, _ROOM))
         self._note(n_earlier + rows, columns, before[rows, columns])
@@ -100,9 +111,35 @@ class Glitches:
     def _limits(self, room: float) -> tuple[np.ndarray, np.ndarray]:
         if (held := self.record["held"]) is None or self.record["n_steps"] < FEWEST_STEPS:
             held = np.zeros((2, self._obs.n_read))
+        rooms = np.where(self._is_whole, _WIDE_ROOM, room * (1 + _FEW_STEPS / max(self.record["n_steps"], 1)))
         # In a column that has always been the same, any other value is a rare event.
-        margin = np.where(held[1] > held[0], np.where(self._is_whole, _WIDE_ROOM, room) * (held[1] - held[0]), np.inf)
-        return held[0] - margin, held[1] + margin
+        width = np.where(held[1] > held[0], held[1] - held[0], np.inf)
+        low, high, resting = held[0] - rooms * width, held[1] + rooms * width, self.record["resting"]
+        low[resting] = low.clip(max=np.maximum(self._declared[0], held[0] - _RESTING_ROOM * width))[resting]
+        high[resting] = high.clip(min=np.minimum(self._declared[1], held[1] + _RESTING_ROOM * width))[resting]
+        return low, high
+
+    def _find_resting(self, seen: Transitions) -> None:
+        low, high = self.record["held"]  # type: ignore[misc]
+        is_at_rest = np.abs(self._readings(seen)[0]) <= _RESTING_WIDTH * (high - low)
+        found = np.flatnonzero(is_at_rest.mean(axis=0) >= _RESTING_SHARE).tolist()
+        self.record["resting"] = sorted({*self.record["resting"], *found})
+
+    def _accept_rewarded(self, steps: Transitions, seen: Transitions) -> None:
+        """A wild reading that comes with a reward unlike all others is an event of the task, and counts as held."""
+        others = seen.kept(~self._has_bad_reading(seen))
+        if not others.size:
+            return
+        lowest, highest = others.reward.min(), others.reward.max()
+        is_high, is_low = steps.reward > 2 * highest - lowest, steps.reward < 2 * lowest - highest
+        if telling_share(others, others.reward, np.ones(others.size)) > _DENSE_SHARE:
+            # Such a reward is often worked out from the readings, and then is wild whenever they are.
+            is_rewarded = is_high & (steps.reward < highest + _ROOM_IF_DENSE * (highest - lowest))
+        else:
+            is_rewarded = is_high | is_low
+        if is_rewarded.any():
+            readings = np.concatenate([part[is_rewarded] for part in self._readings(steps)])
+            self._widen(readings.min(axis=0), readings.max(axis=0))
 
     def _is_outside(self, readings: np.ndarray, room: float) -> np.ndarray:
         low, high = self._limits(room)
@@ -123,7 +160,7 @@ class Glitches:
             return np.zeros(len(rewards), dtype=bool)
         low, high = self.record["rewards"][1:3]
         margin = room * (high - low) or _ROOM_IF_SPARSE * abs(high) or np.inf
-        return (rewards < low - margin) | (rewards > high + margin)
+        return (rewards < low - margin) | ((rewards > high + margin) & (room < _ROOM_IF_SPARSE))
 
     @property
     def _reward_room(self) -> float:
@@ -143,13 +180,16 @@ class Glitches:
         del self.record["found"][:-_MOST_LISTED]
 
     def _accept_repeats(self) -> None:
-        """A value that keeps coming, as the force of an impact does, counts as held. A sensor's 1e9 never does."""
+        """A reading that recurs counts as held, unless it is an error code: the same absurd value again and again."""
         if not (found := [glitch for glitch in self.found() if glitch.column != REWARD]):
             return
         low, high = self._limits(_WIDE_ROOM)
         widened = np.full((2, self._obs.n_read), np.nan)
         for column in {glitch.column for glitch in found}:
-            values = sorted(g.value for g in found if g.column == column and low[column] < g.value < high[column])
+            values = [glitch.value for glitch in found if glitch.column == column]
+            absurd = [value for value in values if not low[column] < value < high[column]]
+            if len(set(absurd)) < max(_REPEATS, len(absurd) / 2):
+                values = [value for value in values if low[column] < value < high[column]]
             if len(values) >= _REPEATS:
-                widened[:, column] = values[_REPEATS - 1], values[-_REPEATS]
+                widened[:, column] = min(values), max(values)
         self._widen(*widened)

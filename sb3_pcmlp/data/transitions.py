@@ -14,6 +14,8 @@ _TELLING = 0.25
 _RARE_REWARD = 3.0
 # As a share of the root mean square of all changes.
 _LEAST_MOVE = 0.5
+# On average, in `stretch_marks`.
+_STRETCH_LENGTH = 16
 
 
 class Transitions(NamedTuple):
@@ -140,3 +142,14 @@ def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) 
 def marks(rows: np.ndarray) -> list[int]:
     """A number for each row by which to know it again, in any process."""
     return [zlib.crc32(row.tobytes()) for row in rows.astype(np.float32) + 0.0]
+
+
+def stretch_marks(steps: Transitions) -> np.ndarray:
+    """
+    Cut the steps into short stretches, and give each step a number by which to know its stretch again.
+
+    The cuts depend on the steps' own values, so they stay where they are when more steps are added.
+    """
+    numbers, cuts = np.divmod(marks(np.hstack([steps.obs, steps.action])), _STRETCH_LENGTH)
+    is_first = (cuts == 0) | np.append(True, ~steps.continues[:-1])
+    return numbers[is_first][np.cumsum(is_first) - 1]

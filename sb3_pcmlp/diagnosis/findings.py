@@ -46,7 +46,7 @@ def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, A
             "treated as a time limit. Return `truncated`, and not `terminated`, for it.",
         )
     for time, before, after, adapts in notes["changes"][-1:]:
-        remedy = "Older steps are put aside, and their places are explored again" if adapts else "Train a new agent"
+        remedy = "Older steps are put aside until it changes back" if adapts else "Train a new agent"
         yield Finding(
             "plant_changed",
             f"From about step {time}, the model's error on familiar states rose from {before:.2g} to {after:.2g} of a "
@@ -95,6 +95,7 @@ def about_learning(
         return
     steps, weights = experience.reservoir.view()
     is_silent = not steps.terminated.any() and telling_share(steps, world_model.task_rewards(steps), weights) == 0
+    is_silent &= all(glitch.column != REWARD for glitch in experience.glitches.found())
     if is_silent and not settings["reward_free"]:
         remedy = "Leave `bonus_coef` at 'auto'" if settings["bonus_coef"] != "auto" else "Learn for longer"
         yield Finding(

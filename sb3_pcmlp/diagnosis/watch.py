@@ -2,17 +2,21 @@
 
 import copy
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
 
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.diagnosis.forecast import Errors, column_errors
 from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.report import Interval
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
-from sb3_pcmlp.world_model.change import surprise_at
+from sb3_pcmlp.interfaces import Dynamics
+from sb3_pcmlp.world_model.change import is_back, surprise_at
 from sb3_pcmlp.world_model.model import WorldModel
 
 _FEWEST_MEASURED, _MOST_MEASURED = 20, 2000
@@ -28,16 +32,25 @@ _LEAST_DOUBT = 0.03
 _HELD_OUT_SHARE = 0.2
 
 
+class PlantChange(NamedTuple):
+    n_steps_since: int
+    #: The present model's typical error has to fall below this again, if the plant that it knows is to count as back.
+    most_error: float
+    #: The number of the former plant that is back; None for a new one.
+    former_plant: int | None = None
+
+
 class Watch:
-    def __init__(self, experience: Experience, world_model: WorldModel, notes: Notes) -> None:
+    """:param new_dynamics: Makes untrained dynamics like the world model's"""
+
+    def __init__(
+        self, experience: Experience, world_model: WorldModel, notes: Notes, new_dynamics: Callable[[], Dynamics]
+    ) -> None:
         self.experience, self.world_model, self.notes = experience, world_model, notes
+        self._new_dynamics = new_dynamics
 
-    def measure_new_steps(self) -> int | None:
-        """
-        Test the model on the steps that it is about to be fitted on.
-
-        :return: If the plant has changed, the number of steps since
-        """
+    def measure_new_steps(self) -> PlantChange | None:
+        """Test the model on the steps that it is about to be fitted on, and say whether the plant has changed."""
         experience, notes, n_new = self.experience, self.notes, self.experience.ledger["n_unfitted"]
         if (
             not self.world_model.is_fitted
@@ -46,6 +59,9 @@ class Watch:
             return None
         errors = column_errors(self.world_model, new)
         notes["errors"], notes["error_ratios"] = tuple(errors), [*notes["error_ratios"][-1:], errors.ratio]
+        if (number := self._returned_plant(new)) is not None:
+            notes["surprises"], notes["checks"], notes["changes"] = [], [], []
+            return PlantChange(n_new, experience.plants.former[number]["most_error"], number)
         held, weights = experience.reservoir.view()
         old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
         # The envs come one after another.
@@ -58,10 +74,23 @@ class Watch:
             return None
         n_before = round(surprise.unchanged_share * new.size)
         n_since = new.size - n_before if n_before else n_new
-        adapts = self.world_model.dynamics.has_chance
-        notes["changes"].append((experience.n_seen - n_since, max(notes["surprises"]), surprise.on_new, adapts))
+        before, adapts = max(notes["surprises"]), self.world_model.dynamics.has_chance
+        notes["changes"].append((experience.n_seen - n_since, before, surprise.on_new, adapts))
         notes["surprises"], notes["checks"] = [], []
-        return n_since
+        return PlantChange(n_since, surprise.midpoint(before))
+
+    def _returned_plant(self, new: Transitions) -> int | None:
+        for number, plant in reversed(self.experience.plants.former.items()):
+            model = self._copy_of_model()
+            model.load_state_dict({key: th.as_tensor(array) for key, array in plant["model"].items()})
+            if is_back(model, self.world_model, new, plant["most_error"]):
+                return number
+        return None
+
+    def _copy_of_model(self) -> WorldModel:
+        task = self.world_model.task
+        shared = task.reward_fn, task.termination_fn, task.limits, task.goal_record, self.experience.reservoir
+        return copy.deepcopy(self.world_model, {id(part): part for part in shared})
 
     def errors(self, gradient_steps: int, batch_size: int, learning_rate: float) -> Errors | None:
         """The latest held-out errors. After a single fit there are none, so a new model is fitted on most steps."""
@@ -71,11 +100,10 @@ class Watch:
         is_held_out = np.arange(steps.size) >= steps.size - min(_HELD_OUT_SHARE * steps.size, _MOST_MEASURED)
         if not self.world_model.is_fitted or is_held_out.sum() < _FEWEST_MEASURED:
             return None
-        task = self.world_model.task
-        shared = self.world_model.scaler, task.reward_fn, task.termination_fn, task.limits, task.goal_record
-        model = copy.deepcopy(self.world_model, {id(part): part for part in shared})
+        model = self._copy_of_model()
         for name, parameter in model.named_parameters():
             parameter.data.normal_(0, 0.1 if "bias" in name else parameter.shape[-1] ** -0.5)
+        model.dynamics = self._new_dynamics().to(model.change_scale.device)
         fitted = steps.kept(~is_held_out)
         model.fit(fitted, np.full(fitted.size, 1 / fitted.size), gradient_steps, batch_size, learning_rate)
         return column_errors(model, steps.kept(is_held_out))

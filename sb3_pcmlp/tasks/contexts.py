@@ -20,7 +20,7 @@ class Tutor(gym.Env[dict[str, Any], int]):
         self.observation_space = spaces.Dict(
             tired=spaces.Discrete(2), lamps=spaces.MultiBinary(5), new=spaces.Discrete(2)
         )
-        self.action_space = spaces.Discrete(8)
+        self.action_space = spaces.Discrete(8)  # type: ignore[assignment]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict[str, Any], dict]:
         super().reset(seed=seed)

@@ -1,5 +1,6 @@
 """Noticing that the plant has changed: the model is suddenly wrong where it has been right."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,12 @@ _NEAR = 0.3
 _FEWEST_FAMILIAR = 30
 _MOST_COMPARED = 8192
 # The typical error on familiar steps has to be this many times that of any recent batch and that on the old steps
-# beside them, and this share of a typical change.
+# beside them, and the model's own doubt, and this share of a typical change.
 _JUMP, _LEAST_ERROR = 3.0, 0.05
 # The quantile that counts as typical. A new regime, such as a first contact, spoils fewer steps than a change does.
 _TYPICAL = 0.35
+# The model of a former plant must have this many times less error than the current one, for that plant to be back.
+_CLEARLY_BETTER = 2.0
 
 
 class Surprise(NamedTuple):
@@ -24,12 +27,18 @@ class Surprise(NamedTuple):
 
     on_new: float
     on_old: float
+    #: What the model's doubt exceeds on most new steps. Where it is high, they only look familiar.
+    doubt: float
     #: The share of the new steps that came before the errors rose.
     unchanged_share: float
 
     def is_change(self, earlier: list[float]) -> bool:
         """:param earlier: ``on_new`` of the last few batches"""
-        return bool(earlier) and self.on_new > max(_JUMP * max(*earlier, self.on_old), _LEAST_ERROR)
+        return bool(earlier) and self.on_new > max(_JUMP * max(*earlier, self.on_old, self.doubt), _LEAST_ERROR)
+
+    def midpoint(self, before: float) -> float:
+        """The geometric mean of the errors before and after a change. The lowest ones all count as equally good."""
+        return math.sqrt(max(before, _LEAST_ERROR / _JUMP) * self.on_new)
 
 
 @th.no_grad()
@@ -39,7 +48,7 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
 
     :param new: In the order of time. The model has been fitted on ``old``, and not on these.
     """
-    is_used = world_model.change_scale > 0
+    is_used, new, old = world_model.change_scale > 0, new.with_outcomes(), old.with_outcomes()
     if not (is_used.any() and old.size and new.size >= _FEWEST_FAMILIAR):
         return None
     old = old.take(np.arange(max(old.size - _MOST_COMPARED, 0), old.size))
@@ -59,11 +68,30 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
     logs = np.log(errors + 1e-6)
     threshold = (np.median(logs) + np.log(np.median(beside) + 1e-6)) / 2
     split = np.append(0, np.cumsum(logs - threshold))[: len(rows) // 2 + 1].argmin()
-    return Surprise(float(np.quantile(errors, _TYPICAL)), float(np.mean(beside)), rows[split] / new.size)
+    on_new, doubt = np.quantile([errors, _doubts(world_model, new.take(rows))], _TYPICAL, axis=1).tolist()
+    return Surprise(on_new, float(np.mean(beside)), doubt, rows[split] / new.size)
 
 
-def _errors(world_model: WorldModel, steps: Transitions) -> np.ndarray:
-    state = world_model.scaler(steps.obs)
-    miss = world_model.mean_next_state(state, th.as_tensor(steps.action).to(state)) - world_model.scaler(steps.next_obs)
-    is_used = world_model.change_scale > 0
-    return (miss[:, is_used] / world_model.change_scale[is_used]).square().mean(dim=1).sqrt().cpu().numpy()
+@th.no_grad()
+def is_back(former: WorldModel, current: WorldModel, new: Transitions, most_error: float) -> bool:
+    """Whether the model of a former plant predicts the new steps well, and clearly better than the current one."""
+    if (new := new.with_outcomes()).size < _FEWEST_FAMILIAR:
+        return False
+    own, other = (np.quantile(_errors(model, new, former), _TYPICAL) for model in (former, current))
+    return bool(own < most_error and _CLEARLY_BETTER * own < other)
+
+
+def _errors(world_model: WorldModel, steps: Transitions, yardstick: WorldModel | None = None) -> np.ndarray:
+    """The root mean square for each step, in the typical changes that ``yardstick`` or else the model has seen."""
+    state, yardstick = world_model.scaler(steps.obs), yardstick or world_model
+    next_state = world_model.mean_next_state(state, th.as_tensor(steps.action).to(state))
+    miss = yardstick.scaler.difference(world_model.moved(steps.obs, state, next_state) - steps.next_obs)
+    is_used = yardstick.change_scale > 0
+    return (miss[:, is_used] / yardstick.change_scale[is_used]).square().mean(dim=1).sqrt().cpu().numpy()
+
+
+def _doubts(world_model: WorldModel, steps: Transitions) -> np.ndarray:
+    """In the same units."""
+    state, is_used = world_model.scaler(steps.obs) * world_model.is_physical, world_model.change_scale > 0
+    doubt = world_model.dynamics.sample(state, th.as_tensor(steps.action).to(state))[1] * world_model.is_regressed
+    return doubt[:, is_used].square().mean(dim=1).sqrt().cpu().numpy()

@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
-from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.data.transitions import Transitions, stretch_marks
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
 from sb3_pcmlp.world_model.categories import Categories, variables
 from sb3_pcmlp.world_model.chance_heads import ChanceHeads
@@ -127,6 +127,8 @@ class WorldModel(nn.Module, Simulator):
         continues = th.as_tensor(steps.continues, device=state.device) & (not self.codec.obs.history.length)
         scale = self.change_scale * self.is_regressed
         data = FitData(state * self.is_physical, action, self._as_change(difference), scale, continues, weights)
+        data.groups = th.as_tensor(stretch_marks(steps), device=state.device)
+        data.scaling = th.stack([self.scaler.mean, self.scaler.scale])
         metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
         if self.categories:
             self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)

@@ -29,6 +29,8 @@ _HELPED, _WORTH_HELPING = 0.5, 0.3
 _FEW_STEPS, _HELPED_ON_FEW, _HELPED_IF_LATE = 1500, 0.4, 0.9
 # Errors within this factor of each other count as equal.
 _EQUAL = 1.15
+# Columns are hidden only if, without them, at most this share of the reward's variation is left unexplained.
+_UNEXPLAINED_REWARD = 0.5
 # In standard errors of a correlation.
 _SIGNIFICANT = 4.5
 
@@ -90,6 +92,8 @@ def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors:
     without = masks[chosen] & ~np.isin(np.arange(inputs.shape[1]) - codec.action.size, obs.copies(inert))
     pair = _held_out_errors(inputs, targets * ~is_suspect, np.stack([masks[chosen], without]), is_held_out)
     is_needed = (pair[1] > _EQUAL * pair[0] + 0.02 * no_change)[~is_suspect].any()
+    # Where much of the reward is unexplained, any column may be what these small networks have missed.
+    is_needed |= pair[1, -1] > _UNEXPLAINED_REWARD * no_change[-1] > 0
     useless = [column for column in inert if not _explains_others(inputs, targets, column, inert, codec)]
     is_all_of_it = len(inert) >= (np.ptp(targets[:, :-1], axis=0) > 0).sum()
     return Verdict(lengths[chosen], gain, inert, [] if is_needed or is_all_of_it else useless)

@@ -82,7 +82,7 @@ def test_a_function_of_the_wrong_shape_is_named_and_the_agent_can_be_saved(name,
     with pytest.raises(ValueError, match=f"`{name}` must return one number for each row"):
         agent.learn(20)
     agent.save(tmp_path / "agent")
-    assert PCMLP.load(tmp_path / "agent").num_timesteps == 20
+    assert PCMLP.load(tmp_path / "agent").num_timesteps == 0
 
 
 def test_given_functions_replace_the_learned_ones(variant):

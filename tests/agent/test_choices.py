@@ -16,16 +16,17 @@ from tests.envs import AnySpaces, Slider, kinds, logged, tiny
 @pytest.mark.parametrize(
     ("space", "options", "expected"),
     [
-        (spaces.Box(-1, 1, (6,)), {}, ("trpo", "noisy", 500)),
-        (spaces.Discrete(100), {}, ("trpo", "noisy", 500)),
-        (spaces.Box(-1, 1, (17,)), {}, ("trpo-q", "noisy", 250)),
+        (spaces.Box(-1, 1, (6,)), {}, ("trpo", "hybrid", 500)),
+        (spaces.Discrete(100), {}, ("trpo", "hybrid", 500)),
+        (spaces.Box(-1, 1, (17,)), {}, ("trpo-q", "hybrid", 250)),
         (
             spaces.Box(-1, 1, (17,)),
             {"planner_kwargs": {"horizon": 64}, "steps_per_iteration": 99},
-            ("trpo", "noisy", 99),
+            ("trpo", "hybrid", 99),
         ),
-        (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"critic_steps": 5}}, ("trpo-q", "noisy", 500)),
+        (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"critic_steps": 5}}, ("trpo-q", "hybrid", 500)),
         (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo", "ensemble", 500)),
+        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"has_shortcut": True}}, ("trpo", "noisy", 500)),
     ],
 )
 def test_parts_follow_the_spaces_and_the_options_given(space, options, expected, tmp_path):
@@ -33,6 +34,15 @@ def test_parts_follow_the_spaces_and_the_options_given(space, options, expected,
     agent.save(tmp_path / "agent")
     for settings in (agent.settings, PCMLP.load(tmp_path / "agent").settings):
         assert (settings.planner, settings.dynamics, settings.steps_per_iteration) == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [(6, (300, 0.01, (96, 96), 0.01)), (17, (250, 0.004, (160, 160, 160), None))]
+)
+def test_the_noisy_model_keeps_the_defaults_that_it_was_released_with(size, expected):
+    settings = PCMLP("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (size,))), buffer_size=10, dynamics="noisy").settings
+    options = settings.dynamics_kwargs
+    assert (settings.gradient_steps, settings.learning_rate, options["net_arch"], options["weight_decay"]) == expected
 
 
 def test_a_wholly_discrete_world_gets_the_critic_of_actions():

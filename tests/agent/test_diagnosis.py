@@ -62,7 +62,7 @@ def test_a_model_that_promises_too_much():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dynamics", "adapts"), [("noisy", True), ("ensemble", False)])
+@pytest.mark.parametrize(("dynamics", "adapts"), [("hybrid", True), ("ensemble", False)])
 def test_a_plant_that_changes_between_runs(dynamics, adapts, tmp_path):
     agent = modelling(Slider(), dynamics=dynamics)
     assert "plant_changed" not in warned(agent, 900)

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import ConvertCallback
 
 from sb3_pcmlp import PCMLP
-from tests.envs import Slider, logged, same_weights, tiny, weights
+from tests.envs import AnySpaces, Slider, logged, same_weights, tiny, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -100,6 +100,14 @@ def test_parameters_from_before_and_after_the_networks_were_resized():
 
     agent.set_parameters(large)
     assert same_weights(weights(agent), before)
+
+
+@pytest.mark.parametrize("size", [2, 9])
+def test_parameters_from_the_defaults_of_0_2_0(size):
+    env = AnySpaces(spaces.Box(-1, 1, (size,)))
+    old, new = (PCMLP("MlpPolicy", env, buffer_size=10, device="cpu", dynamics=name) for name in ("noisy", None))
+    new.set_parameters(old.get_parameters())
+    assert new.settings.dynamics == "noisy" and same_weights(weights(new), weights(old))
 
 
 @pytest.mark.parametrize("options", [{"history": 0}, {"policy_kwargs": {"net_arch": [4]}}])

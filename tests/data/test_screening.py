@@ -75,3 +75,69 @@ def test_terminations_that_the_state_explains_stay(env):
     log = logged(env, 160)
     agent = with_log(log, env=env)
     assert agent._experience.steps().terminated.sum() == log[4].sum() > 3 and "clock" not in kinds(agent)
+
+
+@pytest.mark.parametrize("n_events", [1, 3])
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_wild_reading_that_comes_with_a_rare_reward_is_kept(n_events, is_dense, log):
+    rows = [63, 85, 130][:n_events]
+    misread(log, *rows)
+    log[2] = log[2] * is_dense + 10.0 * np.isin(np.arange(160), rows)
+    agent = with_log(log, 20)
+    assert (agent.cover.reservoir.view()[0].reward > 5).sum() == n_events and "outliers" not in kinds(agent)
+
+
+def test_a_wild_reward_that_follows_from_a_wild_reading_does_not_excuse_it(log):
+    misread(log, 63, 85, 130, value=-9999.0)
+    log[2] = -np.abs(log[3][:, 0] - 0.5)
+    assert with_log(log)._experience.steps().size == 160 - 6
+
+
+@pytest.mark.parametrize(("values", "n_kept"), [([2e6, 3e6, 4e6], 160), ([1e9] * 3, 154)], ids=["impacts", "a code"])
+def test_an_absurd_reading_that_recurs_is_data_unless_it_is_always_the_same(values, n_kept, log):
+    for row, value in zip([63, 85, 130], values, strict=True):
+        misread(log, row, value=value)
+    assert with_log(log)._experience.steps().size == n_kept
+
+
+def test_a_single_prize_is_kept_however_large(log):
+    log[2] = np.where(np.arange(160) == 70, 1e9, -1.0)
+    assert with_log(log)._experience.steps().reward.max() == 1e9
+
+
+@pytest.mark.parametrize(("bound", "is_kept"), [(np.inf, True), (1e4, True), (10.0, False)])
+def test_the_first_impact_in_a_column_that_rests_at_zero_is_real_within_its_bounds(bound, is_kept):
+    forces = dict.fromkeys([20, 21], 0.1) | {107: 5000.0}
+    env = Slider(extra=lambda step: forces.get(step, 0.0))
+    env.observation_space = gym.spaces.Box(-bound, bound, (2,), np.float64)
+    assert ("outliers" not in kinds(with_log(logged(env, 160), 20, env))) == is_kept
+
+
+@pytest.mark.parametrize("size", [10, 500])
+def test_episodes_that_often_end_by_chance_are_no_clock(size):
+    for seed in range(3):
+        env = gym.wrappers.FlattenObservation(gym.make("Blackjack-v1"))
+        log, agent = logged(env, 1000, seed=seed), tiny(env)
+        for start in range(0, 1000, size):
+            agent.add_transitions(*(column[start : start + size] for column in log))
+            assert not agent._experience.clock.record["is_clock"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env_id", ["Ant-v5", "gymnasium_robotics:FetchPush-v4", "dmc/finger-turn_hard-v0"])
+def test_contacts_in_stock_envs_raise_no_alarm(env_id):
+    import sb3_pcmlp.tasks.dmc  # noqa: F401
+
+    env = gym.make(env_id)
+    agent = tiny(env, steps_per_iteration=250, gradient_steps=0, history=0)
+    for _ in range(4):
+        assert not kinds(agent.learn(250, reset_num_timesteps=False)) & {"outliers", "clock"}
+
+
+@pytest.mark.slow
+def test_columns_that_decide_the_reward_are_not_hidden():
+    """No action moves them and nothing predicts them. Beside a reward that is explained, such columns are hidden."""
+    tutor = tiny(gym.make("pcmlp/Tutor-v0"), steps_per_iteration=500).learn(1000)
+    assert tutor._notes["inert"] and not tutor._notes["ignored"]
+    noise = np.random.default_rng(0).normal(size=2000)
+    assert tiny(Slider(extra=noise.__getitem__), steps_per_iteration=500).learn(1000)._notes["ignored"] == [1]

@@ -9,7 +9,7 @@ from tests.envs import AnySpaces, modelling
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 N = 3000
-BOTH = pytest.mark.parametrize(("dynamics", "works"), [("noisy", True), ("ensemble", False)])
+BOTH = pytest.mark.parametrize(("dynamics", "works"), [("hybrid", True), ("noisy", True), ("ensemble", False)])
 
 
 def fitted(env, dynamics, obs, action, reward, next_obs, terminated=None):
@@ -33,13 +33,23 @@ def rng():
 
 
 @BOTH
-def test_noise_is_drawn_and_is_not_doubt(dynamics, works, rng):
+def test_noise_is_drawn_where_it_is(dynamics, works, rng):
     obs, action = rng.uniform(-1, 1, (2, N, 1))
     next_obs = obs + 0.1 * action + 0.2 * (obs > 0) * rng.normal(size=(N, 1))
     model = fitted(AnySpaces(spaces.Box(-9, 9, (1,))), dynamics, obs, action, obs[:, 0], next_obs)
     calm, rough = (draws(model, [x], [0.0]) for x in (-0.6, 0.6))
     assert (abs(rough.next_state.std() - 0.2) < 0.04) == works
-    assert calm.next_state.std() < 0.03 and rough.drift.mean() < 0.05
+    assert calm.next_state.std() < 0.03 and calm.drift.mean() < 0.05
+    # The default model cannot tell noise that is only in places from a poor fit there.
+    assert (rough.drift.mean() < 0.05) == (dynamics != "hybrid")
+
+
+def test_noise_that_is_everywhere_is_little_doubt(rng):
+    obs, action = rng.uniform(-1, 1, (2, N, 1))
+    next_obs = obs + 0.1 * action + 0.2 * rng.normal(size=(N, 1))
+    model = fitted(AnySpaces(spaces.Box(-9, 9, (1,))), "hybrid", obs, action, obs[:, 0], next_obs)
+    steps = draws(model, [0.3], [0.0])
+    assert steps.next_state.std() == pytest.approx(0.2, abs=0.04) and steps.drift.mean() < 0.05
 
 
 @BOTH
@@ -70,8 +80,9 @@ def test_bits_are_drawn_with_their_chances(dynamics, works, rng):
     assert np.allclose(draws(model, [0, 1], [0.0]).next_state.mean(axis=0), [0.2, 0.7], atol=0.06) == works
 
 
-def test_a_world_without_noise_gets_none_even_far_from_the_data(rng):
+@pytest.mark.parametrize("dynamics", ["hybrid", "noisy"])
+def test_a_world_without_noise_gets_none_even_far_from_the_data(dynamics, rng):
     obs, action = rng.uniform(-1, 1, (2, N, 1))
-    model = fitted(AnySpaces(spaces.Box(-9, 9, (1,))), "noisy", obs, action, obs[:, 0], obs + 0.1 * action)
+    model = fitted(AnySpaces(spaces.Box(-9, 9, (1,))), dynamics, obs, action, obs[:, 0], obs + 0.1 * action)
     # One outcome for each member.
     assert len(np.unique(draws(model, [2.5], [1.0]).next_state.round(5))) <= 2

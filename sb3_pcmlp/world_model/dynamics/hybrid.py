@@ -1,0 +1,199 @@
+"""The default dynamics: least squares, and an ensemble of networks as far as they predict held-out steps better."""
+
+import math
+from collections.abc import Sequence
+
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.fast_net import draw_in_bulk, take
+from sb3_pcmlp.core.nets import StackedMlp, minimize
+from sb3_pcmlp.core.waves import Waves
+from sb3_pcmlp.interfaces import Dynamics, FitData
+from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
+
+# Each network never trains on one step in this many. The latest of those steps, up to this number, test it.
+_N_FOLDS, _MOST_TESTED = 16, 1024
+# The networks' weight against least squares is chosen among this many values from 0 to 1.
+_N_BLENDS = 11
+# Decay works as a prior, whose weight falls with the number of steps. Without it, networks learn the steps by heart.
+_DECAY_TIMES_STEPS, _MOST_DECAY = 300.0, 0.3
+# What relying on an input adds to the loss. It keeps the networks off those that explain nothing.
+_INPUT_COST = 1e-3
+# Waves extrapolate badly. So their weights start small, and cost this much over the root of the number of steps.
+_FIRST_WAVE_WEIGHT, _WAVE_COST = 0.1, 0.15
+# The weight of the loss on the size of the error. The mean must not pay for that fit.
+_SIZE_WEIGHT = 0.03
+# Errors are measured in typical changes. A new network expects the first, and none expects less than the second.
+_FIRST_ERROR, _LEAST_ERROR = 0.125, 1e-3
+# A column whose errors are smaller than this has no noise, and just an imperfect fit.
+_LEAST_NOISE = 0.04
+# Noise is everywhere, and a poor fit only in places. So this quantile of a column's errors is put down to noise.
+_NOISE_QUANTILE = 0.1
+_STD_PER_MEAN_ERROR = math.sqrt(math.pi / 2)
+
+
+class _Networks(StackedMlp):
+    """Residual networks that each give a change, and the logarithm of the size of its error."""
+
+    def __init__(self, n_members: int, state_size: int, action_size: int, widths: list[int], n_waves: int) -> None:
+        input_size = state_size + action_size
+        super().__init__(n_members, [input_size + 2 * n_waves, *widths, 2 * state_size])
+        # Shared, so that a period which one member finds serves them all.
+        self.waves = Waves(state_size, n_waves)
+        #: Lets a network turn an input up or down with one number, and not with a whole column of weights.
+        self.gains = nn.Parameter(th.ones(n_members, 1, input_size))
+        self.shortcut = nn.Parameter(th.zeros(n_members, input_size, state_size))
+        first = self.weights[0].data
+        first[..., :input_size] *= math.sqrt(first.shape[2] / input_size)
+        first[..., input_size:] *= _FIRST_WAVE_WEIGHT
+        for parameter in self._layers[-1]:
+            nn.init.zeros_(parameter)
+
+    def changes_and_errors(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """For inputs of shape ``(B, in)``, which all members see, or ``(members, B, in)``."""
+        waves = self.waves(inputs[..., : self.shortcut.shape[2]])
+        hidden = th.cat([inputs * self.gains, *(part.expand(self.n_members, -1, -1) for part in waves)], dim=-1)
+        for depth, (weight, bias) in enumerate(self._layers[:-1]):
+            outputs = nn.functional.silu(th.baddbmm(bias, hidden, weight.mT))
+            hidden = hidden + outputs if depth and outputs.shape == hidden.shape else outputs
+        weight, bias = self._layers[-1]
+        change, log_error = th.baddbmm(bias, hidden, weight.mT).chunk(2, dim=-1)
+        return th.baddbmm(change, inputs.expand(self.n_members, -1, -1), self.shortcut), log_error + math.log(
+            _FIRST_ERROR
+        )
+
+
+class HybridEnsemble(Dynamics):
+    """
+    Blends least squares with the networks' mean, column by column. Held-out steps decide the blend, so a linear plant
+    gets a linear model, and a walking body gets the networks. They also set the size of the noise and of the doubt.
+
+    :param n_members: The number of networks
+    :param net_arch: The widths of their hidden layers. Neighbours of equal width have a residual connection.
+    :param n_waves: How many pairs of a sine and a cosine of the state they see, beside the state itself
+    :param weight_decay: AdamW's. With None, it falls as the steps grow in number.
+    """
+
+    has_chance = True
+    #: For each column: the networks' weight against least squares, and the real errors over those that they expect.
+    blend: th.Tensor
+    error_factor: th.Tensor
+    #: For each column: the part of every error that is noise, and the largest error that is drawn as noise.
+    least_noise: th.Tensor
+    most_noise: th.Tensor
+
+    def __init__(
+        self,
+        state_size: int,
+        action_size: int,
+        *,
+        n_members: int = 2,
+        net_arch: Sequence[int] = (96, 96, 96),
+        n_waves: int = 48,
+        weight_decay: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight_decay = None if weight_decay is None else checks.number("weight_decay", weight_decay)
+        n_members, widths = checks.integer("n_members", n_members, high=64), checks.layer_widths("net_arch", net_arch)
+        self.net = _Networks(n_members, state_size, action_size, widths, checks.integer("n_waves", n_waves, 0, 1024))
+        self.linear = LeastSquares(state_size + action_size, state_size)
+        for name in ("blend", "error_factor", "least_noise", "most_noise"):
+            self.register_buffer(name, th.zeros(state_size))
+        # Only `fit` needs gradients.
+        self.requires_grad_(False)
+
+    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        inputs = th.cat([state, action], dim=-1)
+        return self.linear(inputs).lerp(self.net.changes_and_errors(inputs)[0].mean(dim=0), self.blend)
+
+    def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        inputs = th.cat([state, action], dim=-1)
+        changes, log_errors = self.net.changes_and_errors(inputs)
+        mean, error = changes.mean(dim=0), _error_size(log_errors.mean(dim=0)) * self.error_factor
+        # Far from the data the expected error means little, but there the networks disagree.
+        doubt = th.hypot((error - self.least_noise).relu(), 2 * (changes[0] - mean) * self.blend)
+        change = self.linear(inputs).lerp(mean, self.blend)
+        return th.addcmul(change, error.minimum(self.most_noise), th.randn_like(change)), doubt
+
+    def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
+        inputs, net = th.cat([data.state, data.action], dim=-1), self.net
+        if data.scaling is not None:
+            net.waves.follow(data.scaling)
+        net.waves.place(data.change_scale)
+        ids = th.arange(len(inputs), device=inputs.device) if data.groups is None else data.groups
+        is_held_out = (ids - th.arange(net.n_members, device=ids.device)[:, None]) % _N_FOLDS == 0
+        net.requires_grad_(True)
+        try:
+            loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
+        finally:
+            net.requires_grad_(False)
+        self._calibrate(inputs, data.change, is_held_out)
+        return {"dynamics_loss": loss}
+
+    def _train(
+        self, inputs: th.Tensor, data: FitData, is_held_out: th.Tensor, n_steps: int, batch_size: int, rate: float
+    ) -> float:
+        net, size = self.net, -(-batch_size // 2)
+        # Columns that never change, or that the world model works out by itself, are left out of the loss.
+        is_learned = (data.change_scale > 0).float()
+        column_weights = is_learned / is_learned.sum().clamp(min=1).sqrt()
+        input_costs = inputs.new_full(net.weights[0].shape[2:], _WAVE_COST / math.sqrt(len(inputs)))
+        input_costs[: inputs.shape[1]] = _INPUT_COST
+
+        def loss_on(rows: th.Tensor) -> th.Tensor:
+            change, log_error = net.changes_and_errors(take(inputs, rows))
+            miss = (change - take(data.change, rows)) * is_learned
+            distance = miss.abs()
+            # Absolute errors keep a column at rest if it mostly is. The norm favours the columns that are furthest off.
+            loss = (distance @ column_weights + th.linalg.vector_norm(miss, dim=-1)).sum() / 2
+            # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
+            slope = (1 - (distance.detach() + _LEAST_ERROR) / _error_size(log_error.detach())).clamp(min=-10)
+            size_loss = ((log_error - log_error.detach()) * slope @ column_weights).sum()
+            return (loss + _SIZE_WEIGHT * size_loss) / size + (net.weights[0].norm(dim=1) @ input_costs).sum()
+
+        # Not quite 0, so that a network has steps to draw even if they are all in its fold.
+        probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
+        batches = map(th.cat, zip(*(draw_in_bulk(row, n_steps, 1, size) for row in probabilities), strict=True))
+        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
+        loss = minimize(
+            net, map(loss_on, batches), n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains]
+        )
+        return loss / net.n_members
+
+    def _calibrate(self, inputs: th.Tensor, change: th.Tensor, is_held_out: th.Tensor) -> None:
+        """Fit least squares, and judge it and the networks on steps that they have not been fitted on."""
+        rows, members = is_held_out.T.nonzero()[-_MOST_TESTED:].unbind(1)
+        if len(rows) < 2:
+            rows = th.arange(len(inputs), device=inputs.device).repeat(2)
+            members = th.zeros_like(rows)
+        linear, real = self.linear.fit(inputs, change, rows), change[rows]
+        own = members, th.arange(len(rows), device=rows.device)
+        predicted, log_error = (outputs[own] for outputs in self.net.changes_and_errors(inputs[rows]))
+        self.blend.copy_(least_sufficient_blend(linear - real, predicted - real))
+        error = _error_size(log_error)
+        real_error = (linear.lerp(predicted, self.blend) - real).abs().mean(dim=0)
+        self.error_factor.copy_(_STD_PER_MEAN_ERROR * real_error / error.mean(dim=0))
+        error = error * self.error_factor
+        self.least_noise.copy_(error.quantile(_NOISE_QUANTILE, dim=0))
+        # An explorer would count on a large noise far from the data to get somewhere new.
+        self.most_noise.copy_(error.amax(dim=0) * (error.square().mean(dim=0).sqrt() > _LEAST_NOISE))
+
+
+def least_sufficient_blend(simple_misses: th.Tensor, other_misses: th.Tensor) -> th.Tensor:
+    """
+    For each column, the least weight of the other model whose absolute error is within one standard error of the best.
+
+    This is the one-standard-error rule: what the steps cannot tell apart goes to the simple model.
+    """
+    blends = th.linspace(0, 1, _N_BLENDS, device=simple_misses.device)
+    errors = simple_misses.lerp(other_misses, blends[:, None, None]).abs()
+    excess = errors - errors.take_along_dim(errors.mean(dim=1, keepdim=True).argmin(dim=0, keepdim=True), dim=0)
+    is_sufficient = excess.mean(dim=1) <= excess.std(dim=1) / math.sqrt(excess.shape[1])
+    return blends[is_sufficient.int().argmax(dim=0)]
+
+
+def _error_size(log_error: th.Tensor) -> th.Tensor:
+    # Far from the data, the exponential could overflow.
+    return log_error.clamp(-20, 2).exp()
