@@ -8,6 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
+from sb3_pcmlp.planners.trpo.q_learner import QTRPO
 from tests.agent.test_numbers import PLANNING
 from tests.envs import VARIANTS, Slider, modelling, same_weights, tiny, weights
 
@@ -65,3 +66,26 @@ def test_a_plan_that_fails_changes_nothing(variant):
         agent.plan(lambda obs, action, next_obs: next_obs)
     assert agent.reward_fn is None and same_weights(weights(agent), before)
     assert final_position(agent) == position
+
+
+class StepSlider(gym.ActionWrapper):
+    """Left, stay or right."""
+
+    def __init__(self):
+        super().__init__(Slider())
+        self.action_space = gym.spaces.Discrete(3)
+
+    def action(self, action):
+        return np.float32([action - 1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sign", [1, -1], ids=["plain", "advantage flipped"])
+@pytest.mark.parametrize("make", [Slider, StepSlider])
+def test_trpo_on_the_off_policy_critic_learns(make, sign, monkeypatch):
+    regularized = QTRPO._regularized
+    monkeypatch.setattr(QTRPO, "_regularized", lambda self, values, *rest: regularized(self, sign * values, *rest))
+    options = {"n_updates": 12, "n_envs": 32, "critic_arch": [32, 32]}
+    agent = modelling(make(), planner="trpo-q", planner_kwargs=options, gamma=0.9, bonus_coef=0, gradient_steps=100)
+    # Standing still earns -12, and the best policy about -2.5.
+    assert (evaluate_policy(agent.learn(600), make_vec_env(make, 20, seed=0), 20)[0] > -4.5) == (sign > 0)

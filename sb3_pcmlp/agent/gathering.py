@@ -77,7 +77,10 @@ class GatheringAlgorithm(AssembledAlgorithm):
         if history.length and self._explorer_memory:
             ends = self._explorer_memory[-2], steps.action, steps.next_obs
             steps = steps._replace(obs=ends[0], next_obs=history.pushed(*map(th.as_tensor, ends)).numpy())
-        self._experience.add_fresh(steps, Origins(step.variables["dones"].copy(), self._sources, np.arange(steps.size)))
+        reports = map(collector.reported_success, step.variables["infos"])
+        success = np.array([np.nan if report is None else np.all(report) for report in reports], dtype=float)
+        origins = Origins(step.variables["dones"].copy(), self._sources, np.arange(steps.size), success)
+        self._experience.add_fresh(steps, origins)
         return step
 
     def _propose(self, observation: Any, state: Memory, episode_start: np.ndarray | None) -> tuple[np.ndarray, Memory]:

@@ -107,6 +107,7 @@ def _from_pcmlp_3(attributes: Attributes) -> None:
     # This format knew one rig, and held just the row that it had come to.
     ledger["tail"] = {} if ledger["tail"] is None else {0: ledger["tail"]}
     ledger["rigs"] = {"names": [], "n_at_once": 1}
+    ledger["fresh_origins"] = [(*origins, np.full(len(origins[0]), np.nan)) for origins in ledger["fresh_origins"]]
     changed_at = ledger.pop("changed_at")
     ledger["plants"] = {"timeline": [(0, 0), (changed_at, 1)] if changed_at else [(0, 0)], "former": {}}
     ledger["glitches"]["resting"] = []

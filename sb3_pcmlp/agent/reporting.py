@@ -42,7 +42,8 @@ class ReportingAlgorithm(GatheringAlgorithm):
         if self.world_model.is_fitted:
             found += findings.about_learning(experience, self.world_model, notes, settings, errors, expected)
         adaptations = list(findings.adaptations(experience, notes, settings))
-        return Report(found, expected, by_column(self._codec.obs.names(), errors), watch.real_returns(), adaptations)
+        column_errors = by_column(self._codec.obs.names(), errors)
+        return Report(found, expected, column_errors, watch.real_returns(), adaptations, *experience.latest_episodes())
 
     def _predicting_actor(self) -> Actor:
         """Any planner's policy, by way of its ``predict``."""

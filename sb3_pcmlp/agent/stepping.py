@@ -146,8 +146,7 @@ class SteppingAlgorithm(ConfiguredAlgorithm[SettingsType]):
     def _count_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         self.num_timesteps += len(dones)
         self._episode_num += int(dones.sum())
-        # Gymnasium-Robotics' mazes say `success` where SB3 looks for `is_success`.
-        self._update_info_buffer([{"is_success": info.get("success")} | info for info in infos], dones)
+        self._update_info_buffer([info | {"is_success": collector.reported_success(info)} for info in infos], dones)
         self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
         if self.action_noise is not None and dones.any():
             self.action_noise.reset(**({"indices": np.flatnonzero(dones).tolist()} if len(dones) > 1 else {}))

@@ -17,6 +17,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_pcmlp.compare.curve import Evaluation, next_step
 from sb3_pcmlp.compare.run import Run
+from sb3_pcmlp.data.collector import reported_success
 
 _MAX_EPISODE_STEPS = 100_000
 
@@ -120,8 +121,7 @@ def _scores(run: Run, agent: PolicyPredictor, eval_env: VecEnv, step: int) -> tu
     successes = []
 
     def watch(local_vars: dict[str, Any], _globals: dict[str, Any]) -> None:
-        info = local_vars["info"]
-        success = info.get("is_success", info.get("success"))
+        success = reported_success(local_vars["info"])
         if local_vars["done"] and success is not None:
             successes.append(float(success))
         if local_vars["current_lengths"].max() > _MAX_EPISODE_STEPS:

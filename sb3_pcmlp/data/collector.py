@@ -60,6 +60,11 @@ def terminations(dones: np.ndarray, infos: list[dict[str, Any]]) -> np.ndarray:
     return dones & ~np.array([info.get("TimeLimit.truncated", False) for info in infos], dtype=bool)
 
 
+def reported_success(info: dict[str, Any]) -> Any:
+    """None if there is no report. Gymnasium-Robotics' mazes say `success` where SB3 looks for `is_success`."""
+    return info.get("is_success", info.get("success"))
+
+
 def with_last_observations(
     codec: Codec, raw_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], wrapper: VecNormalize | None = None
 ) -> Any:

@@ -12,7 +12,7 @@ from sb3_pcmlp.data.clock import Clock, ClockRecord, new_clock_record
 from sb3_pcmlp.data.glitches import Glitches, GlitchRecord, new_glitch_record
 from sb3_pcmlp.data.plants import PlantRecord, Plants, new_plant_record
 from sb3_pcmlp.data.reservoir import Reservoir
-from sb3_pcmlp.data.returns import ReturnRecord, Returns, Source, new_return_record
+from sb3_pcmlp.data.returns import Endings, EpisodeSummary, ReturnRecord, Returns, Source, new_return_record, summarise
 from sb3_pcmlp.data.rigs import RigRecord, Rigs, new_rig_record
 from sb3_pcmlp.data.transitions import Transitions
 
@@ -81,11 +81,13 @@ class Origins(NamedTuple):
     #: Steps of one stream are in order. The agent's envs count up from 0. Below that, added steps take the odd numbers
     #: and loaded buffers the even ones.
     stream: np.ndarray
+    #: 1 or 0 where the env has reported a success or a failure, and else NaN.
+    success: np.ndarray
 
     @classmethod
     def of_buffer(cls, buffer: ReplayBuffer, ages: np.ndarray) -> "Origins":
         done, streams = replay.ends(buffer, ages)
-        return cls(done, np.full(len(done), Source.LOG), -2 - 2 * streams)
+        return cls(done, np.full(len(done), Source.LOG), -2 - 2 * streams, np.full(len(done), np.nan))
 
 
 class Experience:
@@ -142,6 +144,14 @@ class Experience:
         steps = self.clock.relabelled(steps).kept(Glitches(self.ledger["glitches"], codec).is_sound(steps))
         return _with_borrowed_changes(steps)
 
+    def latest_episodes(self) -> EpisodeSummary:
+        return summarise(self.returns.latest(), self.clock.time_limit if self.clock.record["is_clock"] else None)
+
+    def has_new_return(self) -> bool:
+        """Whether the task policy has finished an episode since the last update."""
+        episodes = self.returns.episodes(Source.TASK)
+        return bool(episodes) and episodes[-1].time > self.n_seen - self.ledger["n_unfitted"]
+
     def add_fresh(self, steps: Transitions, origins: Origins) -> None:
         """Hold steps that are already in replay until the cover has counted them."""
         self.ledger["fresh"].append(steps.arrays())
@@ -161,9 +171,8 @@ class Experience:
         """:param rewards: What the task pays for the steps"""
         for rows in transitions.groups(origins.stream):
             stream = int(origins.stream[rows[0]])
-            ended = self.returns.add(
-                stream, rewards[rows], steps.first[rows], origins.done[rows], origins.source[rows], time
-            )
+            endings = Endings(origins.done[rows], steps.terminated[rows], origins.success[rows])
+            ended = self.returns.add(stream, rewards[rows], steps.first[rows], endings, origins.source[rows], time)
             for last, episode in ended.items():
                 self.clock.observe(episode.length, steps.next_obs[rows[last]], steps.terminated[rows[last]])
 
@@ -188,7 +197,7 @@ class Experience:
                 sources[row] = waiting.pop(0)
                 if not waiting:
                     del ledger["proposals"][mark]
-        return Origins(done, sources, -1 - 2 * rigs)
+        return Origins(done, sources, -1 - 2 * rigs, np.full(steps.size, np.nan))
 
     def sign_buffer(self) -> None:
         """Mark the buffer, so that loading a copy of it counts no step twice."""

@@ -2,6 +2,7 @@
 
 import math
 from enum import IntEnum
+from itertools import starmap
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -11,6 +12,7 @@ _FIRST_KEPT, _LATEST_KEPT = 100, 2000
 # A policy is judged on episodes of about this many steps in all.
 _WINDOW_STEPS = 600
 _LONGEST_WINDOW = 20
+_LATEST_SUMMARISED = 10
 # For Gaussian returns.
 _STD_PER_USUAL_STEP = 1.37
 # A record by less than this share of what has been gained is no progress.
@@ -31,6 +33,25 @@ class Episode(NamedTuple):
     source: int
     #: The agent's count of real steps at its last one.
     time: int
+    #: 1 or 0. They are NaN if the env reports no success, and in episodes that format 3 saved.
+    terminated: float = math.nan
+    success: float = math.nan
+
+
+class Endings(NamedTuple):
+    """For each of some steps: whether it ends an episode, whether by termination, and the env's report of success."""
+
+    done: np.ndarray
+    terminated: np.ndarray
+    success: np.ndarray
+
+
+class EpisodeSummary(NamedTuple):
+    """Means over some episodes. What is not known is NaN."""
+
+    length: float
+    terminated_share: float
+    success_rate: float
 
 
 class ReturnRecord(TypedDict):
@@ -80,10 +101,10 @@ class Returns:
         self.record = record
 
     def add(
-        self, stream: int, rewards: np.ndarray, first: np.ndarray, done: np.ndarray, sources: np.ndarray, time: int
+        self, stream: int, rewards: np.ndarray, first: np.ndarray, endings: Endings, sources: np.ndarray, time: int
     ) -> dict[int, Episode]:
         """Count one stream's steps, in order, and return the episodes that they end, by their last rows."""
-        record, ended = self.record, {}
+        record, ended, done = self.record, {}, endings.done
         untrained = rewards[sources == Source.UNTRAINED]
         record["untrained"] = record["untrained"][0] + float(untrained.sum()), record["untrained"][1] + len(untrained)
         starts = np.flatnonzero(np.append(True, first[1:] | done[:-1]))
@@ -92,11 +113,12 @@ class Returns:
             if first[start] or running is None:
                 # One whose start was missed is nobody's.
                 running = 0.0, 0, int(sources[start] if first[start] else Source.OTHER), time
-            total, length, source, _ = running
+            total, length, source, *_ = running
             source = source if (sources[start:stop] == source).all() else int(Source.OTHER)
             episode = Episode(total + float(rewards[start:stop].sum()), length + int(stop - start), source, time)
             if done[stop - 1]:
-                ended[stop - 1] = episode
+                terminated, success = float(endings.terminated[stop - 1]), float(endings.success[stop - 1])
+                ended[stop - 1] = episode._replace(terminated=terminated, success=success)
             else:
                 record["running"][stream] = tuple(episode)
         record["ended"] += map(tuple, ended.values())
@@ -106,11 +128,16 @@ class Returns:
     def episodes(self, source: Source) -> list[Episode]:
         """Those that still count, oldest first."""
         start = self.record["valid_after"] if source == Source.TASK else self.record["baseline_after"]
-        return [e for e in map(Episode._make, self.record["ended"]) if e.time > start and e.source == source]
+        return [e for e in starmap(Episode, self.record["ended"]) if e.time > start and e.source == source]
+
+    def latest(self) -> list[Episode]:
+        """The task policy's last few episodes; until it has one, anybody's."""
+        episodes = self.episodes(Source.TASK) or list(starmap(Episode, self.record["ended"]))
+        return episodes[-_LATEST_SUMMARISED:]
 
     def forget(self, *, keeps_baseline: bool = False) -> None:
         """The episodes so far no longer say how good a policy is."""
-        times = [episode[-1] for episode in self.record["ended"]]
+        times = [episode.time for episode in starmap(Episode, self.record["ended"])]
         self.record["valid_after"] = max(times, default=0)
         if not keeps_baseline:
             self.record["baseline_after"], self.record["untrained"] = self.record["valid_after"], (0.0, 0)
@@ -126,7 +153,7 @@ class Returns:
         """None until the task policy has finished an episode."""
         if not (episodes := self.episodes(Source.TASK)):
             return None
-        totals, lengths, _, times = np.array(episodes).T
+        totals, lengths, _, times, *_ = np.array(episodes).T
         size = min(math.ceil(_WINDOW_STEPS / lengths[-_LONGEST_WINDOW:].mean()), _LONGEST_WINDOW, len(totals))
         means = np.lib.stride_tricks.sliding_window_view(totals, size).mean(axis=1)
         # From one episode to the next, which leaves out slow progress; and without the largest quarter, for leaps.
@@ -143,3 +170,14 @@ class Returns:
         has_trough = means.min() < min(best, baseline) - noise
         best_time, rise_time = first_near_best(0), first_near_best(int(means.argmin()) * has_trough)
         return Progress(float(means[-1]), best, best_time, noise, baseline, best_time == times[-1], rise_time)
+
+
+def summarise(episodes: list[Episode], clock_length: int | None) -> EpisodeSummary:
+    """:param clock_length: A time limit that the env raises as a termination, which then does not count as one"""
+    if not episodes:
+        return EpisodeSummary(math.nan, math.nan, math.nan)
+    _, lengths, _, _, terminated, success = np.array(episodes).T
+    known = (terminated * (lengths != clock_length))[~np.isnan(terminated)]
+    # Some envs report success only once it happens.
+    success_rate = math.nan if np.isnan(success).all() else float(np.mean(success == 1))
+    return EpisodeSummary(float(lengths.mean()), float(known.mean()) if len(known) else math.nan, success_rate)

@@ -24,6 +24,7 @@ _FEWEST_EPISODES, _ENOUGH_EPISODES, _JUDGED_EPISODES = 2, 8, 20
 # A policy is worse than the log if it is behind by this share of the log's return.
 _BEHIND_LOG = 0.1
 _MOST_NAMED = 3
+_MOSTLY = 0.5
 
 
 def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, Any]) -> Iterator[Finding]:
@@ -103,6 +104,15 @@ def about_learning(
             f"In {experience.n_seen} steps the reward has never varied, beyond a cost of acting, and no episode has "
             f"terminated, so there is nothing to plan for. {remedy}, or check that a reward can be reached.",
         )
+    if _quits_early(experience, world_model):
+        latest = experience.latest_episodes()
+        yield Finding(
+            "quits_early",
+            f"No reward is positive, so ending an episode stops the losses. {latest.terminated_share:.0%} of the task "
+            f"policy's episodes terminate, after {latest.length:.0f} steps on average, and they look like failures. "
+            "Add a constant to every reward, so that staying on pays; or make a failure cost more than the rest of an "
+            "episode would.",
+        )
     has_gained, comparison = _has_gained(experience)
     ratios = notes["error_ratios"] or ([errors.ratio] if errors else [])
     if ratios and min(ratios) > _POOR_RATIO and not has_gained:
@@ -166,6 +176,18 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     has_gained = np.mean(totals) - progress.baseline > 1.8 * error or progress.recent - progress.baseline > 3 * error
     comparison = f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
     return bool(has_gained), comparison
+
+
+def _quits_early(experience: Experience, world_model: WorldModel) -> bool:
+    """Where each step costs until a goal is reached, ending early is the task. So the endings must look bad."""
+    steps, latest = experience.reservoir.view()[0], experience.latest_episodes()
+    rewards, ends = world_model.task_rewards(steps), steps.terminated
+    has_enough = len(experience.returns.episodes(Source.TASK)) >= _FEWEST_EPISODES and 0 < ends.sum() < steps.size
+    if not (has_enough and latest.terminated_share >= _MOSTLY and rewards.max() <= 0):
+        return False
+    if not math.isnan(latest.success_rate):
+        return latest.terminated_share - latest.success_rate >= _MOSTLY
+    return bool(np.median(rewards[ends][-_ENOUGH_EPISODES:]) < np.median(rewards[~ends]))
 
 
 def _is_overestimated(experience: Experience, notes: Notes) -> bool:

@@ -1,5 +1,6 @@
 """What ``diagnose`` returns."""
 
+import math
 import textwrap
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -53,12 +54,16 @@ class Report:
     real_returns: dict[str, float]
     #: What the agent has done about its env, which needs no remedy.
     notes: list[str]
+    #: Of the task policy's last ten real episodes or, until it has one, of anybody's. What is not known is NaN.
+    episode_length: float = math.nan
+    terminated_share: float = math.nan
+    success_rate: float = math.nan
 
     def __str__(self) -> str:
         low, mean, high = self.expected_return
         lines = [f"Expected return: {mean:.4g} ({low:.4g} to {high:.4g})"]
         lines += [f"Real return, {name}: {value:.4g}" for name, value in self.real_returns.items()]
-        lines += self.notes
+        lines += [self._episodes(), *self.notes]
         if self.errors:
             width = max(map(len, self.errors))
             lines += ["", "Held-out error of the model (of predicting no change):"]
@@ -71,3 +76,10 @@ class Report:
         lines += ["", "Findings:" if self.findings else "No findings."]
         lines += [textwrap.fill(f"- {kind}: {message}", 116, subsequent_indent="  ") for kind, message in self.findings]
         return "\n".join(lines)
+
+    def _episodes(self) -> str:
+        if math.isnan(self.episode_length):
+            return "No real episode has ended yet."
+        shares = {"terminate": self.terminated_share, "succeed": self.success_rate}
+        known = (f"{share:.0%} {verb}" for verb, share in shares.items() if not math.isnan(share))
+        return ", ".join([f"Latest real episodes: {self.episode_length:.0f} steps on average", *known])

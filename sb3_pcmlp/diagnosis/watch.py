@@ -113,7 +113,7 @@ class Watch:
         checks, time, progress = self.notes["checks"], self.experience.n_seen, self.experience.returns.progress()
         if not (act and progress and self.world_model.is_fitted) or (checks and time < _CHECK_GROWTH * checks[-1][0]):
             return
-        if self.experience.returns.episodes(Source.TASK)[-1].time > time - self.experience.ledger["n_unfitted"]:
+        if self.experience.has_new_return():
             checks.append((time, float(self.imagined_returns(act)[-1].mean()), progress.recent))
 
     def imagined_returns(self, act: Actor, n_episodes: int = _N_EPISODES) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""No going backwards: ``predict`` keeps a policy that real episodes have vouched for."""
+"""``predict`` keeps a policy that did well in real episodes, over a newer one that did worse."""
 
 import copy
 from typing import Any
@@ -37,10 +37,11 @@ class Keeper(nn.Module):
         self.register_buffer("shows_newest", th.ones(()))
         self.register_buffer("checksum", self._checksum())
 
-    def review(self, progress: Progress | None) -> bool:
+    def review(self, progress: Progress | None, *, has_new_return: bool) -> bool:
         """
         Judge the policy that took the last real steps, before it or its scaling changes.
 
+        :param has_new_return: Whether it has finished an episode. If not, ``progress`` is about earlier policies.
         :return: Whether the user has changed ``policy``. Planning then goes on from there.
         """
         (learning,) = self._learning
@@ -50,6 +51,8 @@ class Keeper(nn.Module):
         if was_edited or progress is None or not progress.has_gained:
             self.forget()
             return was_edited
+        if not has_new_return:
+            return False
         if not (self.is_vouched and progress.has_fallen):
             self.vouched.load_state_dict(learning.state_dict())
         self.is_vouched.fill_(1.0)

@@ -110,6 +110,7 @@ class TwoPolicyPlanner(Planner):
         self.register_buffer("reward_scale", th.zeros(()))
         self.task_learner, self.explore_learner = learners
         self._codec, self._scaler = context.front.codec, context.front.scaler
+        self._experience = context.experience
         self._returns = context.experience and context.experience.returns
         self.keeper = None
         if checks.flag("keep_best", keep_best) and self._returns and not self.single_policy:
@@ -118,8 +119,10 @@ class TwoPolicyPlanner(Planner):
         self.explorer = self.explore_learner.policy
 
     def review(self) -> None:
-        if self.keeper and self._returns and self.keeper.review(self._returns.progress()):
-            self._returns.forget(keeps_baseline=True)
+        if self.keeper and self._experience:
+            returns = self._experience.returns
+            if self.keeper.review(returns.progress(), has_new_return=self._experience.has_new_return()):
+                returns.forget(keeps_baseline=True)
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -72,10 +72,16 @@ class GoalReward:
             n_tolerated = max(_TOLERATED_MISMATCHES * steps.size, _FEW_MISMATCHES)
             if np.isfinite(residuals).all() and np.count_nonzero(residuals) <= n_tolerated:
                 return True
-            problem = "differs from the rewards that the env paid"
+            problem = f"differs from what the env paid in {np.count_nonzero(residuals) / steps.size:.0%} of the steps"
+            remedy = "Make it give the whole reward, with any reward wrapper's part"
         except Exception as error:
             problem = f"fails on a batch with empty infos ({error!r})"
-        warnings.warn(f"The env's `compute_reward` {problem}, so the reward is learned instead.", stacklevel=2)
+            remedy = "Make it work on arrays of goals, without `info`"
+        warnings.warn(
+            f"The env's `compute_reward` {problem}, so the reward is learned instead, and there are no hindsight "
+            f"goals. {remedy}, or give the agent a `reward_fn`.",
+            stacklevel=2,
+        )
         return False
 
 

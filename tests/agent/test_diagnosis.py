@@ -75,3 +75,39 @@ def test_a_plant_that_changes_between_runs(dynamics, adapts, tmp_path):
     assert "plant_changed" in warned(agent, 300)
     assert (agent.imagine(obs, action)[0] == pytest.approx(-0.1, abs=0.02)) == adapts
     assert (agent.uncertainty(obs, action) > before) == adapts
+
+
+class Ledge(Slider):
+    """Every step costs, and every fifth ends the episode: in a fall that costs more, or at a goal."""
+
+    def __init__(self, last_reward, info):
+        super().__init__()
+        self.last_reward, self.info = last_reward, info
+
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        is_over = self.time == 5
+        # The last observation shows why it has ended.
+        return obs + 9 * is_over, self.last_reward if is_over else reward - 1, is_over, False, self.info
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("last_reward", "info", "quits"),
+    [(-5, {}, True), (0, {}, False), (0, {"is_success": False}, True), (-5, {"success": True}, False), (1, {}, False)],
+)
+def test_ending_early_is_a_finding_only_if_it_looks_like_a_failure(last_reward, info, quits, monkeypatch):
+    monkeypatch.setattr("sb3_pcmlp.diagnosis.findings.FEWEST_STEPS", 100)
+    agent = tiny(Ledge(last_reward, info), bonus_coef=0).learn(100)
+    report = agent.diagnose()
+    assert ("quits_early" in kinds(agent)) == quits
+    np.testing.assert_equal(
+        (report.episode_length, report.terminated_share, report.success_rate), (5, 1, *(info.values() or [np.nan]))
+    )
+    assert "5 steps on average, 100% terminate" in str(report) and ("succeed" in str(report)) == bool(info)
+
+
+def test_a_time_limit_is_no_termination_in_the_report():
+    agent = tiny(Slider())
+    assert "No real episode has ended" in str(agent.diagnose())
+    assert "20 steps on average, 0% terminate" in str(agent.learn(40).diagnose())

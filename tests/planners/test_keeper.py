@@ -15,8 +15,10 @@ OBS = np.linspace(-1, 1, 5)[:, None]
 
 
 def after_an_episode(agent, total):
-    """Pretend that the task policy has earned this, update, and return what ``predict`` then does."""
-    agent._ledger["returns"]["ended"].append((total, 1000, int(Source.TASK), 100 + agent._n_updates))
+    """Pretend that the task policy has earned this, or with None is in mid-episode; update, and return what ``predict`` then does."""
+    agent.add_transitions(OBS[0], OBS[0], 0.0, OBS[0], False, False)
+    if total is not None:
+        agent._ledger["returns"]["ended"].append((total, 1000, int(Source.TASK), agent._experience.n_seen))
     return agent.update().predict(OBS, deterministic=True)[0]
 
 
@@ -33,6 +35,14 @@ def test_a_policy_that_did_better_is_kept_until_a_newer_one_matches_it(keep_best
     agent = PCMLP.load(tmp_path / "agent", device="cpu")
     assert np.array_equal(after_an_episode(agent, 30.0), good) == keep_best
     assert not np.array_equal(after_an_episode(agent, 99.0), good)
+
+
+def test_only_the_policy_that_finished_the_good_episode_is_kept():
+    agent, actions = tiny(Slider()).learn(20), []
+    for total in (7.0, 8.0, 8.0, 7.0, 8.0, None, None, None, 100.0, None, None, None, 20.0):
+        actions.append(after_an_episode(agent, total))
+    # It was planned just before the return of 100 came in. Its three successors led to the 20.
+    assert [np.array_equal(actions[-1], other) for other in actions[7:-1]] == [True, False, False, False, False]
 
 
 def test_planning_goes_on_from_a_policy_that_the_user_has_changed():
