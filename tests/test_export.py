@@ -1,4 +1,7 @@
+import gzip
+import io
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -195,3 +198,16 @@ def test_the_recipe_of_the_first_release_works_with_a_history_and_warns(tmp_path
 def test_a_shooting_planner_is_refused():
     with pytest.raises(ValueError, match="planner='trpo'"):
         export_policy(tiny(Slider(), **VARIANTS["mppi"]))
+
+
+@pytest.mark.parametrize("name", ["plain", "history"])
+def test_a_module_that_0_2_0_saved_acts_as_it_did_and_can_be_saved_again(name, tmp_path):
+    folder = Path(__file__).parent / "fixtures" / "46d74af"
+    saved, content = np.load(folder / f"{name}.npz"), gzip.decompress((folder / f"{name}-module.gz").read_bytes())
+    released = th.load(io.BytesIO(content), weights_only=False)
+    th.save(released, tmp_path / "again.pt")
+    for module in (released, th.load(tmp_path / "again.pt", weights_only=False)):
+        state = th.zeros(4, module.state_size) if name == "history" else None
+        for obs, expected in zip(th.as_tensor(saved["obs"]), saved["action"], strict=True):
+            action, state = (module(obs), None) if state is None else module(obs, state)
+            np.testing.assert_allclose(action, expected, atol=1e-5)

@@ -9,6 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_pcmlp.core import checks, files
+from sb3_pcmlp.export._legacy import _PlainPolicy, _PlainPolicyWithHistory  # noqa: F401 (0.2.0's files look here)
 from sb3_pcmlp.export.modules import PlainPolicy, PlainPolicyWithHistory
 from sb3_pcmlp.export.precision import choose_dtypes
 from sb3_pcmlp.pcmlp import PCMLP
