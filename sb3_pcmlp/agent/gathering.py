@@ -116,16 +116,13 @@ class GatheringAlgorithm(AssembledAlgorithm):
         return metrics | {"information_gain": self.cover.information_gain()}
 
     @contextmanager
-    def _counting(self) -> Iterator[None]:
+    def _counting(self, n_stored: int = 0) -> Iterator[None]:
         """If the block fails or is interrupted, the steps that it has counted or stored are taken back."""
-        buffer = self.replay_buffer
-        position = buffer.pos, buffer.full
-        try:
-            with undone_on_failure(self._experience, self.cover, self._notes, self._goal_record):
-                yield
-        except BaseException:
-            buffer.pos, buffer.full = position
-            raise
+        with (
+            replay.unwritten_on_failure(self.replay_buffer, n_stored),
+            undone_on_failure(self._experience, self.cover, self._notes, self._goal_record),
+        ):
+            yield
 
     def _count(self, steps: Transitions, origins: Origins, time: int) -> None:
         if self.settings.reward_fn is None and self.env is not None:
@@ -206,12 +203,13 @@ class GatheringAlgorithm(AssembledAlgorithm):
             if (n_unknown := np.sum(fields.get("lacks_outcome", 0))) and not self.world_model.is_fitted:
                 warnings.warn(
                     f"`reward_fn` cannot judge the last steps of {n_unknown} episode(s), whose outcomes were not "
-                    "recorded. Planning uses the model's guess, but the log's returns leave those rewards out. Name a "
-                    "`reward` column, or add a row with each episode's last observation.",
+                    "recorded. Planning uses the model's guess, but the returns that `diagnose()` reports for the "
+                    "log leave those rewards out. Name a `reward` column, or add a row with each episode's last "
+                    "observation.",
                     stacklevel=3,
                 )
         self.refresh_cover()
-        with self._counting():
+        with self._counting(log.size):
             self.cover.begin_with(sample)
             log.rigs = None if rig_names is None else rigs.numbers(rig_names)
             for raw, steps in log.chunks():

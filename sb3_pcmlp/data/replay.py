@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -252,6 +253,29 @@ def write(buffer: ReplayBuffer, steps: RawSteps) -> None:
     for rows in (np.arange(n_rows * buffer.n_envs) % n_steps).reshape(buffer.n_envs, n_rows).T:
         row = steps.map(lambda array, rows=rows: array[rows])  # type: ignore[misc]
         add(buffer, row, [{"TimeLimit.truncated": bool(timeout)} for timeout in row.timeout])
+
+
+@contextmanager
+def unwritten_on_failure(buffer: ReplayBuffer, n_steps: int) -> Iterator[None]:
+    """If the block, which may write ``n_steps``, fails or is interrupted, the buffer gets back the steps it had."""
+    position, held = (buffer.pos, buffer.full), _arrays(buffer)
+    rows = (buffer.pos + np.arange(min(-(-n_steps // buffer.n_envs), buffer.buffer_size))) % buffer.buffer_size
+    # Rows that hold no step yet are never read.
+    rows = rows[rows < buffer.size()]
+    copies: list[tuple[np.ndarray, np.ndarray]] = []
+    for field in held:
+        if field is not None:
+            copies += [(array, array[rows]) for array in (field.values() if isinstance(field, dict) else [field])]
+    absent = [name for name in _EXTRA_NAMES if not hasattr(buffer, name)]
+    try:
+        yield
+    except BaseException:
+        buffer.pos, buffer.full = position
+        for array, values in copies:
+            array[rows] = values
+        for name in absent:
+            vars(buffer).pop(name, None)
+        raise
 
 
 def moved(

@@ -1,5 +1,6 @@
 """An interrupt at any point leaves the agent as it was, or with the work wholly done."""
 
+import copy
 import functools
 import inspect
 import io
@@ -11,12 +12,14 @@ import pytest
 import torch as th
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.agent.rollback import undone_on_failure
+from sb3_pcmlp.data import replay
 from tests.agent.test_plant_change import gain_of, steps_with_gain, with_plant
-from tests.envs import VARIANTS, Slider, logged, same_weights, stored, tiny, weights
+from tests.envs import VARIANTS, Reach, Slider, logged, same_weights, stored, tiny, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -52,9 +55,9 @@ def saved(agent):
     agent.save_replay_buffer(files[1])
 
     def restored():
-        copy = PCMLP.load(io.BytesIO(files[0].getvalue()), device="cpu")
-        copy.load_replay_buffer(io.BytesIO(files[1].getvalue()))
-        return copy
+        twin = PCMLP.load(io.BytesIO(files[0].getvalue()), device="cpu")
+        twin.load_replay_buffer(io.BytesIO(files[1].getvalue()))
+        return twin
 
     return restored
 
@@ -108,6 +111,32 @@ def test_an_interrupt_while_steps_are_added_leaves_none_of_them(seed):
     agent.add_transitions(*log)
     assert records(agent) == records(plain) and th.equal(agent.cover.gram, plain.cover.gram)
     np.testing.assert_array_equal(stored(agent).obs, stored(plain).obs)
+
+
+@pytest.mark.parametrize(("env", "n_envs"), [(Slider, 1), (Reach, 3)])
+@pytest.mark.parametrize(("n_held", "n_added", "rig"), [(24, 14, None), (42, 7, None), (42, 7, "ab"), (42, 80, "ab")])
+def test_an_interrupt_brings_back_the_steps_that_were_overwritten(env, n_envs, n_held, n_added, rig, monkeypatch):
+    def add(n_steps, seed, rig):
+        fields = logged(env(), n_steps, seed=seed)
+        for i in (0, 3) if env is Reach else ():
+            fields[i] = {key: np.array([obs[key] for obs in fields[i]]) for key in fields[i][0]}
+        agent.add_transitions(*fields, rig=rig)
+
+    def held():
+        arrays = replay._arrays(agent.replay_buffer).map(lambda array: array[: agent.replay_buffer.size()])
+        return copy.deepcopy((agent.replay_buffer.pos, agent.replay_buffer.full, tuple(arrays)))
+
+    def write_and_stop(*arguments, write=replay.write):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    agent = tiny(make_vec_env(env, n_envs), buffer_size=30)
+    add(n_held, 0, list(rig) * (n_held // 2) if rig else "a")
+    before = held()
+    monkeypatch.setattr(replay, "write", write_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        add(n_added, 1, "c")
+    np.testing.assert_equal(held(), before)
 
 
 def test_what_was_changed_in_place_is_put_back():
