@@ -9,6 +9,8 @@ import numpy as np
 Columns = Hashable | Sequence[Hashable]
 
 _FLAGS = {"true": 1, "1": 1, "1.0": 1, "false": 0, "0": 0, "0.0": 0, "": 0}
+# What `read_csv` takes for a blank, unless it is padded.
+_BLANKS = {"", "nan", "-nan", "na", "n/a", "<na>", "#n/a", "#na", "null", "none"}
 
 
 def listed(frame: Any, argument: str, names: Any) -> list[Any]:
@@ -20,15 +22,37 @@ def listed(frame: Any, argument: str, names: Any) -> list[Any]:
 
 
 def column(frame: Any, name: Any) -> Any:
-    """The column, or else the level of the index, of that name."""
+    """The column, or else the level of the index, of that name. Spaces around names and cells do not count."""
     names = frame.columns.tolist()
     found = [place for place, other in enumerate(names) if isinstance(name, Hashable) and {other} == {name}]
     if not found and name in list(frame.index.names):
-        return frame.index.get_level_values(name).to_series(index=frame.index)
+        return _unpadded(frame.index.get_level_values(name).to_series(index=frame.index))
+    if not found and isinstance(name, str):
+        found = [place for place, other in enumerate(names) if isinstance(other, str) and other.strip() == name]
     if len(found) != 1:
         problem = f"{len(found)} columns named" if found else "no column"
         raise ValueError(f"The table has {problem} {name!r}. Its columns are {names}.")
-    return frame.iloc[:, found[0]]
+    return _unpadded(frame.iloc[:, found[0]])
+
+
+def _unpadded(cells: Any) -> Any:
+    """What ``read_csv`` would have made of the column with no spaces around its cells."""
+    import pandas as pd
+
+    def is_padded(cell: Any) -> bool:
+        return isinstance(cell, str) and cell != cell.strip()
+
+    def stripped(cell: str) -> str | None:
+        return None if cell.strip().lower() in _BLANKS else cell.strip()
+
+    if cells.dtype.kind != "O" or not any(map(is_padded, cells.to_numpy(object))):
+        return cells
+    cells = pd.Series([stripped(cell) if is_padded(cell) else cell for cell in cells], cells.index, dtype=object)
+    truths = cells.astype(str).str.lower().map({"true": 1.0, "false": 0.0})
+    for parsed in (truths, pd.to_numeric(cells, errors="coerce")):
+        if parsed.count() == cells.count():
+            return parsed
+    return cells
 
 
 def numbers(frame: Any, argument: str, names: Columns, shape: tuple[int, ...]) -> np.ndarray:

@@ -8,6 +8,10 @@ import numpy as np
 _LONGEST_STEP, _SHORTEST_STEP = 1.5, 0.5
 # Rigs that take turns often write a single row at a time. An episode that is stored in one piece hardly ever has one.
 _SINGLE_ROW_SHARE = 0.25
+# A label that comes back this many times is a rig's. With fewer, it is taken for a run's number in several files.
+_RIG_RETURNS = 4
+# Turns of more rows than this could also be whole episodes.
+_LONGEST_PLAIN_TURN = 2
 # Among rigs that take turns, a label that stays away this many times longer than it usually does has been used again.
 _LONGEST_ABSENCE = 20
 
@@ -71,7 +75,7 @@ def _by_time(index: Any, labels: np.ndarray, times: np.ndarray, rows: np.ndarray
     usual = np.median(durations[goes_on & (durations < _LONGEST_STEP * short)])
     is_step = (durations < _LONGEST_STEP * usual) & (durations >= _SHORTEST_STEP * usual)
     places = np.argsort(np.argsort(times[rows], kind="stable"))
-    goes_on &= is_step | ~_is_used_again(places, labels[rows])
+    goes_on &= is_step | ~_is_used_again(places, labels[rows], _alternate_singly(places, labels[rows]))
     warnings = []
     if (is_hole := goes_on & ~is_step).any():
         first = is_hole.argmax()
@@ -89,14 +93,26 @@ def _by_position(index: Any, labels: np.ndarray) -> Order:
     _, first_rows, inverse = np.unique(labels, return_index=True, return_inverse=True)
     rows = np.argsort(first_rows[inverse], kind="stable")
     goes_on, warnings = np.diff(labels[rows]) == 0, []
-    if (is_again := _is_used_again(rows, labels[rows])).any():
+    is_seam = _crosses_files(index, rows, goes_on)
+    comes_back = goes_on & (np.diff(rows) > 1) & ~is_seam
+    runs = inverse[rows[1:]]
+    is_rig = np.bincount(runs[comes_back], minlength=len(first_rows))[runs] >= _RIG_RETURNS
+    is_rig |= _alternate_singly(rows, labels[rows])
+    if (is_again := _is_used_again(rows, labels[rows], is_rig)).any():
         warnings.append(
             f"{is_again.sum()} time(s), first in row {index[rows[1:][is_again].min()]}, an episode's label comes back "
             "after other episodes, as in files that were concatenated. A new episode begins there. If it is the same "
             "one, name a `time` column, or sort the rows by episode with `kind='stable'`."
         )
     goes_on &= ~is_again
-    if (is_seam := goes_on & _crosses_files(index, rows, goes_on)).any():
+    if (is_joined := comes_back & goes_on).any() and _has_long_turns(rows, labels[rows]):
+        warnings.append(
+            f"Labels come back {is_joined.sum()} times, first in row {index[rows[1:][is_joined].min()]}, so they are "
+            "read as rigs that take turns, and each one's rows are joined. If they number the episodes of several "
+            "files, those joins are false steps: give each episode its own label. To confirm that they are rigs, sort "
+            "the rows by label with `kind='stable'`."
+        )
+    if (is_seam := goes_on & is_seam).any():
         warnings.append(
             f"The index starts again at position {rows[1:][is_seam].min()}, as in files that were concatenated, so "
             f"{is_seam.sum()} step(s) across such places were left out. If the rows do follow on, reset the index."
@@ -108,26 +124,39 @@ def _order(rows: np.ndarray, goes_on: np.ndarray, is_linked: np.ndarray, warning
     return Order(rows, ~np.append(goes_on, False)[: len(rows)], np.append(is_linked, False)[: len(rows)], warnings)
 
 
-def _is_used_again(places: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _turn_lengths(places: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """
-    For each row but the last, whether the next has the same label but is of another run.
+    Of the unbroken blocks of rows of those labels that have several.
 
     :param places: Where the rows stand in the table or in time. They come label by label.
     """
+    is_same = np.diff(labels) == 0
+    comes_back = is_same & (np.diff(places) > 1)
+    starts = np.flatnonzero(np.append(True, comes_back | ~is_same)[: len(labels)])
+    return np.diff(starts, append=len(labels))[np.isin(labels[starts], labels[1:][comes_back])]
+
+
+def _alternate_singly(places: np.ndarray, labels: np.ndarray) -> bool:
+    lengths = _turn_lengths(places, labels)
+    return bool(len(lengths) and np.mean(lengths == 1) >= _SINGLE_ROW_SHARE)
+
+
+def _has_long_turns(places: np.ndarray, labels: np.ndarray) -> bool:
+    return not _alternate_singly(places, labels) and bool(
+        np.median(_turn_lengths(places, labels)) > _LONGEST_PLAIN_TURN
+    )
+
+
+def _is_used_again(places: np.ndarray, labels: np.ndarray, is_rig: np.ndarray | bool) -> np.ndarray:
+    """For each row but the last, whether the next has the same label but is of another run."""
     import pandas as pd
 
-    distances, is_same = np.diff(places), np.diff(labels) == 0
-    comes_back = is_same & (distances > 1)
-    if not comes_back.any():
-        return comes_back
-    # The unbroken blocks of rows of those labels that have several.
-    block_starts = np.flatnonzero(np.append(True, comes_back | ~is_same))
-    lengths = np.diff(block_starts, append=len(labels))[np.isin(labels[block_starts], labels[1:][comes_back])]
-    if np.mean(lengths == 1) < _SINGLE_ROW_SHARE:
-        return comes_back
-    absences = pd.Series(distances[comes_back])
-    usual = absences.groupby(labels[1:][comes_back]).transform("median")
-    comes_back[comes_back] = (absences > _LONGEST_ABSENCE * usual).to_numpy()
+    distances = np.diff(places)
+    comes_back = (np.diff(labels) == 0) & (distances > 1)
+    if (is_turn := comes_back & is_rig).any():
+        absences = pd.Series(distances[is_turn])
+        usual = absences.groupby(labels[1:][is_turn]).transform("median")
+        comes_back[is_turn] = (absences > _LONGEST_ABSENCE * usual).to_numpy()
     return comes_back
 
 

@@ -14,6 +14,8 @@ from sb3_pcmlp.data.table_order import Order, order_rows
 
 # Of two changes of the observation, one is taken for a reset if it is this many times the other.
 _RESET_JUMP = 2.0
+# An action that all rows after endings share is a filler if they would share it by chance less often than this.
+_FILLER_CHANCE = 0.01
 
 
 class Names(NamedTuple):
@@ -55,7 +57,7 @@ def from_table(frame: Any, codec: Codec, names: Names, clip_actions: bool) -> di
     # From here on, flags are in the order of `rows`.
     rows, is_read = order.rows, ~has_gap[order.rows]
     has_action, is_end = (_is_whole(actions) & ~np.isnan(rewards))[rows], (terminated | truncated)[rows]
-    is_outcome, is_spare = _rows_after_endings(readings, order, is_end, has_action, names)
+    is_outcome, is_spare = _rows_after_endings(readings, actions[rows], order, is_end, has_action, names)
     is_end &= ~is_spare
     has_next = order.is_linked & np.where(is_end, np.roll(is_outcome, -1), True)
     if is_labelled and np.sum(is_end & ~has_next & has_action) > np.sum(is_end & has_next):
@@ -112,36 +114,68 @@ def _readings(frame: Any, codec: Codec, names: Names) -> dict[str, np.ndarray]:
 
 
 def _rows_after_endings(
-    readings: dict[str, np.ndarray], order: Order, is_end: np.ndarray, has_action: np.ndarray, names: Names
+    readings: dict[str, np.ndarray],
+    actions: np.ndarray,
+    order: Order,
+    is_end: np.ndarray,
+    has_action: np.ndarray,
+    names: Names,
 ) -> tuple[np.ndarray, np.ndarray]:
     """
-    The row after an ending holds either the episode's last observation or the next episode's first step.
+    The row after an ending is either a closing row, with the episode's last observation, or the next one's first step.
 
-    :return: Which rows hold such a last observation, and which start no step because they may
+    :return: Which rows are closing rows, and which start no step: those, or else the rows that are in doubt
     """
     follows, none = np.roll(is_end & order.is_linked, 1), np.zeros(len(is_end), dtype=bool)
-    is_closing = ~has_action | ((order.is_last | is_end) & (names.episode is not None))
-    if not follows.any() or is_closing[follows].mean() > 0.5:
-        return follows, follows
+    # A closing row may repeat the ending's flag, but has no closing row of its own.
+    places = np.arange(len(follows))
+    may_close = (places - np.maximum.accumulate(np.where(follows, 0, places))) % 2 == 1
+    is_closing = ~has_action | (order.is_last & (names.episode is not None))
+    if not follows.any() or is_closing[may_close].mean() > 0.5:
+        return may_close, may_close
     # The layout shows in where the observation jumps: on the way to that row, or on the way from it.
     jumps = _jumps(readings, order, order.is_linked & ~is_end & ~follows)
-    (places,) = np.nonzero(follows & ~np.isnan(jumps + np.roll(jumps, 1)))
+    is_telling = may_close & ~np.isnan(jumps + np.roll(jumps, 1))
+    # From a row that is an ending itself, it jumps in either layout.
+    (places,) = np.nonzero(is_telling & ~is_end if (is_telling & ~is_end).any() else is_telling)
     onto, onward = (np.median(jumps[rows]) if len(rows) else 0.0 for rows in (places - 1, places))
-    if onward > _RESET_JUMP * onto:
-        return follows, follows
-    if onto > _RESET_JUMP * onward:
+    jumps_onto = onto > _RESET_JUMP * onward
+    remedy = "name an `episode` column that has a new value for each episode, or leave the action blank in closing rows"
+    guess = (
+        "Only the jumps of the observation show whether this table has closing rows, which hold just an episode's "
+        f"last observation. It is read as having {'none' if jumps_onto else 'one after each ending'}. To be sure, "
+        f"{remedy}."
+    )
+    if _share_a_filler(actions[may_close & has_action], actions[~may_close & has_action]):
+        # A controller may begin every episode with the same action. Then it began the table with it too.
+        if not (jumps_onto and np.array_equal(actions[0], actions[may_close & has_action][0])):
+            return may_close, may_close
+    elif onward > _RESET_JUMP * onto:
+        order.warnings.append(guess)
+        return may_close, may_close
+    elif jumps_onto:
+        order.warnings.append(guess)
         if names.episode is None and names.truncated is None and (n := np.sum(jumps[~is_end] > onto / _RESET_JUMP)):
             order.warnings.append(
                 f"In {n} step(s) the observation jumps as it does at a reset. If time limits ended episodes there, "
-                "these steps are false. Then start with a new agent, and name an `episode` or a `truncated` column."
+                "these steps are false. Steps cannot be taken out of an agent, so then add the table to a new one, "
+                "and name an `episode` or a `truncated` column."
             )
         return none, none
     order.warnings.append(
-        "The table does not show whether the row after an ending holds that episode's last observation or the next "
-        f"episode's first, so {follows.sum()} such row(s) are used as neither. Name an `episode` column that has a new "
-        "value for each episode, or leave the action blank in rows that only hold a last observation."
+        "The table does not show whether the row after an ending is a closing row, with that episode's last "
+        "observation, or the next episode's first step. So the endings get no outcome, and "
+        f"{np.sum(follows & ~is_end)} such row(s) that are not endings themselves are left out. To settle it, {remedy}."
     )
     return none, follows & ~is_end
+
+
+def _share_a_filler(actions: np.ndarray, others: np.ndarray) -> bool:
+    """Whether these actions are all the same, and the others vary too much for that to be chance."""
+    if not len(others) or (actions != actions[0]).any():
+        return False
+    share = (others == actions[0]).reshape(len(others), -1).all(axis=1).mean()
+    return bool((others != others[0]).any() and share ** (len(actions) - 1) < _FILLER_CHANCE)
 
 
 def _jumps(readings: dict[str, np.ndarray], order: Order, is_ordinary: np.ndarray) -> np.ndarray:

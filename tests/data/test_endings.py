@@ -1,5 +1,7 @@
 """Tables with one row a step, in which no row holds an episode's last observation."""
 
+from contextlib import nullcontext
+
 import gymnasium as gym
 import numpy as np
 import pandas as pd
@@ -52,7 +54,9 @@ def dock_table(n_steps, has_last_rows=False):
 )
 def test_either_layout_gives_every_step_and_no_false_one(has_last_rows, marks):
     agent, (obs, _, reward, next_obs, done, timeout) = tiny(Dock()), logged(Dock(), 800)
-    agent.add_table(dock_table(800, has_last_rows), **COLUMNS | marks)
+    is_guess = not has_last_rows and "episode" not in marks
+    with pytest.warns(UserWarning, match="Only the jumps.*having none") if is_guess else nullcontext():
+        agent.add_table(dock_table(800, has_last_rows), **COLUMNS | marks)
     steps, n = stored(agent), 799
     assert done.sum() > 1 and steps.size >= n
     np.testing.assert_array_equal(steps.has_outcome[:n], has_last_rows | ~(done | timeout)[:n])
@@ -63,6 +67,57 @@ def test_either_layout_gives_every_step_and_no_false_one(has_last_rows, marks):
     assert agent._experience.clock.time_limit == 40
 
 
+def ramps(closing=None):
+    """30 episodes in which x climbs from near 0. ``closing`` makes a closing row's x, u and done from the ending's."""
+    rng, rows = np.random.default_rng(0), []
+    for _ in range(30):
+        x = rng.normal(0, 0.02)
+        for time, u in enumerate(rng.uniform(0, 1, 10)):
+            rows.append((x, u, time == 9))
+            x += 0.2 * u
+        rows += [closing(x, u)] if closing else []
+    return pd.DataFrame(rows, columns=["x", "u", "done"]).assign(r=1, run="rig")
+
+
+def read(frame, episode=None):
+    agent = tiny(Counter())
+    agent.add_table(frame, **COUNTING | {"episode": episode})
+    return stored(agent)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("episode", [None, "run"])
+@pytest.mark.parametrize("row", [(0, 0, False), (0, 0, True), (0, None, True)])
+def test_a_filler_action_shows_closing_rows_wherever_the_observation_jumps(row, episode):
+    steps = read(ramps(lambda x, u: row), episode)
+    assert steps.size == 300 and steps.has_outcome.all() and steps.terminated.sum() == 30 and steps.action.all()
+
+
+@pytest.mark.parametrize("done", [False, True])
+def test_closing_rows_that_only_the_jumps_show_get_a_warning(done):
+    with pytest.warns(UserWarning, match="Only the jumps.*one after each ending"):
+        steps = read(ramps(lambda x, u: (x, u, done)), "run")
+    assert steps.size == 300 and np.allclose(steps.next_obs - steps.obs, 0.2 * steps.action, atol=1e-5)
+
+
+def test_an_action_that_begins_every_episode_is_no_filler():
+    frame = ramps()
+    frame.loc[::10, "u"] = 1
+    with pytest.warns(UserWarning, match="does not show whether"):
+        steps = read(frame).with_outcomes()
+    assert (steps.next_obs > steps.obs).all()
+
+
+@pytest.mark.parametrize("share", [0.7, 1])
+def test_a_rigs_endings_are_steps_however_many_follow_each_other(share):
+    rng = np.random.default_rng(0)
+    frame = ramps().assign(x=rng.normal(size=300), done=rng.random(300) < share)
+    with pytest.warns(UserWarning, match="does not show whether"):
+        steps = read(frame, "run")
+    assert steps.terminated.sum() == frame.done.sum() and not steps.has_outcome[steps.terminated].any()
+
+
+@pytest.mark.filterwarnings("ignore:Only the jumps")
 def test_time_limits_that_nothing_marks_get_a_warning():
     with pytest.warns(UserWarning, match="jumps as it does at a reset.*`truncated`"):
         tiny(Dock()).add_table(dock_table(800), **COLUMNS)

@@ -116,3 +116,18 @@ def test_an_index_that_starts_again_parts_two_files(n_rigs):
 def test_a_frame_for_each_tick_is_no_file():
     steps, said = read(pd.concat([pd.concat([table([t], 0), table([t], 1)], ignore_index=True) for t in range(5)]))
     assert len(starts(steps)) == 8 and not said
+
+
+@pytest.mark.parametrize("turn", [2, 3, 10])
+def test_rigs_may_write_several_rows_at_a_time(turn):
+    frame = pd.concat([table(range(100), run) for run in (0, 1)])
+    steps, said = read(frame.iloc[np.argsort(frame.t.to_numpy() // turn, kind="stable")].reset_index())
+    assert len(starts(steps)) == 198 and steps["truncated"].sum() == 2
+    assert "read as rigs" in said if turn > 2 else not said
+
+
+@pytest.mark.parametrize(("n_files", "ignore_index"), [(3, True), (4, True), (9, False)])
+def test_more_files_with_the_same_labels_are_no_rigs(n_files, ignore_index):
+    files = [pd.concat([table(range(20 * n, 20 * n + 5), run) for run in (0, 1)]) for n in range(n_files)]
+    steps, said = read(pd.concat([file.reset_index() for file in files], ignore_index=ignore_index))
+    assert len(starts(steps)) == 8 * n_files and steps["truncated"].sum() == 2 * n_files and "comes back" in said

@@ -157,3 +157,25 @@ def test_a_minari_data_set_must_fit_the_agents_spaces(tmp_path, monkeypatch):
         agent.add_dataset(dataset)
     agent.add_dataset(dataset, clip_actions=True)
     assert stored(agent).action[:, 0].tolist() == [0.5, 0.5, 0.5, 1]
+
+
+@pytest.mark.filterwarnings("ignore:.*with a gap")
+@pytest.mark.parametrize("separator", [", ", " ,", " , "])
+@pytest.mark.parametrize("time", ["tick", "at"])
+def test_spaces_around_names_and_cells_change_nothing(separator, time):
+    text = """n,run,tick,at,x,on,u,r,done,m
+0,a,0,2026-01-01T00:00:00,0.0,True,0.5,1,0.00,0
+0,a,1,2026-01-01T00:00:01,0.1,False,0.5,2,1.00,0
+0,a,2,2026-01-01T00:00:02,0.2,True,,NaN,,0
+0,,3,2026-01-01T00:00:03,0.3,True,0,3,0.00,0
+0,,4,2026-01-01T00:00:04,0.4,True,0,3,0.00,0
+0,b,,,NA,,0,3,0.00,0
+0,b,5,2026-01-01T00:00:05,1.0,False,0,4,0.00,0
+0,b,6,2026-01-01T00:00:06,1.1,True,1,5,0.00,0
+"""
+    clean, padded = (
+        added(each, agent=tiny(AnySpaces(spaces.Box(-9, 9, (2,)), spaces.Box(-1, 1, (1,)))), obs=["x", "on"], time=time)
+        for each in (text, text.replace(",", separator))
+    )
+    np.testing.assert_equal(padded, clean)
+    assert clean.reward.tolist() == [1, 2, 4]
