@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release of PyTorch that the published results were measured with.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-fast lint
+.PHONY: demo test test-fast lint scoreboard
 
 demo: $(VENV)/installed-plot
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,10 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# For example: make scoreboard ARGS='HEAD~1 HEAD --tier full'
+scoreboard: $(VENV)/installed-scoreboard
+	$(BIN)/python benchmarks/scoreboard.py $(ARGS)
 
 # Installs the package with the extra that the file is named after.
 $(VENV)/installed-%: pyproject.toml

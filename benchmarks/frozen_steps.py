@@ -2,6 +2,7 @@
 Real steps that are recorded once, from fixed seeds, so that world models can be compared on the same data.
 
 Run ``python benchmarks/frozen_steps.py [NAME ...]`` to record sets ahead of time. They are cached in ``cache/``.
+The agent that takes them has the model of 0.2.0 and today's planner, so compare only figures from the same cache.
 """
 
 import pickle
@@ -100,7 +101,7 @@ def record(recipe: Recipe) -> tuple:
     else:
         policy = "MultiInputPolicy" if isinstance(env.observation_space, gym.spaces.Dict) else "MlpPolicy"
         with warnings.catch_warnings(action="ignore"):
-            PCMLP(policy, env, seed=0, device="cpu").learn(recipe.n_steps)
+            PCMLP(policy, env, dynamics="noisy", seed=0, device="cpu").learn(recipe.n_steps)
     return env.observation_space, env.action_space, env.steps, branches_of(env.env, env.steps, recipe.n_tested)
 
 

@@ -5,7 +5,8 @@ Run ``python benchmarks/model.py [SET ...] [--seed N]``. It takes about 15 minut
 first time, to record them. It updates ``benchmarks/results/model.json``.
 
 Each model is fitted as ``learn`` would fit it, a batch at a time, and predicts each of the last batches before it is
-fitted on it. The model of 0.2.0 gets extra gradient steps, until it has used as much CPU time as the default.
+fitted on it. The model of 0.2.0 gets its usual gradient steps, and more until it has used as much CPU time as the
+default. Those two add a history where the agent would, and least squares never has one.
 """
 
 import argparse

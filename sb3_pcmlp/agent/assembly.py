@@ -54,7 +54,7 @@ class Build(NamedTuple):
     #: Choose the defaults again, as if this many columns were hidden. None keeps them.
     n_ignored: int | None = None
     #: In place of the default, when the defaults are chosen again.
-    dynamics: str | None = None
+    dynamics: str | type | None = None
 
 
 class AssembledAlgorithm(IterativeAlgorithm):
@@ -207,7 +207,7 @@ class AssembledAlgorithm(IterativeAlgorithm):
 
     def _rebuild(self, history: int, resizes: bool) -> None:
         """Start from new networks, on all the real steps."""
-        self._build_anew(Build(history, len(self._notes["ignored"]) if resizes else None))
+        self._build_anew(Build(history, len(self._notes["ignored"]) if resizes else None, self.settings.dynamics))
         self._reconnect()
 
     def _build_anew(self, build: Build) -> None:

@@ -22,8 +22,8 @@ _HYBRID_LEARNING_RATE, _HYBRID_STEPS_PER_REAL_STEP = 8e-3, 0.6
 _LARGE_NOISY_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
 # The policy's own value network only follows the critic.
 _LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
-# The default model is the first of these that takes all the `dynamics_kwargs` given.
-_MODELS = ("hybrid", HybridEnsemble), ("noisy", NoisyEnsemble)
+# The default model is the first of these that takes the most of the `dynamics_kwargs` given.
+_MODELS = "hybrid", "noisy", "ensemble"
 
 
 class Choices(NamedTuple):
@@ -53,9 +53,7 @@ def choose(arguments: Mapping[str, Any], codec: Codec, n_ignored: int) -> Choice
     # Where steps lead to chance outcomes among a few states, on-policy updates settle on an action by luck.
     prefers_trpo = not (is_large or codec.is_discrete)
     values["planner"] = "trpo" if is_for_trpo and (planner_options - {"keep_best"} or prefers_trpo) else "trpo-q"
-    values["dynamics"] = next(
-        (name for name, part in _MODELS if model_options <= set(checks.defaults(part))), "ensemble"
-    )
+    values["dynamics"] = min(_MODELS, key=lambda name: len(model_options - set(checks.defaults(DYNAMICS[name]))))
     dynamics = arguments["dynamics"] or values["dynamics"]
     if checks.part_class("dynamics", dynamics, DYNAMICS) is HybridEnsemble:
         values["learning_rate"] = _HYBRID_LEARNING_RATE

@@ -11,6 +11,9 @@ _LOWEST_FREQUENCY, _HIGHEST_FREQUENCY = 0.4, 3.2
 # In standard deviations a step. A slower column may be an angle that has made many turns. It gets no more waves than
 # one of this speed, but higher frequencies.
 _SLOWEST_SPEED = 0.04
+# A column that only crept at first, such as an untouched block, may come to move by many cycles in a step. Its waves
+# are then noise, and all are placed anew.
+_MOST_RADIANS_IN_A_STEP = 50.0
 
 
 class Waves(nn.Module):
@@ -46,8 +49,10 @@ class Waves(nn.Module):
 
         :param speeds: The typical change of each column in a step
         """
-        if self.columns.any() or not speeds.any():
+        is_noise = self.log_frequencies.exp() * (speeds @ self.columns) > _MOST_RADIANS_IN_A_STEP
+        if (self.columns.any() and not is_noise.any()) or not speeds.any():
             return
+        self.columns.zero_()
         claims = ((speeds > 0) / speeds.clamp(min=_SLOWEST_SPEED)).cumsum(0)
         numbers = th.arange(self.columns.shape[1], device=speeds.device)
         chosen = th.searchsorted(claims, (numbers + 0.5) / len(numbers) * claims[-1])

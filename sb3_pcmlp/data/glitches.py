@@ -1,5 +1,6 @@
 """Bad readings: single values far outside everything that the env has ever held for two readings in a row."""
 
+import itertools
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -13,6 +14,8 @@ FEWEST_STEPS = 50
 # In widths of the range that has been held: how far outside it a reading may lie. One that ends an episode, or that has
 # come this many times, may be a real event, and gets more room.
 _ROOM, _WIDE_ROOM, _REPEATS = 4.0, 1000.0, 3
+# Wild readings are repeats of each other if they lie on the same side, at distances within this factor.
+_ALIKE = 10.0
 # The range of a few steps is narrow. With this many, the room is doubled.
 _FEW_STEPS = 100
 # A column rests if this share of its readings lie within this many widths of 0, as a contact force does. Its range then
@@ -136,7 +139,9 @@ class Glitches:
             # Such a reward is often worked out from the readings, and then is wild whenever they are.
             is_rewarded = is_high & (steps.reward < highest + _ROOM_IF_DENSE * (highest - lowest))
         else:
-            is_rewarded = is_high | is_low
+            # A penalty may be for the bad reading itself, as for passing a limit.
+            is_absurd = np.any([self._is_outside(part, _WIDE_ROOM) for part in self._readings(steps)], axis=(0, 2))
+            is_rewarded = is_high | (is_low & ~is_absurd)
         if is_rewarded.any():
             readings = np.concatenate([part[is_rewarded] for part in self._readings(steps)])
             self._widen(readings.min(axis=0), readings.max(axis=0))
@@ -183,13 +188,15 @@ class Glitches:
         """A reading that recurs counts as held, unless it is an error code: the same absurd value again and again."""
         if not (found := [glitch for glitch in self.found() if glitch.column != REWARD]):
             return
-        low, high = self._limits(_WIDE_ROOM)
+        held, wide = self.record["held"], self._limits(_WIDE_ROOM)
+        assert held is not None
         widened = np.full((2, self._obs.n_read), np.nan)
-        for column in {glitch.column for glitch in found}:
-            values = [glitch.value for glitch in found if glitch.column == column]
-            absurd = [value for value in values if not low[column] < value < high[column]]
-            if len(set(absurd)) < max(_REPEATS, len(absurd) / 2):
-                values = [value for value in values if low[column] < value < high[column]]
-            if len(values) >= _REPEATS:
-                widened[:, column] = min(values), max(values)
+        for column, (side, sign) in itertools.product({glitch.column for glitch in found}, enumerate((-1, 1))):
+            values = np.array([glitch.value for glitch in found if glitch.column == column])
+            is_absurd = sign * (values - wide[side][column]) > 0
+            values = np.append(values[~is_absurd], np.unique(values[is_absurd]))
+            distances = np.sort(sign * (values - held[side, column]))
+            farther, nearer = distances[_REPEATS - 1 :], distances[: 1 - _REPEATS]
+            if len(recurring := farther[(nearer > 0) & (farther <= _ALIKE * nearer)]):
+                widened[side, column] = held[side, column] + sign * recurring[-1]
         self._widen(*widened)

@@ -148,8 +148,11 @@ def stretch_marks(steps: Transitions) -> np.ndarray:
     """
     Cut the steps into short stretches, and give each step a number by which to know its stretch again.
 
-    The cuts depend on the steps' own values, so they stay where they are when more steps are added.
+    The cuts depend on the steps' own values, so they stay where they are when more steps are added. A step that is
+    there twice gets the same number both times.
     """
-    numbers, cuts = np.divmod(marks(np.hstack([steps.obs, steps.action])), _STRETCH_LENGTH)
+    own = marks(np.hstack([steps.obs, steps.action]))
+    numbers, cuts = np.divmod(own, _STRETCH_LENGTH)
     is_first = (cuts == 0) | np.append(True, ~steps.continues[:-1])
-    return numbers[is_first][np.cumsum(is_first) - 1]
+    _, firsts, twins = np.unique(own, return_index=True, return_inverse=True)
+    return numbers[is_first][np.cumsum(is_first) - 1][firsts[twins]]

@@ -96,7 +96,8 @@ def about_learning(
         return
     steps, weights = experience.reservoir.view()
     is_silent = not steps.terminated.any() and telling_share(steps, world_model.task_rewards(steps), weights) == 0
-    is_silent &= all(glitch.column != REWARD for glitch in experience.glitches.found())
+    # Steps that were kept out of learning may hold other rewards.
+    is_silent &= not experience.glitches.found()
     if is_silent and not settings["reward_free"]:
         remedy = "Leave `bonus_coef` at 'auto'" if settings["bonus_coef"] != "auto" else "Learn for longer"
         yield Finding(

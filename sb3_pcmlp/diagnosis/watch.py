@@ -10,13 +10,12 @@ import torch as th
 
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.returns import Source
-from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.diagnosis.forecast import Errors, column_errors
 from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.report import Interval
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.interfaces import Dynamics
-from sb3_pcmlp.world_model.change import is_back, surprise_at
+from sb3_pcmlp.world_model.change import return_of, surprise_at
 from sb3_pcmlp.world_model.model import WorldModel
 
 _FEWEST_MEASURED, _MOST_MEASURED = 20, 2000
@@ -59,33 +58,39 @@ class Watch:
             return None
         errors = column_errors(self.world_model, new)
         notes["errors"], notes["error_ratios"] = tuple(errors), [*notes["error_ratios"][-1:], errors.ratio]
-        if (number := self._returned_plant(new)) is not None:
-            notes["surprises"], notes["checks"], notes["changes"] = [], [], []
-            return PlantChange(n_new, experience.plants.former[number]["most_error"], number)
-        held, weights = experience.reservoir.view()
-        old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
         # The envs come one after another.
         n_envs = experience.buffer.n_envs
-        by_time = np.argsort(np.arange(new.size) % math.ceil(new.size / n_envs), kind="stable")
-        if (surprise := surprise_at(self.world_model, new.take(by_time), old)) is None:
+        new = new.take(np.argsort(np.arange(new.size) % math.ceil(new.size / n_envs), kind="stable"))
+        for number, plant in reversed(experience.plants.former.items()):
+            model = self._copy_of_model()
+            model.load_state_dict({key: th.as_tensor(array) for key, array in plant["model"].items()})
+            if back := return_of(model, self.world_model, new, plant["most_error"]):
+                before = max(notes["surprises"], default=back.of_former_model)
+                n_since = self._note_change(new.size, back.unchanged_share, before, back.of_current_model)
+                notes["surprises"] = [back.of_former_model]
+                if number == 0:
+                    # All is as it was at first, so there is nothing to report.
+                    notes["changes"] = []
+                return PlantChange(n_since, plant["most_error"], number)
+        held, weights = experience.reservoir.view()
+        old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
+        if (surprise := surprise_at(self.world_model, new, old)) is None:
             return None
         if not surprise.is_change(notes["surprises"]):
             notes["surprises"] = [*notes["surprises"], surprise.on_new][-_BATCHES_REMEMBERED:]
             return None
-        n_before = round(surprise.unchanged_share * new.size)
-        n_since = new.size - n_before if n_before else n_new
-        before, adapts = max(notes["surprises"]), self.world_model.dynamics.has_chance
-        notes["changes"].append((experience.n_seen - n_since, before, surprise.on_new, adapts))
-        notes["surprises"], notes["checks"] = [], []
+        before = max(notes["surprises"])
+        n_since = self._note_change(new.size, surprise.unchanged_share, before, surprise.on_new)
         return PlantChange(n_since, surprise.midpoint(before))
 
-    def _returned_plant(self, new: Transitions) -> int | None:
-        for number, plant in reversed(self.experience.plants.former.items()):
-            model = self._copy_of_model()
-            model.load_state_dict({key: th.as_tensor(array) for key, array in plant["model"].items()})
-            if is_back(model, self.world_model, new, plant["most_error"]):
-                return number
-        return None
+    def _note_change(self, n_tested: int, unchanged_share: float, error_before: float, error_after: float) -> int:
+        """Return the number of real steps since the change."""
+        experience, notes, n_before = self.experience, self.notes, round(unchanged_share * n_tested)
+        n_since = n_tested - n_before if n_before else experience.ledger["n_unfitted"]
+        adapts = self.world_model.dynamics.has_chance
+        notes["changes"].append((experience.n_seen - n_since, error_before, error_after, adapts))
+        notes["surprises"], notes["checks"] = [], []
+        return n_since
 
     def _copy_of_model(self) -> WorldModel:
         task = self.world_model.task

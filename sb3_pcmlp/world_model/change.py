@@ -72,13 +72,28 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
     return Surprise(on_new, float(np.mean(beside)), doubt, rows[split] / new.size)
 
 
+class Return(NamedTuple):
+    """Typical errors on the new steps, and the share of them that came before the former plant was back."""
+
+    of_former_model: float
+    of_current_model: float
+    unchanged_share: float
+
+
 @th.no_grad()
-def is_back(former: WorldModel, current: WorldModel, new: Transitions, most_error: float) -> bool:
-    """Whether the model of a former plant predicts the new steps well, and clearly better than the current one."""
+def return_of(former: WorldModel, current: WorldModel, new: Transitions, most_error: float) -> Return | None:
+    """
+    None unless the model of a former plant predicts the new steps well, and clearly better than the current one.
+
+    :param new: In the order of time
+    """
     if (new := new.with_outcomes()).size < _FEWEST_FAMILIAR:
-        return False
-    own, other = (np.quantile(_errors(model, new, former), _TYPICAL) for model in (former, current))
-    return bool(own < most_error and _CLEARLY_BETTER * own < other)
+        return None
+    errors = [_errors(model, new, former) for model in (former, current)]
+    own, other = np.quantile(errors, _TYPICAL, axis=1).tolist()
+    # The running count of the former model's wins less its losses is lowest where its plant came back.
+    split = np.append(0, np.cumsum(np.sign(errors[1] - errors[0])))[:-1].argmin()
+    return Return(own, other, split / new.size) if own < most_error and _CLEARLY_BETTER * own < other else None
 
 
 def _errors(world_model: WorldModel, steps: Transitions, yardstick: WorldModel | None = None) -> np.ndarray:

@@ -88,7 +88,7 @@ class Ledge(Slider):
         obs, reward, *_ = super().step(action)
         is_over = self.time == 5
         # The last observation shows why it has ended.
-        return obs + 9 * is_over, self.last_reward if is_over else reward - 1, is_over, False, self.info
+        return obs + 9 * is_over, self.last_reward if is_over else reward - 1, is_over, False, dict(self.info)
 
 
 @pytest.mark.filterwarnings("ignore")

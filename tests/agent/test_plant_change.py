@@ -50,6 +50,16 @@ def test_steps_come_back_when_the_plant_does(has_buffer, tmp_path):
     assert steps.size >= 640 and gain_of(agent) == pytest.approx(1, abs=0.05)
 
 
+def test_a_fault_that_comes_back_is_reported_and_only_its_own_steps_are_put_aside():
+    agent = with_plant()
+    agent.add_transitions(*steps_with_gain(-0.5, 60))
+    agent.update().add_transitions(*steps_with_gain(-0.5, 40, seed=4))
+    agent.add_transitions(*steps_with_gain(1, 100, seed=5))
+    assert n_in_cover(agent.update()) == pytest.approx(700, abs=2)
+    agent.add_transitions(*steps_with_gain(-0.5, 60, seed=6))
+    assert "plant_changed" in kinds(agent.update()) and n_in_cover(agent) < 180
+
+
 def test_they_stay_aside_for_as_long_as_the_change_lasts():
     agent = with_plant()
     for seed in (4, 5):

@@ -93,8 +93,17 @@ def test_a_wild_reward_that_follows_from_a_wild_reading_does_not_excuse_it(log):
     assert with_log(log)._experience.steps().size == 160 - 6
 
 
-@pytest.mark.parametrize(("values", "n_kept"), [([2e6, 3e6, 4e6], 160), ([1e9] * 3, 154)], ids=["impacts", "a code"])
-def test_an_absurd_reading_that_recurs_is_data_unless_it_is_always_the_same(values, n_kept, log):
+def test_a_penalty_for_an_error_code_does_not_excuse_it(log):
+    log[2] = -1.0 * (np.arange(160) == 63)
+    assert with_log(misread(log, 63, value=-9999.0))._experience.steps().size == 158
+
+
+@pytest.mark.parametrize(
+    ("values", "n_kept"),
+    [([2e6, 3e6, 4e6], 160), ([1e9] * 3, 154), ([1e9, 3e12, 7e15], 154), ([50.0, -50.0, 60.0], 154)],
+    ids=["impacts", "a code", "garbage", "either side"],
+)
+def test_a_wild_reading_is_data_if_it_recurs_and_is_no_error_code(values, n_kept, log):
     for row, value in zip([63, 85, 130], values, strict=True):
         misread(log, row, value=value)
     assert with_log(log)._experience.steps().size == n_kept

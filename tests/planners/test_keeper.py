@@ -15,7 +15,7 @@ OBS = np.linspace(-1, 1, 5)[:, None]
 
 
 def after_an_episode(agent, total):
-    """Pretend that the task policy has earned this, or with None is in mid-episode; update, and return what ``predict`` then does."""
+    """Pretend that the task policy has earned this, unless it is None. Update, and return what ``predict`` does."""
     agent.add_transitions(OBS[0], OBS[0], 0.0, OBS[0], False, False)
     if total is not None:
         agent._ledger["returns"]["ended"].append((total, 1000, int(Source.TASK), agent._experience.n_seen))
@@ -39,7 +39,7 @@ def test_a_policy_that_did_better_is_kept_until_a_newer_one_matches_it(keep_best
 
 def test_only_the_policy_that_finished_the_good_episode_is_kept():
     agent, actions = tiny(Slider()).learn(20), []
-    for total in (7.0, 8.0, 8.0, 7.0, 8.0, None, None, None, 100.0, None, None, None, 20.0):
+    for total in (0.0, 2.0, 4.0, 6.0, 8.0, None, None, None, 100.0, None, None, None, 20.0):
         actions.append(after_an_episode(agent, total))
     # It was planned just before the return of 100 came in. Its three successors led to the 20.
     assert [np.array_equal(actions[-1], other) for other in actions[7:-1]] == [True, False, False, False, False]

@@ -6,7 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp.core.waves import Waves
-from sb3_pcmlp.data.transitions import stretch_marks
+from sb3_pcmlp.data.transitions import concatenate, stretch_marks
 from sb3_pcmlp.interfaces import FitData
 from sb3_pcmlp.world_model.dynamics.hybrid import HybridEnsemble, least_sufficient_blend
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
@@ -73,6 +73,14 @@ def test_waves_go_to_slow_columns_and_stay_as_they_are_when_the_scaling_moves():
     th.testing.assert_close(*values, atol=1e-4, rtol=0)
 
 
+def test_waves_are_placed_anew_once_a_column_that_only_crept_has_moved():
+    waves = Waves(2, 12)
+    for scale, speeds in ((1e-6, [0.01, 0.5]), (0.1, [0.5, 0.1])):
+        waves.follow(th.tensor([[0.0, 0.0], [scale, 1.0]]).double())
+        waves.place(th.tensor(speeds))
+    assert waves.columns.sum(dim=1).tolist() == [2, 10] and waves.log_frequencies.exp().max() < 4
+
+
 def test_doubt_has_the_size_of_the_real_error_where_the_fit_is_poor():
     def change(state):
         return state + (state > 0.5) * 0.5 * (200 * state).sin()
@@ -91,6 +99,8 @@ def test_steps_keep_their_stretches_as_more_are_added():
     agent.add_transitions(*(column[190:] for column in log))
     marks = stretch_marks(stored(agent))
     assert marks[:190].tolist() == early.tolist() and 25 < len(set(marks)) < 70
+    with_twins = concatenate([stored(agent), stored(agent).take(np.arange(0, 400, 7))])
+    assert stretch_marks(with_twins)[400:].tolist() == marks[::7].tolist()
 
 
 @pytest.mark.parametrize("options", [{"n_members": 1}, {"n_members": 20}, {"net_arch": []}, {"net_arch": [4, 8]}])

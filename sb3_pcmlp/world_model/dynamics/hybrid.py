@@ -13,7 +13,7 @@ from sb3_pcmlp.core.waves import Waves
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
 
-# Each network never trains on one step in this many. The latest of those steps, up to this number, test it.
+# Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
 # The networks' weight against least squares is chosen among this many values from 0 to 1.
 _N_BLENDS = 11
@@ -23,9 +23,9 @@ _DECAY_TIMES_STEPS, _MOST_DECAY = 300.0, 0.3
 _INPUT_COST = 1e-3
 # Waves extrapolate badly. So their weights start small, and cost this much over the root of the number of steps.
 _FIRST_WAVE_WEIGHT, _WAVE_COST = 0.1, 0.15
-# The weight of the loss on the size of the error. The mean must not pay for that fit.
+# The weight of the loss on the size of the error. It is small, so that it does not worsen the predicted change.
 _SIZE_WEIGHT = 0.03
-# Errors are measured in typical changes. A new network expects the first, and none expects less than the second.
+# In typical changes: the error that a new network expects, and the least that any network learns to expect.
 _FIRST_ERROR, _LEAST_ERROR = 0.125, 1e-3
 # A column whose errors are smaller than this has no noise, and just an imperfect fit.
 _LEAST_NOISE = 0.04
@@ -113,7 +113,7 @@ class HybridEnsemble(Dynamics):
         changes, log_errors = self.net.changes_and_errors(inputs)
         mean, error = changes.mean(dim=0), _error_size(log_errors.mean(dim=0)) * self.error_factor
         # Far from the data the expected error means little, but there the networks disagree.
-        doubt = th.hypot((error - self.least_noise).relu(), 2 * (changes[0] - mean) * self.blend)
+        doubt = th.hypot((error - self.least_noise).relu(), 2 * (changes[0] - mean))
         change = self.linear(inputs).lerp(mean, self.blend)
         return th.addcmul(change, error.minimum(self.most_noise), th.randn_like(change)), doubt
 
@@ -129,7 +129,7 @@ class HybridEnsemble(Dynamics):
             loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
         finally:
             net.requires_grad_(False)
-        self._calibrate(inputs, data.change, is_held_out)
+        self._calibrate(inputs, data.change, *_tested(is_held_out, ids))
         return {"dynamics_loss": loss}
 
     def _train(
@@ -162,12 +162,8 @@ class HybridEnsemble(Dynamics):
         )
         return loss / net.n_members
 
-    def _calibrate(self, inputs: th.Tensor, change: th.Tensor, is_held_out: th.Tensor) -> None:
-        """Fit least squares, and judge it and the networks on steps that they have not been fitted on."""
-        rows, members = is_held_out.T.nonzero()[-_MOST_TESTED:].unbind(1)
-        if len(rows) < 2:
-            rows = th.arange(len(inputs), device=inputs.device).repeat(2)
-            members = th.zeros_like(rows)
+    def _calibrate(self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, members: th.Tensor) -> None:
+        """Fit least squares. Judge it on these rows, and judge each row's network, which has not been fitted on it."""
         linear, real = self.linear.fit(inputs, change, rows), change[rows]
         own = members, th.arange(len(rows), device=rows.device)
         predicted, log_error = (outputs[own] for outputs in self.net.changes_and_errors(inputs[rows]))
@@ -177,8 +173,21 @@ class HybridEnsemble(Dynamics):
         self.error_factor.copy_(_STD_PER_MEAN_ERROR * real_error / error.mean(dim=0))
         error = error * self.error_factor
         self.least_noise.copy_(error.quantile(_NOISE_QUANTILE, dim=0))
-        # An explorer would count on a large noise far from the data to get somewhere new.
+        # Noise is capped, since far from the data an explorer would count on it to get somewhere new.
         self.most_noise.copy_(error.amax(dim=0) * (error.square().mean(dim=0).sqrt() > _LEAST_NOISE))
+
+
+def _tested(is_held_out: th.Tensor, groups: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+    """The rows to test on, and for each a member that holds it out."""
+    # A lone step may be from the reservoir, and have been fitted in an earlier iteration as part of another group.
+    is_in_stretch = groups == groups.roll(1)
+    for candidates in (is_held_out & is_in_stretch, is_held_out):
+        rows, members = candidates.T.nonzero()[-_MOST_TESTED:].unbind(1)
+        if len(rows) > 1:
+            return rows, members
+    # With very few steps none is held out, and those that were fitted have to do.
+    rows = th.arange(max(len(groups), 2), device=groups.device)[-_MOST_TESTED:] % len(groups)
+    return rows, th.zeros_like(rows)
 
 
 def least_sufficient_blend(simple_misses: th.Tensor, other_misses: th.Tensor) -> th.Tensor:

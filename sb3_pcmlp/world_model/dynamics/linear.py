@@ -25,11 +25,11 @@ class LeastSquares(nn.Module):
         table = nn.functional.pad(inputs, (0, 1), value=1.0).double()
         gram = table.T @ table
         gram.diagonal().add_(_RIDGE)
-        inverse = gram.inverse()
-        self.weights.copy_(inverse @ (table.T @ targets.double()))
-        misses = self(inputs) - targets
+        factor = th.linalg.cholesky(gram)
+        weights = th.cholesky_solve(table.T @ targets.double(), factor)
+        misses = table @ weights - targets
         is_useful = misses.abs().mean(dim=0) < targets.abs().mean(dim=0)
-        self.weights *= is_useful
+        self.weights.copy_(weights * is_useful)
         # Leaving a row out divides its residual by one less its leverage.
-        leverage = (table[tested] @ inverse * table[tested]).sum(dim=1, keepdim=True)
-        return (targets[tested] + misses[tested] / (1 - leverage).clamp(min=1e-6).float()) * is_useful
+        leverage = th.linalg.solve_triangular(factor, table[tested].T, upper=False).square().sum(dim=0)[:, None]
+        return (targets[tested] + misses[tested] / (1 - leverage).clamp(min=1e-12)).float() * is_useful

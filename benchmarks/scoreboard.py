@@ -1,0 +1,162 @@
+"""
+One score for PCMLP over many tasks, to compare commits or settings seed by seed.
+
+Each variant is a commit, perhaps followed by settings. The first is what the others are compared with:
+
+    python benchmarks/scoreboard.py HEAD~1 HEAD
+    python benchmarks/scoreboard.py HEAD "HEAD {planner: trpo-q}" --tier full
+
+A commit runs from a copy, so uncommitted changes do not count, and you can go on editing. Finished runs are kept in
+``logs/scoreboard/``, so the same command resumes after a kill.
+"""
+
+import argparse
+import hashlib
+import io
+import json
+import math
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sb3_pcmlp.compare.groups import within_budget
+from sb3_pcmlp.compare.results import Result, load_all
+from sb3_pcmlp.compare.table import table
+from sb3_pcmlp.presets.yaml_file import read_yaml
+
+ROOT = Path(__file__).resolve().parents[1]
+BOARD = Path(__file__).with_suffix(".yml")
+#: A run has collapsed if it ends below its best by more than this share of what it had gained.
+COLLAPSE = 0.2
+
+
+class Variant(NamedTuple):
+    name: str
+    commit: str
+    settings: dict[str, Any]
+
+    @classmethod
+    def parse(cls, text: str) -> "Variant":
+        revision, _, settings = text.strip().partition(" ")
+        found = subprocess.run(
+            ["git", "rev-parse", "--verify", f"{revision}^{{commit}}"], cwd=ROOT, capture_output=True
+        )
+        if found.returncode:
+            raise ValueError(f"There is no commit {revision!r}. Write a variant as HEAD, or as 'HEAD {{gamma: 0.9}}'.")
+        with tempfile.TemporaryDirectory() as scratch:
+            (path := Path(scratch, "settings")).write_text(settings or "{}", encoding="utf-8")
+            return cls(text, found.stdout.decode()[:10], read_yaml(path))
+
+    def folder(self, out: Path) -> Path:
+        digest = hashlib.sha256(json.dumps(self.settings, sort_keys=True).encode()).hexdigest()[:8]
+        return out / self.commit / (digest if self.settings else "defaults")
+
+
+class Score(NamedTuple):
+    #: From 0 to 1, and in the task's own measure: means over the last third of the curve.
+    value: float
+    raw: float
+    has_collapsed: bool
+    cpu_seconds: float
+
+
+#: A run that raised or was killed must not raise the mean by being left out.
+FAILED = Score(0.0, math.nan, True, 0.0)
+
+
+def score(result: Result, task: dict[str, Any]) -> Score:
+    curve, (random, reference) = within_budget(result), task["scale"]
+    raw = np.array([getattr(point, task.get("measure", "mean_return")) or 0.0 for point in curve])
+    values = ((raw - random) / (reference - random)).clip(0, 1)
+    is_late = np.array([3 * point.step > 2 * result.run.steps for point in curve])
+    has_collapsed = bool(values[-1] < (1 - COLLAPSE) * values.max())
+    return Score(float(values[is_late].mean()), float(raw[is_late].mean()), has_collapsed, curve[-1].cpu_seconds)
+
+
+def scores(folder: Path, tasks: dict[str, Any], seeds: range) -> dict[str, list[Score]]:
+    """For each task, those of the seeds."""
+    results = {(result.run.env_label, result.run.seed): result for result in load_all(folder)}
+    return {
+        name: [score(results[name, seed], task) if (name, seed) in results else FAILED for seed in seeds]
+        for name, task in tasks.items()
+    }
+
+
+def report(boards: dict[str, dict[str, list[Score]]]) -> str:
+    """A table of the tasks, and one of the totals. Differences are from the first variant, on the same seeds."""
+    first, task_rows, total_rows = next(iter(boards.values())), [], []
+    for task in first:
+        for name, board in boards.items():
+            runs = board[task]
+            row = {"Task": task, "Variant": name, "Score": f"{np.mean([run.value for run in runs]):.2f}"}
+            row["By seed"] = ", ".join("failed" if run is FAILED else f"{run.raw:.4g}" for run in runs)
+            if board is not first:
+                differences = (run.value - other.value for run, other in zip(runs, first[task], strict=True))
+                row["Difference by seed"] = ", ".join(f"{difference:+.2f}" for difference in differences)
+            task_rows.append(row | {"CPU s": f"{np.mean([run.cpu_seconds for run in runs]):.0f}"})
+    for name, board in boards.items():
+        values, _, collapses, seconds = np.array(list(board.values())).transpose(2, 0, 1)
+        worst = np.sort(values, axis=None)[: math.ceil(values.size / 4)]
+        row = {"Variant": name, "Mean": f"{values.mean():.3f}", "Worst quarter": f"{worst.mean():.3f}"}
+        if board is not first:
+            differences = values - np.array(list(first.values()))[..., 0]
+            error = differences.std(ddof=1) / math.sqrt(differences.size) if differences.size > 1 else math.nan
+            row["Difference ± standard error"] = f"{differences.mean():+.3f} ± {error:.3f}"
+        row["Collapsed runs"] = f"{collapses.sum():.0f} of {collapses.size}"
+        total_rows.append(row | {"CPU s a seed": f"{seconds.sum(axis=0).mean():.0f}"})
+    return f"{table(task_rows)}\n\n{table(total_rows)}"
+
+
+def carry_out(variant: Variant, suite: dict[str, Any], folder: Path, jobs: int) -> None:
+    """Run the benchmark command of the variant's commit. It skips the runs that are finished."""
+    with tempfile.TemporaryDirectory() as scratch:
+        archive = subprocess.check_output(["git", "archive", "--format=zip", variant.commit, "sb3_pcmlp"], cwd=ROOT)
+        zipfile.ZipFile(io.BytesIO(archive)).extractall(scratch)
+        # Every commit meets the same tasks, also those that are newer than it is.
+        shutil.copytree(ROOT / "sb3_pcmlp" / "tasks", Path(scratch, "sb3_pcmlp", "tasks"), dirs_exist_ok=True)
+        suite = suite | {"algos": {"pcmlp": {"hyperparams": variant.settings}}}
+        Path(scratch, "suite.yml").write_text(json.dumps(suite), encoding="utf-8")
+        command = [sys.executable, "-m", "sb3_pcmlp", "benchmark", "suite.yml", "--out", folder, "--jobs", str(jobs)]
+        # Status 1 means that some runs have failed, which the report shows.
+        if (status := subprocess.run(command, cwd=scratch, stdout=subprocess.DEVNULL).returncode) not in (0, 1):
+            sys.exit(status)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("variants", nargs="*", default=["HEAD"], metavar="VARIANT")
+    parser.add_argument("--tier", choices=["quick", "full"], default="quick")
+    parser.add_argument("--tasks", nargs="+", metavar="NAME", help="just these, of either tier")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0, help="tune on 0 to 9, and report from 100")
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--out", type=Path, default=ROOT / "logs" / "scoreboard")
+    args = parser.parse_args()
+    suite = read_yaml(BOARD)
+    quick, full = suite.pop("quick"), suite.pop("full")
+    known = quick | full
+    if unknown := [name for name in args.tasks or () if name not in known]:
+        parser.error(f"There is no task {unknown}. Choose from {list(known)}.")
+    try:
+        variants = [Variant.parse(text) for text in args.variants]
+    except ValueError as error:
+        parser.error(str(error))
+    tasks = {name: known[name] for name in args.tasks or (quick if args.tier == "quick" else known)}
+    envs = {name: {key: task[key] for key in task.keys() - {"scale", "measure"}} for name, task in tasks.items()}
+    suite |= {"envs": envs, "seeds": args.seeds, "first_seed": args.first_seed}
+    boards, seeds = {}, range(args.first_seed, args.first_seed + args.seeds)
+    for variant in variants:
+        folder = variant.folder(args.out.resolve())
+        carry_out(variant, suite, folder, args.jobs)
+        boards[variant.name] = scores(folder, tasks, seeds)
+    print(report(boards))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+# The tasks that the defaults are judged on. scoreboard.py runs them.
+#
+# Beside the options of a suite, each task has a `scale`: the mean return of random actions, which scores 0, and a
+# reference, which scores 1. With `measure: success_rate`, both are shares of the episodes.
+eval_every: 500
+eval_episodes: 10
+
+# The references are about the best that any run has reached, unless a comment gives another.
+quick:
+  Pendulum: {id: Pendulum-v1, steps: 1500, scale: [-1250, -140]}
+  MountainCar: {id: MountainCar-v0, steps: 4500, scale: [-200, -98]}
+  SparseSwingUp: {id: pcmlp/SparseSwingUp-v0, steps: 4500, scale: [0, 120]}
+  DoubleWell: {id: pcmlp/DoubleWell-v0, steps: 6000, scale: [0, 105]}
+  Kiln: {id: pcmlp/Kiln-v0, steps: 3000, scale: [-95, -19]}
+  # The best policy's chance to arrive within the time limit.
+  FrozenLake: {id: FrozenLake-v1, steps: 3000, eval_episodes: 100, scale: [0.01, 0.74]}
+  # Every hint right.
+  Tutor: {id: pcmlp/Tutor-v0, steps: 3000, scale: [1.25, 10]}
+  # A plain thermostat.
+  House: {id: pcmlp/House-v0, steps: 2000, eval_episodes: 30, scale: [-4.7, -2.0]}
+
+# These run beside the quick ones. Locomotion's references are the best published returns at 50,000 steps.
+full:
+  LunarLander: {id: LunarLander-v3, steps: 15000, eval_every: 1250, scale: [-180, 280]}
+  reacher-hard: {id: dmc/reacher-hard-v0, steps: 12500, eval_every: 1250, eval_episodes: 5, scale: [10, 1000]}
+  cartpole-swingup_sparse:
+    {id: dmc/cartpole-swingup_sparse-v0, steps: 25000, eval_every: 2500, eval_episodes: 5, scale: [0, 800]}
+  parking:
+    {id: "highway_env:parking-v0", steps: 10000, eval_every: 2000, measure: success_rate, scale: [0, 1]}
+  HalfCheetah: {id: HalfCheetah-v5, steps: 10000, eval_every: 1000, eval_episodes: 3, scale: [-280, 6750]}
+  Hopper: {id: Hopper-v5, steps: 25000, eval_every: 2500, eval_episodes: 5, scale: [20, 3230]}
+  Walker2d: {id: Walker2d-v5, steps: 25000, eval_every: 2500, eval_episodes: 5, scale: [0, 2580]}
+  PointMaze_Medium:
+    id: "gymnasium_robotics:PointMaze_Medium-v3"
+    steps: 15000
+    eval_every: 2500
+    eval_episodes: 20
+    measure: success_rate
+    scale: [0, 1]
