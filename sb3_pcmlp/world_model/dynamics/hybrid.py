@@ -111,10 +111,12 @@ class HybridEnsemble(Dynamics):
     def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         inputs = th.cat([state, action], dim=-1)
         changes, log_errors = self.net.changes_and_errors(inputs)
-        mean, error = changes.mean(dim=0), _error_size(log_errors.mean(dim=0)) * self.error_factor
+        # Each step follows a random member, so that a planner cannot count on what only one of them predicts.
+        own = changes.take_along_dim(th.randint(len(changes), (1, len(state), 1), device=state.device), dim=0)[0]
+        error = _error_size(log_errors.mean(dim=0)) * self.error_factor
         # Far from the data the expected error means little, but there the networks disagree.
-        doubt = th.hypot((error - self.least_noise).relu(), 2 * (changes[0] - mean))
-        change = self.linear(inputs).lerp(mean, self.blend)
+        doubt = th.hypot((error - self.least_noise).relu(), 2 * (own - changes.mean(dim=0)))
+        change = self.linear(inputs).lerp(own, self.blend)
         return th.addcmul(change, error.minimum(self.most_noise), th.randn_like(change)), doubt
 
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
