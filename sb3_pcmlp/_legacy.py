@@ -1,4 +1,4 @@
-"""The import paths of 0.1.0, which programs and pickles still use."""
+"""The import paths of earlier releases, which programs and pickles still use."""
 
 import importlib
 import sys
@@ -8,10 +8,20 @@ from typing import Any
 
 #: From a module's old path to the modules that now hold its names. Parents come before their children.
 _MOVED = {
-    "arguments": ["agent.arguments", "agent.settings"],
+    "agent.arguments": ["sb3.arguments"],
+    "agent.base": ["sb3.base"],
+    "agent.callbacks": ["sb3.callbacks"],
+    "agent.choices": ["sb3.choices"],
+    "agent.frozen": ["sb3.frozen"],
+    "agent.migrations": ["sb3.migrations"],
+    "agent.parameters": ["sb3.parameters"],
+    "agent.saving": ["sb3.saving"],
+    "agent.settings": ["sb3.settings"],
+    "agent.zips": ["sb3.zips"],
+    "arguments": ["sb3.arguments", "sb3.settings"],
     "bonus": ["cover.bonus"],
-    "branches": ["imagination.branches"],
-    "callbacks": ["agent.callbacks"],
+    "branches": ["baselines.branches"],
+    "callbacks": ["sb3.callbacks"],
     "checks": ["core.checks"],
     "codec": ["core.codec"],
     "collection": ["data.collector", "data.outside_use"],
@@ -24,12 +34,15 @@ _MOVED = {
     "goal_reward": ["world_model.goal_reward"],
     "heads": ["world_model.heads"],
     "imagination": ["imagination.episodes"],
+    "imagination.branches": ["baselines.branches"],
     "linalg": ["core.linalg"],
     "logged_data": ["data.logged"],
     "loop": ["agent.loop"],
+    "mbpo": ["baselines.mbpo"],
     "model_env": ["imagination.vec_env"],
     "nets": ["core.nets"],
-    "persistence": ["core.files", "agent.zips", "agent.saving", "agent.rollback"],
+    "persistence": ["core.files", "sb3.zips", "sb3.saving", "agent.rollback"],
+    "pets": ["baselines.pets"],
     "planners.cem": ["planners.shooting.cem"],
     "planners.fast_trpo": ["planners.trpo.fast"],
     "planners.fisher": ["planners.trpo.fisher"],
@@ -51,7 +64,7 @@ _MOVED = {
     "transitions": ["data.transitions"],
     "world_model": ["world_model.model"],
 }
-_RENAMED = {"_CountedReset": "CountedReset"}
+_RENAMED = {"_CountedReset": "CountedReset", "RawSteps": "ReplayRows", "RealStep": "EnvStep"}
 
 
 def install() -> None:

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from sb3_pcmlp import MBPO, PCMLP, PETS
-from sb3_pcmlp.agent.zips import read_attributes
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.plotting import plot_diagnostics
+from sb3_pcmlp.sb3.zips import read_attributes
 
 _ALGORITHMS: dict[str, type[PCMLP | MBPO]] = {cls.format_name: cls for cls in (PCMLP, PETS, MBPO)}
 

@@ -16,12 +16,10 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.agent.assembly import Purpose
 from sb3_pcmlp.agent.loop import PhaseTimer
 from sb3_pcmlp.agent.reporting import ReportingAlgorithm
 from sb3_pcmlp.agent.rollback import undone_on_failure
-from sb3_pcmlp.agent.settings import FEW_STEPS, PcmlpSettings
 from sb3_pcmlp.agent.shield import Controller
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.cover.balance import new_balance_record
@@ -39,6 +37,8 @@ from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
+from sb3_pcmlp.sb3 import arguments
+from sb3_pcmlp.sb3.settings import FEW_STEPS, PcmlpSettings
 from sb3_pcmlp.world_model.functions import LostFunction, TaskFunction
 from sb3_pcmlp.world_model.goal_reward import GoalRecord
 from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE

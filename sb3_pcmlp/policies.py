@@ -14,7 +14,7 @@ from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.extractors import AnyKeyExtractor
-from sb3_pcmlp.data.front import Front, Moment
+from sb3_pcmlp.data.front import Front, PolicyInput
 
 
 class EnvFacing(BasePolicy):
@@ -42,7 +42,7 @@ class EnvFacing(BasePolicy):
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
         if self.is_planning:
             return super().obs_to_tensor(observation)
-        state, batched = observation[:2] if isinstance(observation, Moment) else self.front.observe(observation)
+        state, batched = observation[:2] if isinstance(observation, PolicyInput) else self.front.observe(observation)
         return self.front.codec.obs.for_policy(state), batched
 
     def predict(
@@ -54,10 +54,10 @@ class EnvFacing(BasePolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         if is_reset_result(observation):
             super().predict(observation)  # Raises SB3's own error.
-        moment: Any = self.front.recall(observation, state, episode_start)
-        actions, state = super().predict(moment, moment.memory, episode_start, deterministic)
-        actions = self.front.env_action(actions, moment.batched)
-        return actions, self.front.remember(moment, actions, state)
+        inputs: Any = self.front.recall(observation, state, episode_start)
+        actions, state = super().predict(inputs, inputs.memory, episode_start, deterministic)
+        actions = self.front.env_action(actions, inputs.batched)
+        return actions, self.front.remember(inputs, actions, state)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         codec = self.front.codec

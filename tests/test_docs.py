@@ -9,10 +9,10 @@ import pytest
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_pcmlp import MBPO, PCMLP
-from sb3_pcmlp.agent import arguments
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
+from sb3_pcmlp.sb3 import arguments
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
 from tests.envs import VARIANTS, Reach, tiny
 

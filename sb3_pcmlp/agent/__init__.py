@@ -1,1 +1,1 @@
-"""What makes an SB3 algorithm of the parts: settings, the loop, callbacks and saving."""
+"""The parts that :class:`~sb3_pcmlp.PCMLP` holds. Each has one job and its own state, and none is handed the agent."""

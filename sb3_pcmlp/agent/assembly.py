@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_pcmlp.agent import choices
 from sb3_pcmlp.agent.intake import Intake
 from sb3_pcmlp.agent.loop import IterativeAlgorithm
-from sb3_pcmlp.agent.parameters import Shapes, misfit, tensor_shapes
-from sb3_pcmlp.agent.settings import PARTS
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.core.encoder import Encoder
@@ -35,6 +32,9 @@ from sb3_pcmlp.diagnosis.watch import Watch
 from sb3_pcmlp.imagination.routes.router import Router
 from sb3_pcmlp.planners.base import Planner, PlannerContext
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
+from sb3_pcmlp.sb3 import choices
+from sb3_pcmlp.sb3.parameters import Shapes, misfit, tensor_shapes
+from sb3_pcmlp.sb3.settings import PARTS
 from sb3_pcmlp.world_model import functions, probe
 from sb3_pcmlp.world_model.limits import Limits
 from sb3_pcmlp.world_model.model import WorldModel
@@ -230,6 +230,10 @@ class AssembledAlgorithm(IterativeAlgorithm):
         self._notes["surprises"], self._notes["checks"] = [], []
         self._balance_record.update({"is_exploring": True})
         self._explorer_memory = self._intake.memory_of_newest(self.n_envs)
+
+    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
+        self._make_room_for(parameters, exact_match)
+        return super()._prepare_for_parameters(parameters, exact_match)
 
     def _make_room_for(self, parameters: dict[str, Any], exact_match: bool) -> None:
         """Parameters from before or after a rebuild, or from 0.2.0, bring the shapes of their networks with them."""

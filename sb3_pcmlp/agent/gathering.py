@@ -15,13 +15,14 @@ from sb3_pcmlp.agent.rollback import undone_on_failure
 from sb3_pcmlp.agent.shield import Shield, first_actions
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import collector, datasets, logged, replay, tables
-from sb3_pcmlp.data.collector import RealStep
+from sb3_pcmlp.data.collector import EnvStep
 from sb3_pcmlp.data.columns import Columns
 from sb3_pcmlp.data.experience import Origins
 from sb3_pcmlp.data.front import Memory, recalled, remembered
 from sb3_pcmlp.data.returns import Source
 from sb3_pcmlp.data.rigs import checked_names
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.sb3.function_trials import placeholder_steps
 from sb3_pcmlp.world_model import functions
 
 
@@ -69,7 +70,7 @@ class GatheringAlgorithm(AssembledAlgorithm):
         self._explorer_memory = remembered(self._codec, rows, th.as_tensor(actions), memory)
         return self._codec.action.to_env(actions), actions
 
-    def _take_step(self) -> RealStep:
+    def _take_step(self) -> EnvStep:
         """Step 1 of the method: run the newest policy."""
         with self._seeded(Purpose.COLLECT):
             step = self._step_env(self.learning_starts, self.action_noise)
@@ -87,7 +88,12 @@ class GatheringAlgorithm(AssembledAlgorithm):
         self._copy_wrapper_statistics()
         front, experience = self.policy.front, self._experience
         moment = front.recall(observation, state, episode_start)
-        self._try_functions(lambda: self._steps_in_place(moment.rows.cpu().numpy()), skips_lost=True)
+        self._trials.run(
+            self.settings,
+            self.world_model,
+            lambda: placeholder_steps(self._codec, moment.rows.cpu().numpy()),
+            skips_lost=True,
+        )
         memory = moment.memory
         if episode_start is None:
             # A caller who never passes `state` on is in the middle of an episode more often than not.
@@ -220,7 +226,12 @@ class GatheringAlgorithm(AssembledAlgorithm):
     def _try_functions_on(self, sample: Transitions, chunks: Iterable[Transitions]) -> None:
         """Counting shows every step to ``reward_fn`` and ``constraint_fn``, and either may fail on just one."""
         self._bind_task()
-        self._try_functions(lambda: sample.with_outcomes() if sample.has_outcome.any() else sample, skips_lost=True)
+        self._trials.run(
+            self.settings,
+            self.world_model,
+            lambda: sample.with_outcomes() if sample.has_outcome.any() else sample,
+            skips_lost=True,
+        )
         if self.settings.reward_fn is not None or self.settings.constraint_fn is not None:
             for steps in chunks:
                 self.world_model.task.net_rewards(steps)

@@ -9,11 +9,11 @@ from typing import Any, NoReturn, TypeVar
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
-from sb3_pcmlp.agent.callbacks import CoverCallback
-from sb3_pcmlp.agent.settings import PcmlpSettings
-from sb3_pcmlp.agent.stepping import SteppingAlgorithm
 from sb3_pcmlp.core import progress
-from sb3_pcmlp.data.collector import RealStep
+from sb3_pcmlp.data.collector import EnvStep
+from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
+from sb3_pcmlp.sb3.callbacks import CoverCallback
+from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 Kind = TypeVar("Kind", bound=BaseCallback)
 
@@ -46,7 +46,7 @@ def _end_rollout(callback: BaseCallback, cover_callback: CoverCallback) -> None:
         callback.on_rollout_end()
 
 
-class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
+class IterativeAlgorithm(ModelBasedAlgorithm[PcmlpSettings]):
     """
     Learns in iterations of K real steps. Callbacks hear of a batch's last step after the update, so that an evaluation
     or a checkpoint there sees the updated agent.
@@ -55,7 +55,7 @@ class IterativeAlgorithm(SteppingAlgorithm[PcmlpSettings]):
     #: The steps, or episodes, towards the next update.
     _batch_progress: int
 
-    def _take_step(self) -> RealStep:
+    def _take_step(self) -> EnvStep:
         raise NotImplementedError
 
     def _is_due(self) -> bool:

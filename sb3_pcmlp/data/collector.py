@@ -93,7 +93,7 @@ def refuse_broken_env(fields: dict[str, np.ndarray], n_steps: int) -> None:
         )
 
 
-class RealStep(NamedTuple):
+class EnvStep(NamedTuple):
     """One step of every env."""
 
     steps: Transitions
@@ -113,7 +113,7 @@ class Collector:
         self._wrapper = unwrap_vec_normalize(env)
         self._may_reuse_arrays = True
 
-    def step(self, obs: Any, episode_starts: np.ndarray, buffer_actions: np.ndarray, n_steps: int) -> RealStep:
+    def step(self, obs: Any, episode_starts: np.ndarray, buffer_actions: np.ndarray, n_steps: int) -> EnvStep:
         """
         :param obs: Where the envs are, in their own units
         :param buffer_actions: In policy form, as they are to be executed
@@ -134,7 +134,7 @@ class Collector:
         self._warn_of_reused_arrays(steps, raw_obs, dones)
         variables = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos, "env": self.env}
         variables |= {"actions": actions, "buffer_actions": buffer_actions}
-        return RealStep(steps, next_obs, raw_obs, raw_rewards, variables)
+        return EnvStep(steps, next_obs, raw_obs, raw_rewards, variables)
 
     def _step_unclipped(self, actions: np.ndarray) -> Any:
         """``VecNormalize`` keeps no raw copy of an episode's last observation, and its clipping cannot be undone."""

@@ -36,13 +36,19 @@ def _hidden_by_clipping(seen: Reservoir, mean: np.ndarray, std: np.ndarray, limi
     return means
 
 
-class Moment(NamedTuple):
+class PolicyInput(NamedTuple):
+    """What a policy is given for one call of ``predict``."""
+
     states: th.Tensor
     batched: bool
     #: Whole flat observations in the env's units.
     rows: th.Tensor
-    #: What is the policy's own of the memory.
+    #: The policy's own part of the memory, without the history.
     memory: Memory
+
+
+#: The name under which 0.2.0 handed it to users' policies.
+Moment = PolicyInput
 
 
 def recalled(
@@ -162,20 +168,20 @@ class Front(nn.Module):
         self.codec.obs.refuse_non_finite(batch)
         return self.in_env_units(self.codec.obs.encode(batch)), batched
 
-    def recall(self, observation: Any, memory: Memory, episode_start: np.ndarray | None) -> "Moment":
+    def recall(self, observation: Any, memory: Memory, episode_start: np.ndarray | None) -> PolicyInput:
         """:meth:`observe`, with the past that ``predict``'s ``state`` carries."""
         rows, batched = self._checked_rows(observation)
         if self.codec.obs.history.length:
             self._warn_if_dropped(memory, episode_start)
             rows, memory = recalled(self.codec, rows, memory, episode_start)
-        return Moment(self.scaler(rows), batched, rows, memory)
+        return PolicyInput(self.scaler(rows), batched, rows, memory)
 
-    def remember(self, moment: "Moment", env_actions: np.ndarray, memory: Memory) -> Memory:
+    def remember(self, inputs: PolicyInput, env_actions: np.ndarray, memory: Memory) -> Memory:
         """The ``state`` to return: the policy's own ``memory``, followed by what history needs."""
         if not self.codec.obs.history.length:
             return memory
-        actions = self.codec.action.from_env(env_actions if moment.batched else env_actions[None])
-        return remembered(self.codec, moment.rows, th.as_tensor(actions), memory)
+        actions = self.codec.action.from_env(env_actions if inputs.batched else env_actions[None])
+        return remembered(self.codec, inputs.rows, th.as_tensor(actions), memory)
 
     def _warn_if_dropped(self, memory: Memory, episode_start: np.ndarray | None) -> None:
         # Without `episode_start`, one call with no state may be an episode's first.

@@ -15,7 +15,7 @@ from stable_baselines3.common.save_util import load_from_pkl
 from sb3_pcmlp.core.codec import Codec, OutsideSpaceError
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import log_checks, replay, transitions
-from sb3_pcmlp.data.replay import RawSteps
+from sb3_pcmlp.data.replay import ReplayRows
 from sb3_pcmlp.data.transitions import Transitions
 
 
@@ -76,7 +76,7 @@ class Log:
         """One chunk's worth of steps from all over the log."""
         return self._raw(_spread(self.size, self._chunk_size)).encode(self.codec)
 
-    def chunks(self) -> Iterator[tuple[RawSteps, Transitions]]:
+    def chunks(self) -> Iterator[tuple[ReplayRows, Transitions]]:
         """The steps in the form that replay holds, and flat."""
         for start in range(0, self.size, self._chunk_size):
             raw = self._raw(slice(start, start + self._chunk_size))
@@ -106,21 +106,21 @@ class Log:
             for name, parts in self._observations.items()
         }
 
-    def _raw(self, rows: slice | np.ndarray) -> RawSteps:
+    def _raw(self, rows: slice | np.ndarray) -> ReplayRows:
         obs, next_obs = map(self.codec.obs.decode, self._flat(rows).values())
         reward, ends, timeouts = (column[rows] for column in self._columns.values())
         ends, timeouts = ends.astype(bool), timeouts.astype(bool)
         action = self.codec.action.from_env(self._action[rows])
         extras = (None if extra is None else extra[rows] for extra in (self.rigs, self._lacks_outcome))
-        return RawSteps(obs, action, reward, next_obs, ends | timeouts, timeouts & ~ends, *extras)
+        return ReplayRows(obs, action, reward, next_obs, ends | timeouts, timeouts & ~ends, *extras)
 
-    def whole(self) -> RawSteps:
+    def whole(self) -> ReplayRows:
         return self._raw(slice(None))
 
 
 def checked_steps(
     codec: Codec, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
-) -> RawSteps:
+) -> ReplayRows:
     """A short log at once, in the form that replay holds."""
     flags = {"terminated": terminated, "truncated": truncated}
     return Log(codec, 1, obs=obs, action=action, reward=reward, next_obs=next_obs, **flags).whole()

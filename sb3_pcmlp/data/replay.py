@@ -28,7 +28,7 @@ _EXTRA_NAMES = "pcmlp_rigs", "pcmlp_lacks_outcome"
 _LOOK_BACK = 2**16
 
 
-class RawSteps(NamedTuple):
+class ReplayRows(NamedTuple):
     """Steps as a buffer holds them: observations in env form and actions in policy form."""
 
     obs: Any
@@ -42,13 +42,13 @@ class RawSteps(NamedTuple):
     #: As in :class:`Transitions`, with ``obs`` as the stand-in; None if no step does.
     lacks_outcome: np.ndarray | None = None
 
-    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "RawSteps":
+    def map(self, function: Callable[[np.ndarray], np.ndarray]) -> "ReplayRows":
         def mapped(field: Any) -> Any:
             return (
                 {key: function(array) for key, array in field.items()} if isinstance(field, dict) else function(field)
             )
 
-        return RawSteps._make(None if field is None else mapped(field) for field in self)
+        return ReplayRows._make(None if field is None else mapped(field) for field in self)
 
     def encode(self, codec: Codec) -> Transitions:
         """Flatten the steps, linking each to the next row if that starts where it ends. They get no history yet."""
@@ -89,7 +89,7 @@ def check_settings(codec: Codec, size: int, buffer_class: Any, options: dict[str
         )
 
 
-def holding(steps: RawSteps, codec: Codec, device: th.device) -> ReplayBuffer:
+def holding(steps: ReplayRows, codec: Codec, device: th.device) -> ReplayBuffer:
     """A buffer that is full with just these steps. It is filled at once, where ``add`` takes one step at a time."""
     buffer = plain_class(codec)(len(steps.reward), codec.obs.space, codec.action.space, device=device)
     for name, source in zip(_ARRAY_NAMES, steps, strict=False):
@@ -145,13 +145,13 @@ def compact(buffer: ReplayBuffer) -> ReplayBuffer:
     return stand_in
 
 
-def _arrays(buffer: ReplayBuffer) -> RawSteps:
+def _arrays(buffer: ReplayBuffer) -> ReplayRows:
     if buffer.optimize_memory_usage:
         raise ValueError(
             "This replay buffer was filled with `optimize_memory_usage=True`, which overwrites the last observation "
             "of each episode. Collect it without that option."
         )
-    return RawSteps._make(getattr(buffer, name, None) for name in _ARRAY_NAMES + _EXTRA_NAMES)
+    return ReplayRows._make(getattr(buffer, name, None) for name in _ARRAY_NAMES + _EXTRA_NAMES)
 
 
 def _rows(buffer: ReplayBuffer, ages: np.ndarray) -> np.ndarray:
@@ -193,7 +193,7 @@ def places(buffer: ReplayBuffer, ages: np.ndarray, n_before: int = 0) -> Places:
     return Places(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _gather(buffer: ReplayBuffer, ages: np.ndarray, envs: np.ndarray) -> RawSteps:
+def _gather(buffer: ReplayBuffer, ages: np.ndarray, envs: np.ndarray) -> ReplayRows:
     rows = _rows(buffer, ages)
     return _arrays(buffer).map(lambda array: array[rows, envs])
 
@@ -234,7 +234,7 @@ def sample_ages(buffer: ReplayBuffer, max_steps: int) -> np.ndarray:
     return np.concatenate([older, np.arange(n_older, n_rows)])
 
 
-def add(buffer: ReplayBuffer, row: RawSteps, infos: list[dict[str, Any]]) -> None:
+def add(buffer: ReplayBuffer, row: ReplayRows, infos: list[dict[str, Any]]) -> None:
     """Append one step for each env."""
     position = buffer.pos
     buffer.add(row.obs, row.next_obs, row.action, row.reward, row.done, infos)
@@ -246,7 +246,7 @@ def add(buffer: ReplayBuffer, row: RawSteps, infos: list[dict[str, Any]]) -> Non
             getattr(buffer, name)[position] = values
 
 
-def write(buffer: ReplayBuffer, steps: RawSteps) -> None:
+def write(buffer: ReplayBuffer, steps: ReplayRows) -> None:
     """Append a sequence of steps, one stretch of it for each env. The first few repeat to fill the last row."""
     n_steps = len(steps.reward)
     n_rows = -(-n_steps // buffer.n_envs)
@@ -279,7 +279,7 @@ def unwritten_on_failure(buffer: ReplayBuffer, n_steps: int) -> Iterator[None]:
 
 
 def moved(
-    source: ReplayBuffer, target: ReplayBuffer, is_kept: Callable[[RawSteps], np.ndarray] | None = None
+    source: ReplayBuffer, target: ReplayBuffer, is_kept: Callable[[ReplayRows], np.ndarray] | None = None
 ) -> ReplayBuffer:
     """Fill the empty ``target`` with the steps of ``source``, which may have another size and number of envs."""
     # A multiple of both numbers of envs, so that no step repeats to fill a row before the last.

@@ -15,7 +15,7 @@ from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.report import Interval
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.interfaces import Dynamics
-from sb3_pcmlp.world_model.change import return_of, surprise_at
+from sb3_pcmlp.world_model.change import errors_on_familiar, match_former_plant
 from sb3_pcmlp.world_model.model import WorldModel
 
 _FEWEST_MEASURED, _MOST_MEASURED = 20, 2000
@@ -64,7 +64,7 @@ class Watch:
         for number, plant in reversed(experience.plants.former.items()):
             model = self._copy_of_model()
             model.load_state_dict({key: th.as_tensor(array) for key, array in plant["model"].items()})
-            if back := return_of(model, self.world_model, new, plant["most_error"]):
+            if back := match_former_plant(model, self.world_model, new, plant["most_error"]):
                 before = max(notes["surprises"], default=back.of_former_model)
                 n_since = self._note_change(new.size, back.unchanged_share, before, back.of_current_model)
                 notes["surprises"] = [back.of_former_model]
@@ -74,7 +74,7 @@ class Watch:
                 return PlantChange(n_since, plant["most_error"], number)
         held, weights = experience.reservoir.view()
         old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
-        if (surprise := surprise_at(self.world_model, new, old)) is None:
+        if (surprise := errors_on_familiar(self.world_model, new, old)) is None:
             return None
         if not surprise.is_change(notes["surprises"]):
             notes["surprises"] = [*notes["surprises"], surprise.on_new][-_BATCHES_REMEMBERED:]

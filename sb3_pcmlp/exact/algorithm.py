@@ -11,13 +11,13 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 from stable_baselines3.common.utils import safe_mean
 
-from sb3_pcmlp.agent.saving import SavedAlgorithm
 from sb3_pcmlp.core.linalg import information_gain
 from sb3_pcmlp.exact.checks import check_between, check_counts
 from sb3_pcmlp.exact.knr import KNR, KNROracle
 from sb3_pcmlp.exact.linear_mdp import LinearMDP, LinearMDPOracle
 from sb3_pcmlp.exact.oracle import Oracle, Transitions, bonus_factor
 from sb3_pcmlp.exact.policy import ExactPolicy
+from sb3_pcmlp.sb3.saving import SavedAlgorithm
 
 FORMAT_NAME, FORMAT_VERSION = "ExactPCMLP", 1
 

@@ -22,7 +22,7 @@ _TYPICAL = 0.35
 _CLEARLY_BETTER = 2.0
 
 
-class Surprise(NamedTuple):
+class FamiliarErrors(NamedTuple):
     """Errors in typical changes: what most new steps exceed, and the mean on the old ones beside them."""
 
     on_new: float
@@ -42,7 +42,7 @@ class Surprise(NamedTuple):
 
 
 @th.no_grad()
-def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> Surprise | None:
+def errors_on_familiar(world_model: WorldModel, new: Transitions, old: Transitions) -> FamiliarErrors | None:
     """
     None if too few of the ``new`` steps are familiar.
 
@@ -69,10 +69,10 @@ def surprise_at(world_model: WorldModel, new: Transitions, old: Transitions) -> 
     threshold = (np.median(logs) + np.log(np.median(beside) + 1e-6)) / 2
     split = np.append(0, np.cumsum(logs - threshold))[: len(rows) // 2 + 1].argmin()
     on_new, doubt = np.quantile([errors, _doubts(world_model, new.take(rows))], _TYPICAL, axis=1).tolist()
-    return Surprise(on_new, float(np.mean(beside)), doubt, rows[split] / new.size)
+    return FamiliarErrors(on_new, float(np.mean(beside)), doubt, rows[split] / new.size)
 
 
-class Return(NamedTuple):
+class PlantMatch(NamedTuple):
     """Typical errors on the new steps, and the share of them that came before the former plant was back."""
 
     of_former_model: float
@@ -81,7 +81,9 @@ class Return(NamedTuple):
 
 
 @th.no_grad()
-def return_of(former: WorldModel, current: WorldModel, new: Transitions, most_error: float) -> Return | None:
+def match_former_plant(
+    former: WorldModel, current: WorldModel, new: Transitions, most_error: float
+) -> PlantMatch | None:
     """
     None unless the model of a former plant predicts the new steps well, and clearly better than the current one.
 
@@ -93,7 +95,7 @@ def return_of(former: WorldModel, current: WorldModel, new: Transitions, most_er
     own, other = np.quantile(errors, _TYPICAL, axis=1).tolist()
     # The running count of the former model's wins less its losses is lowest where its plant came back.
     split = np.append(0, np.cumsum(np.sign(errors[1] - errors[0])))[:-1].argmin()
-    return Return(own, other, split / new.size) if own < most_error and _CLEARLY_BETTER * own < other else None
+    return PlantMatch(own, other, split / new.size) if own < most_error and _CLEARLY_BETTER * own < other else None
 
 
 def _errors(world_model: WorldModel, steps: Transitions, yardstick: WorldModel | None = None) -> np.ndarray:

@@ -25,7 +25,7 @@ def walk(ends, length):
         next_rows.append(codec.obs.history.pushed(*map(th.as_tensor, step)).numpy())
         rows.append(codec.obs.encode(rng.normal(size=(1, 2))) if done else next_rows[-1])
     rows, next_rows, zeros = np.concatenate(rows[:-1]), np.concatenate(next_rows), np.zeros(len(ends))
-    return codec, replay.RawSteps(rows[:, :2], action, zeros, next_obs, np.array(ends), zeros), rows, next_rows
+    return codec, replay.ReplayRows(rows[:, :2], action, zeros, next_obs, np.array(ends), zeros), rows, next_rows
 
 
 def test_a_block_holds_the_change_the_action_and_a_one():

@@ -60,6 +60,6 @@ def test_it_is_saved_whole_whatever_the_defaults_become(options, tmp_path, monke
     agent.save(tmp_path / "agent")
     monkeypatch.setitem(PLANNERS["trpo"].__init__.__kwdefaults__, "horizon", 5)
     monkeypatch.setitem(RandomFourierFeatures.__init__.__kwdefaults__, "bandwidth", 9.0)
-    monkeypatch.setattr("sb3_pcmlp.agent.settings.policy_defaults", lambda *_: {"activation_fn": nn.ELU})
+    monkeypatch.setattr("sb3_pcmlp.sb3.settings.policy_defaults", lambda *_: {"activation_fn": nn.ELU})
     loaded = type(agent).load(tmp_path / "agent").settings
     assert (as_json(loaded), loaded.given) == (as_json(agent.settings), agent.settings.given)

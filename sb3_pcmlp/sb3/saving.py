@@ -7,17 +7,19 @@ from typing import Any, ClassVar, Self
 
 import cloudpickle
 import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_pcmlp.agent import migrations
-from sb3_pcmlp.agent.parameters import SharingAlgorithm
-from sb3_pcmlp.agent.zips import read_checked
 from sb3_pcmlp.core import files
 from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.sb3 import migrations
+from sb3_pcmlp.sb3.parameters import check_names, with_shared, without_shared
+from sb3_pcmlp.sb3.zips import read_checked
 from sb3_pcmlp.world_model import functions
 
 
-class SavedAlgorithm(SharingAlgorithm):
+class SavedAlgorithm(BaseAlgorithm):
     """SB3's zip, with a format name and version, written atomically and checked before it is read."""
 
     format_name: str
@@ -109,6 +111,25 @@ class SavedAlgorithm(SharingAlgorithm):
 
     def _finish_loading(self, changed: set[str]) -> None:
         """:param changed: The numbers and functions among the attributes that are not as they were saved"""
+
+    def get_parameters(self) -> dict[str, dict]:
+        """As in SB3. A tensor that several parts use is listed once, under the first of them."""
+        return without_shared(self, super().get_parameters())
+
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """As in SB3. Only the entries that :meth:`get_parameters` lists are read: older files repeat some."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        check_names(self, parameters)
+        parameters = self._prepare_for_parameters(parameters, exact_match)
+        super().set_parameters(with_shared(self, parameters), exact_match, device)
+
+    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
+        """Make the agent ready to take these parameters, and return them with whatever older files lack."""
+        return parameters
 
 
 def _pickling_error(value: Any) -> Exception | None:

@@ -26,17 +26,17 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.sac.policies import SACPolicy
 
-from sb3_pcmlp.agent import arguments
-from sb3_pcmlp.agent.settings import PartDefaults, Settings, Setup, frequency, rate, setting
-from sb3_pcmlp.agent.stepping import SteppingAlgorithm
+from sb3_pcmlp.baselines import branches
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.extractors import AnyKeyExtractor, is_module_name
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import collector, logged, replay
-from sb3_pcmlp.imagination import branches
 from sb3_pcmlp.interfaces import Dynamics
+from sb3_pcmlp.sb3 import arguments
+from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
+from sb3_pcmlp.sb3.settings import PartDefaults, Settings, Setup, frequency, rate, setting
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 
@@ -89,7 +89,7 @@ class MbpoSettings(Settings):
         checks.integer(name, n_kept * setup.codec.obs.size, high=_MAX_IMAGINED_VALUES)
 
 
-class MBPO(SteppingAlgorithm[MbpoSettings], SAC):
+class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
     """
     SAC, trained mostly on short rollouts that branch off real states in a learned model. See ``docs/baselines.md``.
 
@@ -248,8 +248,13 @@ class MBPO(SteppingAlgorithm[MbpoSettings], SAC):
         callback.on_rollout_end()
         return RolloutReturn(n_steps * self.n_envs, n_episodes, continue_training=True)
 
-    def _choose_actions(self, obs: Any, learning_starts: int) -> th.Tensor:
-        return self._codec.action.random(self.n_envs) if self._n_steps_seen < learning_starts else self._act(obs)
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        is_warming_up = self._n_steps_seen < learning_starts
+        actions = self._codec.action.random(self.n_envs) if is_warming_up else self._act(self._raw_obs())
+        executed = collector.executed(self._codec, actions.cpu(), action_noise)
+        return self._codec.action.to_env(executed), executed
 
     @th.no_grad()
     def _act(self, raw_obs: Any) -> th.Tensor:

@@ -13,8 +13,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
-from sb3_pcmlp.agent.choices import CHOSEN, choose
-from sb3_pcmlp.agent.frozen import FrozenDict
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.features import FEATURE_MAPS
@@ -23,6 +21,8 @@ from sb3_pcmlp.cover.balance import FULL_COEF
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
+from sb3_pcmlp.sb3.choices import CHOSEN, choose
+from sb3_pcmlp.sb3.frozen import FrozenDict
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
 from sb3_pcmlp.world_model.functions import TaskFunction

@@ -19,9 +19,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_pcmlp import MBPO, PCMLP
 from sb3_pcmlp.data import replay
 from tests.agent.test_numbers import slider_return
-from tests.agent.test_saving import OBS, SB3_KEYS
 from tests.agent.test_spaces import ACTIONS, OBSERVATIONS
 from tests.envs import TINY_MBPO, AnySpaces, Counter, Slider, same_weights, stored, tiny, weights
+from tests.sb3.test_saving import OBS, SB3_KEYS
 
 ACCURATE = {"model_gradient_steps": 100, "model_learning_rate": 2e-2, "model_batch_size": 32}
 

@@ -71,7 +71,7 @@ def test_a_fresh_process_with_no_env_gives_the_same_answers(tmp_path):
         expected[name] = answers(agent)
     program = f"""
 import pickle
-from tests.agent.test_saving import *
+from tests.sb3.test_saving import *
 folder = Path({str(tmp_path)!r})
 agents = {{n: options.get("algorithm", PCMLP).load(folder / n, device="cpu") for n, options in VARIANTS.items()}}
 (folder / "out").write_bytes(pickle.dumps({{name: answers(agent) for name, agent in agents.items()}}))
@@ -269,7 +269,7 @@ def train_until_killed(folder):
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_from_its_last_checkpoint(tmp_path):
-    program = f"from tests.agent.test_saving import *; train_until_killed({str(tmp_path)!r})"
+    program = f"from tests.sb3.test_saving import *; train_until_killed({str(tmp_path)!r})"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == -signal.SIGKILL
     env = VecNormalize.load(tmp_path / "rl_model_vecnormalize_50_steps.pkl", make_vec_env(Counter))
     agent = PCMLP.load(tmp_path / "rl_model_50_steps", env)

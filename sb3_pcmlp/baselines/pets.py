@@ -8,11 +8,11 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
-from sb3_pcmlp.agent.settings import PartDefaults, PcmlpSettings, Setup, function, setting
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.pcmlp import PCMLP
+from sb3_pcmlp.sb3.settings import PartDefaults, PcmlpSettings, Setup, function, setting
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.functions import DynamicsFunction
 from sb3_pcmlp.world_model.model import WorldModel

@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.data import replay
-from sb3_pcmlp.data.replay import RawSteps
+from sb3_pcmlp.data.replay import ReplayRows
 from sb3_pcmlp.imagination.rollout import after_first, outcomes, rollout
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -36,7 +36,7 @@ def checked_schedule(value: Any) -> list[list[int]]:
 
 
 @th.no_grad()
-def branch(world_model: WorldModel, starts: np.ndarray, act: Callable[[Any], th.Tensor], length: int) -> RawSteps:
+def branch(world_model: WorldModel, starts: np.ndarray, act: Callable[[Any], th.Tensor], length: int) -> ReplayRows:
     """
     Roll out from flat observations. A rollout ends early where it terminates; a step that diverges is dropped.
 
@@ -46,7 +46,7 @@ def branch(world_model: WorldModel, starts: np.ndarray, act: Callable[[Any], th.
     chunks = np.array_split(starts, -(-len(starts) // _CHUNK_ROWS))
     records = [_branch_from(world_model, obs, act, length) for obs in chunks]
     obs, actions, reward, next_obs, terminated = map(np.concatenate, zip(*records, strict=True))
-    return RawSteps(
+    return ReplayRows(
         codec.obs.decode(obs), actions, reward, codec.obs.decode(next_obs), terminated, np.zeros_like(terminated)
     )
 

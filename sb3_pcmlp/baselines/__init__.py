@@ -1,0 +1,1 @@
+"""The model-based algorithms that PC-MLP is compared with."""

@@ -1,0 +1,247 @@
+"""What PCMLP, PETS and MBPO share as SB3 algorithms: their settings, their real steps and their replay buffer."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.save_util import save_to_pkl
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from sb3_pcmlp.core import checks, files
+from sb3_pcmlp.core.codec import Codec, is_reset_result
+from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.data import collector, replay
+from sb3_pcmlp.data.collector import Collector, EnvStep
+from sb3_pcmlp.data.outside_use import EnvWatch
+from sb3_pcmlp.sb3 import arguments
+from sb3_pcmlp.sb3.function_trials import FunctionTrials, placeholder_steps
+from sb3_pcmlp.sb3.saving import SavedAlgorithm
+from sb3_pcmlp.sb3.settings import PartDefaults, Settings, Setup
+from sb3_pcmlp.world_model.model import WorldModel
+
+SettingsType = TypeVar("SettingsType", bound=Settings)
+
+
+class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsType]):
+    """
+    An off-policy algorithm with a world model.
+
+    Each setting is also a plain attribute, because that is how SB3 saves, loads and overrides them. The attributes
+    named ``*_kwargs`` hold just what the user gave.
+
+    Unlike SB3's collection, :meth:`_step_env` checks each step, and stores it before callbacks hear of it.
+    """
+
+    settings_class: type[SettingsType]
+    _function_names: ClassVar[tuple[str, ...]] = ("reward_fn", "termination_fn")
+    replay_buffer: ReplayBuffer
+    world_model: WorldModel
+    _settings: SettingsType
+    _wrap_env = staticmethod(collector.wrap_env)
+    _collector: Collector | None = None
+    #: The ``_last_obs`` that the agent itself last set.
+    _own_obs: Any = None
+
+    @property
+    def settings(self) -> SettingsType:
+        """Every value in force, read-only. ``settings.given`` names those that you gave."""
+        self._settings = self._settings.following(vars(self))
+        return self._settings
+
+    def _store_arguments(self, given: Mapping[str, Any]) -> None:
+        """Keep the constructor's arguments, where None stands for "not given". ``load`` may still replace them."""
+        defaults = self.settings_class.defaults() | dict.fromkeys(self.settings_class.chosen)
+        self._given = [name for name in defaults if given.get(name) is not None]
+        vars(self).update(defaults | {name: given[name] for name in self._given})
+        self._part_defaults: PartDefaults = {}
+        self._trials = FunctionTrials(self._function_names)
+
+    def _resolve_settings(self, n_ignored: int = 0) -> SettingsType:
+        """Check and complete the settings, and write them back to the attributes. ``_setup_model`` starts with it."""
+        self._adopt_format()
+        self._codec = Codec(self.observation_space, self.action_space)
+        setup = Setup(self._codec, self.n_envs, self.policy_class, n_ignored)
+        self._settings = self.settings_class.resolve(vars(self), self._given, setup, self._part_defaults)
+        for name, value in self._settings.items():
+            setattr(self, name, (getattr(self, name) or {}) if name.endswith("_kwargs") else value)
+        self._warn_of_unpicklable()
+        if self.verbose >= 1:
+            print(self._settings)
+        return self._settings
+
+    def _bind_task(self) -> None:
+        self.world_model.task.bind(self.settings.reward_fn, self.settings.termination_fn, self.env)
+
+    def _require_model(self) -> None:
+        if not self.world_model.is_fitted:
+            raise ValueError(
+                "The world model has not been fitted yet. Call `learn`, or PCMLP's `add_transitions` and `plan`."
+            )
+        self._bind_task()
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, but NaN or infinity in the observation raises a ``ValueError``."""
+        # SB3 has its own error for this mistake.
+        if not is_reset_result(observation):
+            self._codec.obs.refuse_non_finite(self._codec.obs.as_batch(observation)[0])
+        return super().predict(observation, state, episode_start, deterministic)
+
+    # Real steps, with SB3's bookkeeping of them. Subclasses choose the actions in `_sample_action`.
+
+    @property
+    def _env_watch(self) -> EnvWatch:
+        assert self.env is not None
+        return EnvWatch.of(self.env)
+
+    def _checked_timesteps(self, total_timesteps: Any) -> int:
+        if self.env is None:
+            raise ValueError("The agent has no env to learn from. Pass one to `load`, or call `set_env`.")
+        return checks.integer("total_timesteps", total_timesteps, low=0)
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        """Wraps all of ``learn``, to notice whether other code resets the env in the meantime."""
+        assert self.env is not None
+        if self._collector is None or self._collector.env is not self.env:
+            self._collector = Collector(self.env, self._codec)
+        with self._env_watch.watching():
+            yield
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        watch = self._env_watch
+        if not reset_num_timesteps and self._last_obs is not None and not watch.is_still_at(self._flat_obs()):
+            # If no agent has used this env, the last observation is simply another env's.
+            if watch.obs is not None:
+                _warn_of_outside_use()
+            self._last_obs = None
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        self._own_obs = self._last_obs
+        watch.mark(self._flat_obs())
+        return result
+
+    def _step_env(self, learning_starts: int, action_noise: ActionNoise | None) -> EnvStep:
+        """Take one step in every env, and store it in the replay buffer."""
+        assert self._collector is not None
+        # A callback that resets the env and also sets `_last_obs` has kept the two in step, so it gets no warning.
+        if self._last_obs is None or (self._env_watch.was_reset and self._last_obs is self._own_obs):
+            _warn_of_outside_use()
+            self._start_episodes()
+        obs, flat_obs, episode_starts = self._raw_obs(), self._flat_obs(), np.asarray(self._last_episode_starts)
+        # `_last_obs` is None while the env may fail, so that the next `learn` then starts new episodes.
+        if not np.isfinite(flat_obs).all():
+            self._last_obs = None
+            collector.refuse_broken_env({"observation": flat_obs}, self.num_timesteps)
+        codec = self._codec
+        self._trials.run(self.settings, self.world_model, lambda: placeholder_steps(codec, codec.obs.encode(obs)))
+        _, actions = self._sample_action(learning_starts, action_noise, self.n_envs)
+        self._last_obs = None
+        step = self._collector.step(obs, episode_starts, actions, self.num_timesteps)
+        dones, infos = step.variables["dones"], step.variables["infos"]
+        timeouts = dones & ~step.steps.terminated
+        row = replay.ReplayRows(copy.copy(obs), actions, step.raw_rewards, copy.copy(step.next_obs), dones, timeouts)
+        replay.add(self.replay_buffer, row, infos)
+        self._last_obs, self._last_original_obs = copy.deepcopy((step.variables["new_obs"], step.raw_obs))
+        self._own_obs, self._last_episode_starts = self._last_obs, dones.copy()
+        self._env_watch.mark(self._flat_obs())
+        self._count_step(dones, infos)
+        return step
+
+    def _raw_obs(self) -> Any:
+        return self._last_obs if self._vec_normalize_env is None else self._last_original_obs
+
+    def _flat_obs(self) -> np.ndarray:
+        return self._codec.obs.encode(self._raw_obs())[:, : self._codec.obs.n_read]
+
+    def _start_episodes(self) -> None:
+        assert self._collector is not None
+        self._last_obs = self._collector.env.reset()  # type: ignore[assignment]
+        self._last_episode_starts = np.ones(self.n_envs, dtype=bool)
+        if self._vec_normalize_env is not None:
+            self._last_original_obs = self._vec_normalize_env.get_original_obs()
+
+    def _count_step(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        self.num_timesteps += len(dones)
+        self._episode_num += int(dones.sum())
+        self._update_info_buffer([info | {"is_success": collector.reported_success(info)} for info in infos], dones)
+        self._update_current_progress_remaining(min(self.num_timesteps, self._total_timesteps), self._total_timesteps)
+        if self.action_noise is not None and dones.any():
+            self.action_noise.reset(**({"indices": np.flatnonzero(dones).tolist()} if len(dones) > 1 else {}))
+
+    # The replay buffer, saving and loading.
+
+    def _new_buffer(self, size: int) -> ReplayBuffer:
+        buffer_class = self.replay_buffer_class or replay.plain_class(self._codec)
+        spaces = self.observation_space, self.action_space
+        return buffer_class(size, *spaces, device=self.device, n_envs=self.n_envs, **self.replay_buffer_kwargs)
+
+    def _adopt_buffer(self, buffer: ReplayBuffer) -> None:
+        """Replace the replay buffer by one of the agent's own kind with these steps. It grows if it has to."""
+        size = max(self.buffer_size, replay.count(buffer) + self.n_envs - 1)
+        self.replay_buffer = replay.moved(buffer, self._new_buffer(size))
+        self.replay_buffer.device = self.device
+
+    def save_replay_buffer(self, path: Location) -> None:
+        """Save as SB3 does, but atomically, and without the part of the buffer that is still empty."""
+        files.save_atomically(path, "pkl", lambda file: save_to_pkl(file, replay.compact(self.replay_buffer)))
+
+    def _stand_ins(self) -> dict[str, Any]:
+        # For `save(include=["replay_buffer"])`.
+        return super()._stand_ins() | {"replay_buffer": replay.compact(self.replay_buffer)}
+
+    def _prepare_to_save(self) -> None:
+        self._given = [name for name in self.settings if name in self.settings.given]
+
+    def _finish_loading(self, changed: set[str]) -> None:
+        self._bind_task()
+
+    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
+        # 0.1.0 had no residual heads. New ones predict nothing.
+        saved, own = parameters.get("world_model"), self.world_model.state_dict()
+        missing = {key: value for key, value in own.items() if key.startswith("residual_heads.")}
+        if saved is not None and not missing.keys() & saved.keys():
+            parameters = parameters | {"world_model": missing | saved}
+        return parameters
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_settings", "_codec", "_collector", "_own_obs", "_trials"]
+
+    @classmethod
+    def _refuse_unknown(cls, names: Mapping[str, Any]) -> None:
+        arguments.refuse_unknown(cls, [name for name in names if name not in arguments.public_arguments(cls)])
+
+    @classmethod
+    def _attributes_to_load(
+        cls, data: dict[str, Any], custom_objects: dict[str, Any], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        cls._refuse_unknown(kwargs)
+        given = {name for name, value in (custom_objects | kwargs).items() if value is not None}
+        given |= set(data.get("_given", [])) - kwargs.keys()
+        return kwargs | {"_given": [name for name in cls.settings_class.defaults() if name in given]}
+
+
+def _warn_of_outside_use() -> None:
+    warnings.warn(
+        "The training env was reset from outside, as by EvalCallback or evaluate_policy, so its episodes start anew. "
+        "Evaluate on a separate env.",
+        stacklevel=3,
+    )
