@@ -1,58 +1,66 @@
 """PC-MLP (Song and Sun, 2021) as an SB3 algorithm."""
 
-import copy
-import functools
-import math
+import itertools
 import warnings
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import configure_logger
 
-from sb3_pcmlp.agent.assembly import Purpose
-from sb3_pcmlp.agent.loop import PhaseTimer
-from sb3_pcmlp.agent.reporting import ReportingAlgorithm
+from sb3_pcmlp.agent import assembly, reshaping
+from sb3_pcmlp.agent.behaviour import BehaviourPolicy
+from sb3_pcmlp.agent.bonus_weight import BonusWeight, coef_in_force
+from sb3_pcmlp.agent.inputs import Architecture, InputSelector
+from sb3_pcmlp.agent.problems import ProblemBuilder
+from sb3_pcmlp.agent.recorder import StepRecorder
 from sb3_pcmlp.agent.rollback import undone_on_failure
+from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.agent.shield import Controller
+from sb3_pcmlp.agent.streams import Purpose, RandomStreams
+from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.cover.balance import new_balance_record
+from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
+from sb3_pcmlp.core.threads import fitting_threads
+from sb3_pcmlp.core.timing import PhaseTimer
+from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.cover.sampling import fitting_set
-from sb3_pcmlp.data import collector, logged, replay
-from sb3_pcmlp.data.experience import new_ledger
+from sb3_pcmlp.data import datasets, logged, replay, tables
+from sb3_pcmlp.data.collector import Collector
+from sb3_pcmlp.data.columns import Columns
+from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.front import Memory
 from sb3_pcmlp.diagnosis.findings import FEWEST_STEPS
 from sb3_pcmlp.diagnosis.forecast import forecast_errors
-from sb3_pcmlp.diagnosis.notes import new_notes
-from sb3_pcmlp.imagination.contact import Contact
-from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
-from sb3_pcmlp.imagination.starts import bonus_scale, exploration_problem, has_new_prize, real_steps, task_problem
+from sb3_pcmlp.diagnosis.monitor import LearningMonitor
+from sb3_pcmlp.diagnosis.report import LearningWarning, Report
+from sb3_pcmlp.diagnosis.reporter import Reporter
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
-from sb3_pcmlp.sb3 import arguments
-from sb3_pcmlp.sb3.settings import FEW_STEPS, PcmlpSettings
+from sb3_pcmlp.sb3 import arguments, callbacks
+from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
+from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.functions import LostFunction, TaskFunction
-from sb3_pcmlp.world_model.goal_reward import GoalRecord
-from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _SHAPE_THE_BONUS = {
     *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
     *("gamma", "reward_free", "reward_fn"),
 }
-# What planning pays for a forbidden step, in reward scales: more than the bonus offers for it.
-_VIOLATION_COST = 30.0
 
 
-class PCMLP(ReportingAlgorithm):
+class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     """
     Model-based RL that explores where the policies so far have not been. ``docs/parameters.md`` has the details.
 
@@ -93,7 +101,8 @@ class PCMLP(ReportingAlgorithm):
     }
     format_name, format_version = "PCMLP", FORMAT_VERSION
     settings_class = PcmlpSettings
-    _function_names = (*ReportingAlgorithm._function_names, "constraint_fn", "fallback_policy")
+    _function_names = (*ModelBasedAlgorithm._function_names, "constraint_fn", "fallback_policy")
+    policy: Any
 
     def __init__(
         self,
@@ -143,6 +152,8 @@ class PCMLP(ReportingAlgorithm):
         if steps_per_iteration is not None and train_freq is not None:
             raise ValueError("`train_freq` is `steps_per_iteration` for each env. Give only one of them.")
         arguments.require_env(env, _init_setup_model)
+        # SB3's constructor sets `_n_updates`, which the schedule holds.
+        self._schedule = TrainingSchedule()
         super().__init__(
             policy,
             env,  # type: ignore[arg-type]
@@ -155,12 +166,7 @@ class PCMLP(ReportingAlgorithm):
             sde_support=False,
         )
         self._store_arguments(given)
-        self._ledger = new_ledger()
-        self._notes, self._balance_record = new_notes(), new_balance_record()
-        self._goal_record = GoalRecord(is_true=None, pickled=b"")
-        self._stream_seed = self._explorer_memory = None
-        self._batch_progress = 0
-        self._has_planned_task = False
+        self._streams, self._inputs = RandomStreams(self.device, self._schedule), InputSelector()
         if _init_setup_model:
             self._setup_model()
 
@@ -183,7 +189,7 @@ class PCMLP(ReportingAlgorithm):
         agent._setup_model()
         return agent
 
-    # The method: take real steps and count them in the cover (agent/gathering.py), fit the model, and plan.
+    # The method.
 
     def learn(
         self,
@@ -196,6 +202,8 @@ class PCMLP(ReportingAlgorithm):
     ) -> Self:
         """
         Train for ``total_timesteps`` real steps, with an update after every K of them and after the last.
+
+        Callbacks hear of a batch's last step after the update, so that an evaluation there sees the updated agent.
 
         :param log_interval: Counts iterations, not episodes
         """
@@ -211,160 +219,253 @@ class PCMLP(ReportingAlgorithm):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            self._notes["time_limit"] = collector.time_limit(self.env)
-            if self.num_timesteps < total_timesteps and self._ledger["has_new_logs"] and self._is_due():
+            self._monitor.note_env(self.env)
+            if self.num_timesteps < total_timesteps and self._experience.has_new_logs and self._is_due():
                 self.train(self.gradient_steps, self.batch_size)
             self.policy.front.copy_statistics(self._vec_normalize_env)
-            self._run_iterations(total_timesteps, callback, log_interval)
+            self._iterate(total_timesteps, callback, log_interval)
             self._copy_wrapper_statistics()
             callback.on_training_end()
         self._warn_of_findings(is_final=self._experience.n_seen - n_before >= FEWEST_STEPS)
         return self
 
+    def _iterate(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
+        """The paper's loop."""
+        cover_callback = callbacks.find_cover_callback(callback, self)
+        callback.on_training_start(dict(locals()), globals())
+        n_iterations, goes_on = 0, self.num_timesteps < total_timesteps
+        while goes_on:
+            timer = PhaseTimer()
+            # 1. Collect K real steps with the newest policy.
+            if not self._collect(callback, timer):
+                break
+            # 2. Add them to the cover. The callback calls `refresh_cover`.
+            with timer("cover"):
+                cover_callback.on_rollout_end()
+            # 3 and 4. Fit the model, and plan on reward plus bonus.
+            if self._is_due():
+                with callbacks.showing_progress(callback):
+                    self.train(self.gradient_steps, self.batch_size)
+            self._log(timer.metrics)
+            goes_on = callback.on_step()
+            callbacks.end_rollout(callback, cover_callback)
+            n_iterations, goes_on = n_iterations + 1, goes_on and self.num_timesteps < total_timesteps
+            if log_interval and (n_iterations % log_interval == 0 or not goes_on):
+                self.dump_logs()
+
+    def _collect(self, callback: BaseCallback, timer: PhaseTimer) -> bool:
+        """Step 1: take real steps until the batch is complete. Returns False if a callback stops training first."""
+        callback.on_rollout_start()
+        for n_steps in itertools.count(1):
+            with timer("collect"), self._seeded(Purpose.COLLECT):
+                step = self._step_env(self.learning_starts, self.action_noise)
+                self._experience.add_pending(*self._behaviour.annotate(step))
+            variables = step.variables | {"replay_buffer": self.replay_buffer, "num_collected_steps": n_steps}
+            callback.update_locals(variables)
+            n_episodes, is_last = int(step.variables["dones"].sum()), self.num_timesteps >= self._total_timesteps
+            if self._schedule.advance(self.settings, self.n_envs, n_episodes, is_last=is_last):
+                return True
+            if not callback.on_step():
+                break
+        return False
+
+    def refresh_cover(self) -> dict[str, float]:
+        """Step 2, which :class:`CoverCallback` takes: add the newest real steps to ``Σ̂ₙ``. Returns metrics."""
+        if not self._experience.pending:
+            return {}
+        self._bind_task()
+        with self._threads():
+            return self._recorder.add_collected()
+
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
+        self._require_data()
+        # Reviewing the new steps may rebuild the networks, and so change the default.
+        timer, is_default = PhaseTimer(), gradient_steps == self.gradient_steps
+        with self._seeded(Purpose.TRAIN), self._threads(), undone_on_failure(self):
+            self._bind_task()
+            with timer("model"):
+                metrics = forecast_errors(self.world_model, self._recorder.last_batch, self.n_envs)
+                self._review_new_steps()
+                is_first = not self.world_model.is_fitted
+                metrics |= self._fit_model(self.gradient_steps if is_default else gradient_steps, batch_size)
+            with timer("plan"):
+                metrics |= self._plan_policies(is_first)
+            self._count_update()
+        metrics |= self._reporter.limit_metrics(self.settings)
+        self._log(metrics | timer.metrics | {"train/n_updates": self._n_updates})
+        self._warn_of_findings()
+
+    def _review_new_steps(self) -> None:
+        """Test the model, the policy and the choice of inputs on the new steps, before anything is trained on them."""
+        settings, experience, world_model = self.settings, self._experience, self.world_model
+        if (change := self._monitor.measure_new_steps()) and world_model.dynamics.has_chance:
+            self._recorder.switch_plant(change)
+        self._planner.review()
+        self._monitor.check_returns(self._planner.actor(is_collecting=True))
+        if self._inputs.probe(settings, experience, world_model, self._monitor.one_step_errors()):
+            can_reshape = assembly.takes_any_inputs(settings, self.policy_class)
+            # `set_parameters` may have brought trained networks to an agent that has had no update.
+            is_untrained = not (self._n_updates or world_model.is_fitted)
+            if architecture := self._inputs.adopt(settings, experience, self.cover, can_reshape, is_untrained):
+                self._rebuild(architecture)
+
+    def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
+        """Step 3."""
+        n_new, total = self._experience.n_unfitted, self._total_timesteps
+        gradient_steps = self._schedule.gradient_steps(self.settings, n_new, gradient_steps)
+        # A fit gets the rate from the start of its batch, or a linear schedule would give the last one a rate of 0.
+        learning_rate = self.lr_schedule(max(1 - max(self.num_timesteps - n_new, 0) / total, 0.0) if total else 1.0)
+        metrics = {"learning_rate": learning_rate}
+        # A model that cannot adapt must keep the scaling that it was fitted under.
+        if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
+            self.cover.rescale()
+            steps, probability = fitting_set(self._experience, self.cover, self.settings.recent_share)
+            metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
+        return {f"train/{name}": value for name, value in metrics.items()}
+
+    def _plan_policies(self, is_first: bool) -> dict[str, float]:
+        """Step 4: improve the task policy on the reward, and the explorer on reward plus bonus."""
+        settings, experience = self.settings, self._experience
+        has_teacher = experience.is_all_logged or settings.fallback_policy is not None
+        task = self._problems.task(settings.recent_share, self.bonus_coef, follows_log=is_first and has_teacher)
+        task = self._problems.with_news(task, self._schedule.effort(settings, experience.n_unfitted))
+        self._bonus_weight.update(settings)
+        exploration, metrics = None, dict[str, float]()
+        if self.bonus_coef > 0:
+            exploration, metrics = self._problems.with_bonus(task, settings.recent_share)
+        has_task = self._task_setup.is_planned or not settings.reward_free
+        metrics |= self._planner.update(task if has_task else None, exploration)
+        if progress := experience.returns.progress():
+            metrics["task/real_return"] = progress.recent
+        return metrics | self._bonus_weight.metrics(settings)
+
+    def _count_update(self) -> None:
+        self._schedule.count_update()
+        self._recorder.mark_fitted()
+
+    # The same steps, for a loop of the user's own or for logged data.
+
     def explore(
         self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None
     ) -> tuple[np.ndarray, Memory]:
         """:meth:`predict`'s twin: the action that collection would take now, and the ``state`` for the next call."""
-        if self._ledger["has_new_logs"] and not self._n_updates and self._is_due():
+        if self._experience.has_new_logs and not self._n_updates and self._is_due():
             self.update()
-        return self._propose(obs, state, episode_start)
+        self._copy_wrapper_statistics()
+        self._bind_limits()
+        with self._seeded(Purpose.EXPLORE, self._experience.n_proposals):
+            return self._behaviour.propose(self.policy.front, obs, state, episode_start, self.settings)
+
+    def add_transitions(
+        self,
+        obs: Any,
+        action: np.ndarray,
+        reward: np.ndarray | None,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        rig: Any = None,
+    ) -> None:
+        """
+        Add real steps, in order and in the env's own units: a batch, or one step. An episode may span calls.
+
+        :param reward: May be None if the agent has a ``reward_fn``
+        :param rig: The name or number of the machine that each step came from, or one for all. With None, the rigs of
+            a batched ``explore`` are told apart by their observations.
+        """
+        fields = {"obs": obs, "action": action, "next_obs": next_obs, "terminated": terminated, "truncated": truncated}
+        self._add(fields | {"reward": reward}, rig)
+
+    def add_dataset(self, dataset: Any, *, clip_actions: bool = False) -> None:
+        """
+        Add the steps of a Minari data set.
+
+        :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
+        """
+        self._add(datasets.from_dataset(dataset, self._codec, clip_actions), rig=0)
+
+    def add_table(
+        self,
+        frame: Any,
+        *,
+        obs: Columns | Mapping[str, Columns],
+        action: Columns,
+        reward: Hashable | None = None,
+        episode: Hashable | None = None,
+        terminated: Hashable | None = None,
+        time: Hashable | None = None,
+        truncated: Hashable | None = None,
+        clip_actions: bool = False,
+    ) -> None:
+        """
+        Add the steps of a pandas DataFrame. A row holds an observation, the action taken on it and the reward that
+        this earned. The next row of its episode holds the next observation; after an ending, there need not be one.
+
+        :param obs: The names of its columns, in the order of the space; for a Dict, a dict of such lists
+        :param reward: May be None if the agent has a ``reward_fn``
+        :param episode: Rows with the same value in this column are one episode, or one rig's. With None, all are.
+        :param terminated: True where the row's action ended its episode, other than by a time limit
+        :param time: Time stamps or numbers, which put the rows in order and show holes. A ``DatetimeIndex`` serves too.
+        :param truncated: True where a time limit ended the episode after the row's action
+        :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
+        """
+        names = tables.Names(obs, action, reward, episode, terminated, truncated, time)
+        self._add(tables.from_table(frame, self._codec, names, clip_actions), rig=0)
+
+    def _add(self, fields: dict[str, Any], rig: Any) -> None:
+        self._bind_task()
+        log = self._recorder.check_log(fields, rig, self.n_envs)
+        self.refresh_cover()
+        with self._threads():
+            self._recorder.add_log(log)
 
     def update(self) -> Self:
         """One iteration on the steps stored so far, with no real step."""
         if not hasattr(self, "_logger"):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, self.format_name, False)
-        for name, value in self.refresh_cover().items():
-            self.logger.record(f"cover/{name}", value)
+        self._log({f"cover/{name}": value for name, value in self.refresh_cover().items()})
         self.train(self.gradient_steps, self.batch_size)
         self.logger.dump(self._experience.n_seen)
         return self
 
-    def _is_due(self) -> bool:
-        waits = self._follows_effort and self._n_updates and self._ledger["n_unfitted"] < FEW_STEPS
-        return self._experience.n_seen > self.learning_starts and not waits
+    def plan(
+        self,
+        reward_fn: TaskFunction | str | None = None,
+        termination_fn: TaskFunction | str | None = None,
+        *,
+        n_updates: int | None = None,
+    ) -> Self:
+        """
+        Plan the task policy in the learned model, with no real step.
 
-    @property
-    def _follows_effort(self) -> bool:
-        return bool(self.settings.effort_steps) and "gradient_steps" not in self.settings.given
-
-    def _effort(self) -> float:
-        """How many usual iterations of training the new steps have earned."""
-        settings, n_new = self.settings, self._ledger["n_unfitted"]
-        if not (self._follows_effort and n_new):
-            return 1.0
-        return min(max(n_new / settings.effort_steps, 0.0 if self._n_updates else 1.0), MAX_FITS_AT_ONCE)
-
-    def train(self, gradient_steps: int, batch_size: int) -> None:
-        """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
+        :param reward_fn: Becomes the agent's task, for later ``learn`` and ``save`` too; None keeps the current one
+        :param termination_fn: Likewise
+        :param n_updates: The planner's updates; by default those of ten iterations
+        """
+        if n_updates is not None:
+            n_updates = checks.integer("n_updates", n_updates, low=0)
+        self.refresh_cover()
         self._require_data()
-        # Looking at the new steps may change the default.
-        timer, is_default = PhaseTimer(), gradient_steps == self.gradient_steps
-        with self._seeded(Purpose.TRAIN), self._threads(), undone_on_failure(self):
+        given = {"reward_fn": reward_fn, "termination_fn": termination_fn}
+        given = {name: function for name, function in given.items() if function not in (None, getattr(self, name))}
+        is_new = bool(given) or (self.settings.reward_free and not self._task_setup.is_planned)
+        is_offline = self._experience.is_all_logged
+        with self._seeded(Purpose.PLAN), self._threads(), undone_on_failure(self):
+            vars(self).update(given)
             self._bind_task()
-            with timer("model"):
-                metrics = forecast_errors(self.world_model, self._last_batch, self.n_envs)
-                self._look_at_new_steps()
-                is_first = not self.world_model.is_fitted
-                metrics |= self._fit_model(self.gradient_steps if is_default else gradient_steps, batch_size)
-            with timer("plan"):
-                metrics |= self._plan_iteration(is_first)
+            self._review_new_steps()
+            if self._experience.n_unfitted:
+                self._fit_model(self.gradient_steps, self.batch_size)
+            # The newest steps get no extra share if they were taken for another task, or by another controller.
+            recent_share = 0.0 if is_new or is_offline else self.settings.recent_share
+            task = self._problems.task(recent_share, self.bonus_coef, follows_log=is_offline)
+            self._bonus_weight.calibrate(self.settings)
+            self._monitor.note_plan(self._planner.plan_task(task, n_updates, is_new=is_new))
+            self._task_setup.mark_planned()
             self._count_update()
-        if self.settings.constraint_fn is not None:
-            metrics |= {f"limits/{name}": self._notes[f"n_{name}"] for name in ("violations", "hand_backs")}  # type: ignore[literal-required]
-        for name, value in (metrics | timer.metrics | {"train/n_updates": self._n_updates}).items():
-            self.logger.record(name, value)
-        self._warn_of_findings()
-
-    def _look_at_new_steps(self) -> None:
-        """Judge the model, the policy and the choice of inputs by them, before anything follows them."""
-        if (change := self._monitor.measure_new_steps()) and self.world_model.dynamics.has_chance:
-            self._intake.switch_plant(change)
-        self._planner.review()
-        self._monitor.check_returns(self._planner.actor(is_collecting=True))
-        self._choose_inputs()
-
-    def _count_update(self) -> None:
-        self._n_updates += 1
-        self._last_batch = None
-        self._ledger.update({"n_unfitted": 0, "has_new_logs": False})
-
-    def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
-        settings, n_new = self.settings, self._ledger["n_unfitted"]
-        if gradient_steps < 0:
-            gradient_steps = min(n_new, settings.steps_per_iteration)
-        if self._follows_effort:
-            gradient_steps = math.ceil(gradient_steps * self._effort())
-        else:
-            gradient_steps *= min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
-        learning_rate = self.lr_schedule(self._progress_remaining_before(n_new))
-        metrics = {"learning_rate": learning_rate}
-        # A model that cannot adapt must keep the scaling that it was fitted under.
-        if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
-            self.cover.rescale()
-            steps, probability = fitting_set(self._experience, self.cover, settings.recent_share)
-            metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
-        return {f"train/{name}": value for name, value in metrics.items()}
-
-    def _plan_iteration(self, is_first: bool) -> dict[str, float]:
-        settings = self.settings
-        has_teacher = self._experience.is_all_logged or settings.fallback_policy is not None
-        task = self._task_problem(settings.recent_share, is_first and has_teacher)
-        is_found = has_new_prize(self.world_model, self.cover, self._ledger["n_unfitted"])
-        task = task._replace(effort=self._effort(), has_new_prize=is_found)
-        exploration = None
-        metrics: dict[str, float] = {}
-        self._weigh_bonus()
-        if self.bonus_coef > 0:
-            exploration, metrics = self._exploration_problem(task)
-        has_task = self._has_planned_task or not settings.reward_free
-        metrics |= self._planner.update(task if has_task else None, exploration)
-        if progress := self._experience.returns.progress():
-            metrics["task/real_return"] = progress.recent
-        return metrics | {"cover/bonus_coef": self.bonus_coef, "cover/explorer_share": self._balance_record["share"]}
-
-    def _weigh_bonus(self) -> None:
-        (steps, weights), codec = self.cover.reservoir.view(), self._codec.obs
-        if self.settings.bonus_coef != "auto" or self.settings.reward_free:
-            self._balance.hold()
-        elif codec.layout.shows_gap and self.world_model.reward_fn is not None:
-            achieved, desired = (codec.fields[f"{name}_goal"].columns for name in ("achieved", "desired"))
-            self._balance.follow_goals(steps, weights, achieved, desired)
-        else:
-            rewards, experience = self.world_model.task_rewards(steps), self._experience
-            self._balance.follow(steps, rewards, weights, experience.returns.progress(), experience.n_seen)
-        self._bonus.coef = self.bonus_coef
-
-    def _task_problem(self, recent_share: float, follows_log: bool = False) -> Problem:
-        real = self._real_steps(recent_share, has_hindsight=True)
-        task = task_problem(self.world_model, self.cover, recent_share)
-        self._notes["violation_cost"] = max(_VIOLATION_COST, 2 * self.bonus_coef) * task.reward_scale
-        self._bind_task()
-        # The paper's model goes with the paper's way, which starts from nothing.
-        return task._replace(real=real, follows_log=follows_log and self.world_model.dynamics.has_chance)
-
-    def _exploration_problem(self, task: Problem) -> tuple[Problem, dict[str, float]]:
-        codec, recent_share, contact = self._codec, self.settings.recent_share, None
-        if codec.obs.layout.shows_gap:
-            # Most hindsight goals pay for leaving things where they lie, which would teach the explorer to keep away.
-            task = task._replace(real=self._real_steps(recent_share, has_hindsight=False))
-            contact = Contact.of(self._experience.aged_steps()[0], codec.obs, self.cover.scaler)
-        return exploration_problem(task, self._exploring, self.cover, codec, recent_share, contact)
-
-    def _real_steps(self, recent_share: float, *, has_hindsight: bool) -> Callable[[], RealSteps]:
-        @functools.cache
-        def real() -> RealSteps:
-            # The same whichever policy asks first.
-            with self._seeded(Purpose.REAL_STEPS):
-                steps, probability = fitting_set(self._experience, self.cover, recent_share)
-                steps = self.world_model.completed(steps)
-                return real_steps(self.world_model, steps, probability, has_hindsight=has_hindsight)
-
-        return real
-
-    def _calibrate_bonus(self) -> None:
-        """Outside an iteration, let the bonus catch up with the cover, the task and the settings."""
-        self._bonus.coef = self.bonus_coef
-        self._bonus.calibrate(bonus_scale(self._exploring, self.world_model, self.cover))
+        self._warn_of_findings(is_final=is_offline)
+        return self
 
     # What users ask of a trained agent.
 
@@ -393,69 +494,180 @@ class PCMLP(ReportingAlgorithm):
         """The learned world as it now stands, in the env's own units. Further learning does not change it."""
         self._require_model()
         with self._seeded(Purpose.MODEL_ENV):
-            functions = self.world_model.reward_fn, self.world_model.termination_fn, self.world_model.task.limits
-            shared = {id(function): function for function in functions}
-            world_model, cover, exploring = copy.deepcopy((self.world_model, self.cover, self._exploring), shared)
-            problem = task_problem(world_model, cover)
-            if bonus and self.bonus_coef > 0:
-                exploring.bonus.coef = self.bonus_coef
-                problem, _ = exploration_problem(problem, exploring, cover, self._codec)
-            episodes = Episodes(checks.integer("n_envs", n_envs))
-            episodes.begin(problem)
-        return ModelEnv(episodes, self._codec, cover.scaler)
+            return self._problems.model_env(checks.integer("n_envs", n_envs), self.bonus_coef if bonus else 0.0)
 
-    def plan(
-        self,
-        reward_fn: TaskFunction | str | None = None,
-        termination_fn: TaskFunction | str | None = None,
-        *,
-        n_updates: int | None = None,
-    ) -> Self:
-        """
-        Plan the task policy in the learned model, with no real step.
+    def diagnose(self) -> Report:
+        """Whether learning works, and if not, why. It takes no real step, and does not change what is learned."""
+        self._bind_task()
+        with self._seeded(Purpose.DIAGNOSE), self._threads():
+            return self._reporter.report(self.settings, self.lr_schedule)
 
-        :param reward_fn: Becomes the agent's task, for later ``learn`` and ``save`` too; None keeps the current one
-        :param termination_fn: Likewise
-        :param n_updates: The planner's updates; by default those of ten iterations
-        """
-        if n_updates is not None:
-            n_updates = checks.integer("n_updates", n_updates, low=0)
-        self.refresh_cover()
-        self._require_data()
-        given = {"reward_fn": reward_fn, "termination_fn": termination_fn}
-        given = {name: function for name, function in given.items() if function not in (None, getattr(self, name))}
-        is_new = bool(given) or (self.settings.reward_free and not self._has_planned_task)
-        is_offline = self._experience.is_all_logged
-        with self._seeded(Purpose.PLAN), self._threads(), undone_on_failure(self):
-            vars(self).update(given)
+    def _warn_of_findings(self, *, is_final: bool = False) -> None:
+        self._bind_task()
+        with self._seeded(Purpose.DIAGNOSE), self._threads():
+            found = self._reporter.findings_to_warn_of(self.settings, self.lr_schedule, is_final=is_final)
+        for kind, message in found:
+            self._reporter.mark_warned(kind)
+            warnings.warn(f"{kind}: {message}", LearningWarning, stacklevel=3)
+
+    @property
+    def bonus_coef(self) -> float:
+        """The weight in force. Assigning a number fixes it, and ``"auto"`` frees it again."""
+        # A subclass's constructor may ask before `load` has built the parts.
+        return coef_in_force(vars(self)["bonus_coef"], vars(self).get("_balance"))
+
+    @bonus_coef.setter
+    def bonus_coef(self, value: float | str) -> None:
+        vars(self)["bonus_coef"] = value
+
+    # The parts.
+
+    def _setup_model(self) -> None:
+        snapshots = self._take_snapshots()
+        # The seed and the choice of inputs are needed before the other parts can be built.
+        restore_parts(vars(self), snapshots)
+        settings = self._resolve_settings(len(self._inputs.ignored))
+        self._setup_lr_schedule()
+        self.set_random_seed(settings.seed)
+        self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
+        # Orthogonal weights would round differently on more threads.
+        with fitting_threads():
+            self._build_parts(snapshots)
+
+    def _build_parts(self, snapshots: Mapping[str, Snapshot]) -> None:
+        """Build all that depends on the shapes of the networks, and give each part its earlier values."""
+        settings, streams = self.settings, self._streams
+        self._codec = assembly.build_codec(settings, self.policy_class, self.observation_space, self.action_space)
+        self._experience = experience = Experience(self._codec, self.replay_buffer)
+        self._balance = Balance(settings.steps_per_iteration)
+        cover, world_model, exploring, planner = assembly.build_networks(
+            settings, self.policy_class, self.device, experience, self._inputs, self._balance
+        )
+        self.cover, self.world_model, self.policy = cover, world_model, planner.policy
+        self._planner, self._exploring, self._bonus = planner, exploring, exploring.bonus
+        self._task_setup = TaskSetup(world_model, self._trials, settings)
+        self._behaviour = BehaviourPolicy(planner, world_model, experience, self._schedule, self._trials)
+        self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams)
+        self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience)
+        self._problems = ProblemBuilder(world_model, exploring, cover, experience, self._task_setup, streams)
+        self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
+        self._reporter = Reporter(self._monitor, planner, self._inputs, self._behaviour, self._recorder)
+        restore_parts(vars(self), snapshots)
+        self._bonus_weight.apply(settings)
+
+    def _build_with(self, architecture: Architecture) -> None:
+        self.history = architecture.history
+        self._choose_settings_again(architecture.n_ignored, architecture.dynamics)
+        self._setup_lr_schedule()
+        self._build_parts(snapshot_parts(vars(self)))
+
+    def _rebuild(self, architecture: Architecture, *, needs_refit: bool = True) -> None:
+        """Go on with untrained networks of other shapes, and give them the task and all the real steps."""
+        previous = self._behaviour
+        self._build_with(architecture)
+        self._bind_task()
+        self._collector = self._collector and Collector(self._collector.env, self._codec)
+        self._recorder.recount(needs_refit=needs_refit)
+        self._monitor.forget_comparisons()
+        # An episode may go on with the explorer, so the next iteration has to plan the new one.
+        self._balance.restore({"is_exploring": True})
+        self._behaviour.take_over(previous, self.n_envs)
+
+    def _seeded(self, purpose: Purpose, *more: int) -> AbstractContextManager[None]:
+        return self._streams.seeded(purpose, self._experience.n_seen, *more)
+
+    def _threads(self) -> AbstractContextManager[None]:
+        return fitting_threads(self.world_model, self._planner)
+
+    def _is_due(self) -> bool:
+        return self._schedule.is_due(self.settings, self._experience)
+
+    def _bind_task(self) -> None:
+        self._task_setup.bind(self.settings, self.env)
+
+    def _bind_limits(self) -> None:
+        """Acting needs the task only for the shield. Binding it may query the env, which is slow for every step."""
+        if self.settings.constraint_fn is not None:
             self._bind_task()
-            self._look_at_new_steps()
-            if self._ledger["n_unfitted"]:
-                self._fit_model(self.gradient_steps, self.batch_size)
-            # The newest steps were taken for the old task.
-            task = self._task_problem(0.0 if is_new or is_offline else self.settings.recent_share, is_offline)
-            self._calibrate_bonus()
-            metrics = self._planner.plan_task(task, n_updates, is_new=is_new)
-            self._has_planned_task, self._notes["action_spread"] = True, (metrics or {}).get("log/action_spread")
-            self._count_update()
-        self._warn_of_findings(is_final=is_offline)
-        return self
 
-    # Loading.
+    def _copy_wrapper_statistics(self) -> None:
+        if self._vec_normalize_env is not None:
+            self.policy.front.copy_statistics(self._vec_normalize_env, self._experience.reservoir)
+
+    def _require_data(self) -> None:
+        if self.cover.reservoir.is_empty:
+            raise ValueError("The agent has no data yet. Call `learn` or `add_transitions` first.")
+
+    # SB3's contract.
+
+    @property
+    def _n_updates(self) -> int:
+        return self._schedule.n_updates
+
+    @_n_updates.setter
+    def _n_updates(self, value: int) -> None:
+        self._schedule.n_updates = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # SB3's users may assign a buffer of their own.
+        if name == "replay_buffer" and "_experience" in vars(self):
+            self._experience.buffer = value
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        self._streams.set_seed(seed)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        self._bind_limits()
+        episode_start = np.asarray(self._last_episode_starts)
+        actions = self._behaviour.act(self._raw_obs(), episode_start, self.settings, action_noise)
+        return self._codec.action.to_env(actions), actions
+
+    def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            "SB3's collection would bypass the cover. Call `learn(n, reset_num_timesteps=False)`, or collect in a "
+            "loop of your own and call `add_transitions`."
+        )
+
+    def save_replay_buffer(self, path: Location) -> None:
+        self._experience.sign_buffer()
+        super().save_replay_buffer(path)
+
+    def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
+        """Load our own buffer or another off-policy algorithm's. The cover counts the steps that are new to it."""
+        buffer = logged.read_buffer(path, self._codec)
+        self._bind_task()
+        with self._threads(), self._recorder.all_or_nothing():
+            self._recorder.add_buffer(buffer)
+            self._adopt_buffer(buffer)
+
+    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
+        reshaping.reshape_for(self, parameters, exact_match)
+        return super()._prepare_for_parameters(parameters, exact_match)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        # A kept policy is a copy, and the one that goes on learning has an optimiser of its own.
+        newest = ["_planner.newest.optimizer"] if hasattr(self._planner, "newest") else []
+        return ["policy", "policy.optimizer", "_planner", *newest, "world_model", "cover", "_bonus"], []
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_exploring", "_bonus_weight", "_problems"]
+
+    def _prepare_to_save(self) -> None:
+        super()._prepare_to_save()
+        self._copy_wrapper_statistics()
 
     @classmethod
     def _attributes_to_load(
         cls, data: dict[str, Any], custom_objects: dict[str, Any], kwargs: dict[str, Any]
     ) -> dict[str, Any]:
-        # A saved `train_freq` would overrule the new K.
-        if kwargs.get("history", "auto") not in ("auto", data.get("history", 0)):
-            raise ValueError("`history` shapes every network, so `load` cannot change it. Make a new agent.")
-        kwargs = {name: value for name, value in kwargs.items() if (name, value) != ("history", "auto")}
-        kwargs = ({"train_freq": None} if "steps_per_iteration" in kwargs else {}) | kwargs
-        return super()._attributes_to_load(data, custom_objects, kwargs)
+        return super()._attributes_to_load(data, custom_objects, arguments.for_pcmlp_load(data, custom_objects, kwargs))
 
     def _finish_loading(self, changed: set[str]) -> None:
         super()._finish_loading(changed)
         has_reward = not isinstance(self.settings.reward_fn, LostFunction)
         if changed & _SHAPE_THE_BONUS and self.world_model.is_fitted and has_reward:
-            self._calibrate_bonus()
+            self._bonus_weight.calibrate(self.settings)

@@ -8,6 +8,7 @@ from gymnasium import spaces
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import MBPO, PCMLP, PETS
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.snapshots import snapshot_parts
 from sb3_pcmlp.data import replay
 
 TINY_TRPO = {"n_updates": 1, "n_envs": 8, "n_steps": 4, "cg_max_steps": 2}
@@ -81,6 +82,13 @@ def weights(agent):
         for key, value in state.items()
         if isinstance(value, th.Tensor)
     }
+
+
+def snapshots(agent):
+    """All that the agent's parts hold, apart from tensors and the random mark of its replay buffers."""
+    taken = snapshot_parts(vars(agent))
+    del taken["experience"]["lineage"]
+    return taken
 
 
 def same_weights(first, second):

@@ -10,14 +10,17 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import nn
 
+from sb3_pcmlp.core.snapshots import Stateful
+
 
 @contextmanager
 def undone_on_failure(*roots: Any) -> Iterator[None]:
     """
     After an error or Ctrl-C in the block, put these objects back as they were, so that what is saved next is whole.
 
-    That covers all that they hold, however it was changed: attributes, dicts, lists, arrays, tensors, and in turn
-    modules, optimisers and this package's own objects. Anything else, such as an env, is left alone.
+    A :class:`Stateful` part goes back to its snapshot, and the objects that it merely refers to are not followed.
+    For the others, all that they hold is covered, however it was changed: attributes, dicts, lists, arrays, tensors,
+    and in turn modules, optimisers and this package's own objects. Anything else, such as an env, is left alone.
     """
     restorers = _restorers(roots)
     try:
@@ -32,7 +35,7 @@ def undone_on_failure(*roots: Any) -> Iterator[None]:
 
 def _restorers(roots: tuple[Any, ...]) -> list[Callable[[], None]]:
     restorers: list[Callable[[], None]] = []
-    waiting, seen = [*roots, *(vars(root) for root in roots if hasattr(root, "__dict__"))], set()
+    waiting, seen = list(roots), set()
     while waiting:
         if id(item := waiting.pop()) in seen:
             continue
@@ -47,6 +50,8 @@ def _restorers(roots: tuple[Any, ...]) -> list[Callable[[], None]]:
         elif isinstance(item, list):
             restorers.append(partial(item.__setitem__, slice(None), item.copy()))
             waiting += item
+        elif isinstance(item, Stateful):
+            restorers += partial(_restore_dict, vars(item), dict(vars(item))), partial(item.restore, item.snapshot())
         elif _is_part(item):
             waiting.append(vars(item))
     return restorers

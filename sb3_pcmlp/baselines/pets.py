@@ -9,7 +9,8 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.pcmlp import PCMLP
 from sb3_pcmlp.sb3.settings import PartDefaults, PcmlpSettings, Setup, function, setting
@@ -45,6 +46,13 @@ class PetsSettings(PcmlpSettings):
         if values["bonus_coef"] != 0 or values["reward_free"]:
             raise ValueError("PETS has no bonus. Remove `bonus_coef` and `reward_free`, or use PCMLP(planner='cem').")
         super()._reconcile(values, given, setup, part_defaults)
+
+    def build_world_model(self, codec: Codec, scaler: Scaler) -> WorldModel:
+        if (dynamics_fn := functions.resolve("dynamics_fn", self.dynamics_fn)) is None:
+            return super().build_world_model(codec, scaler)
+        world = _WorldWithGivenDynamics(codec, scaler, _NothingToLearn())
+        world.dynamics_fn = dynamics_fn
+        return world
 
 
 class _NothingToLearn(Dynamics):
@@ -102,10 +110,3 @@ class PETS(PCMLP):
         progress_bar: bool = False,
     ) -> Self:
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
-
-    def _new_world_model(self, encoder: Encoder) -> WorldModel:
-        if (dynamics_fn := functions.resolve("dynamics_fn", self.dynamics_fn)) is None:
-            return super()._new_world_model(encoder)
-        world = _WorldWithGivenDynamics(encoder.codec, encoder, _NothingToLearn())
-        world.dynamics_fn = dynamics_fn
-        return world

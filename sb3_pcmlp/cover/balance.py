@@ -1,9 +1,11 @@
 """How much to explore: the weight of the bonus and the explorer's share of the real steps, from the evidence."""
 
-from typing import TypedDict
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
 import numpy as np
 
+from sb3_pcmlp.core.snapshots import Snapshot, Stateful
 from sb3_pcmlp.data.returns import Progress
 from sb3_pcmlp.data.transitions import Transitions, moves, telling_share
 
@@ -44,11 +46,17 @@ def new_balance_record() -> BalanceRecord:
     return BalanceRecord(coef=FULL_COEF, share=1.0, is_guided=False, credit=0.0, is_exploring=True, has_explorer=True)
 
 
-class Balance:
+class Balance(Stateful):
     """Whole episodes go to the task policy or to the explorer, whichever is behind on its share."""
 
-    def __init__(self, record: BalanceRecord, steps_per_iteration: int) -> None:
-        self.record, self._steps_per_iteration = record, steps_per_iteration
+    def __init__(self, steps_per_iteration: int) -> None:
+        self.record, self._steps_per_iteration = new_balance_record(), steps_per_iteration
+
+    def snapshot(self) -> Snapshot:
+        return dict(self.record)
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        self.record.update(snapshot)  # type: ignore[typeddict-item]
 
     def follow(
         self, steps: Transitions, rewards: np.ndarray, weights: np.ndarray, progress: Progress | None, time: int

@@ -1,9 +1,8 @@
 """A time limit that the env raises as ``terminated``. No state explains it, so a model would learn it as bad luck."""
 
-from typing import TypedDict
-
 import numpy as np
 
+from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.transitions import Transitions, marks
 
 # This many of the longest episodes must have terminated at the same step; or two, if no episode was shorter.
@@ -15,64 +14,60 @@ _MOST_COMPARED = 50
 _MOST_MARKS = 100_000
 
 
-class ClockRecord(TypedDict):
-    """Saved in the agent's zip as plain data."""
+class Clock(Stateful):
+    """Finds the env's time limit from the episodes, even if the env reports it as a termination."""
 
-    longest: int
-    has_shorter: bool
-    #: Whether an episode of that length was truncated, which makes it a declared limit.
-    is_declared: bool
-    #: Of the longest episodes, if they terminated: the latest last observations, and the marks of all.
-    endings: list[np.ndarray]
-    marks: list[int]
-    is_clock: bool
+    saved = "longest", "has_shorter", "is_declared", "endings", "marks", "is_clock"
 
+    def __init__(self, n_read: int) -> None:
+        self._n_read = n_read
+        self._start_over(0, has_shorter=False)
 
-def new_clock_record() -> ClockRecord:
-    return ClockRecord(longest=0, has_shorter=False, is_declared=False, endings=[], marks=[], is_clock=False)
-
-
-class Clock:
-    def __init__(self, record: ClockRecord, n_read: int) -> None:
-        self.record, self._n_read = record, n_read
+    def _start_over(self, longest: int, *, has_shorter: bool) -> None:
+        self.longest, self.has_shorter = longest, has_shorter
+        #: Whether an episode of the longest length was truncated, which makes that a declared limit.
+        self.is_declared = False
+        #: Of the longest episodes, if they terminated: the latest last observations, and the hashes of all.
+        self.endings: list[np.ndarray] = []
+        self.marks: list[int] = []
+        #: Whether those terminations are really a time limit.
+        self.is_clock = False
 
     @property
     def time_limit(self) -> int | None:
         """As far as the episodes have shown one."""
-        return self.record["longest"] if self.record["is_clock"] or self.record["is_declared"] else None
+        return self.longest if self.is_clock or self.is_declared else None
 
     def observe(self, length: int, last_obs: np.ndarray, terminated: bool) -> None:
         """Count an episode that has ended."""
-        record = self.record
-        if length > record["longest"]:
-            record.update(new_clock_record() | {"longest": length, "has_shorter": record["longest"] > 0})
-        if length < record["longest"]:
-            record["has_shorter"] = True
+        if length > self.longest:
+            self._start_over(length, has_shorter=self.longest > 0)
+        if length < self.longest:
+            self.has_shorter = True
         elif terminated:
-            record["endings"] = [*record["endings"][-_MOST_COMPARED:], last_obs[: self._n_read].copy()]
-            record["marks"] += marks(last_obs[None, : self._n_read])
-            del record["marks"][:-_MOST_MARKS]
+            self.endings = [*self.endings[-_MOST_COMPARED:], last_obs[: self._n_read].copy()]
+            self.marks += marks(last_obs[None, : self._n_read])
+            del self.marks[:-_MOST_MARKS]
         else:
-            record["is_declared"] = True
+            self.is_declared = True
 
     def judge(self, seen: Transitions) -> None:
         """:param seen: A sample of all real steps"""
-        record = self.record
-        n_needed = _FEWEST_ENDINGS if record["has_shorter"] else 2
-        if record["is_clock"] or record["is_declared"] or len(record["endings"]) < n_needed or seen.terminated.all():
+        n_needed = _FEWEST_ENDINGS if self.has_shorter else 2
+        if self.is_clock or self.is_declared or len(self.endings) < n_needed or seen.terminated.all():
             return
-        if seen.terminated.mean() ** len(record["marks"]) > (_ODDS if record["has_shorter"] else _ODDS_IF_NONE_SHORTER):
+        if seen.terminated.mean() ** len(self.marks) > (_ODDS if self.has_shorter else _ODDS_IF_NONE_SHORTER):
             return
         ordinary = seen.next_obs[~seen.terminated, : self._n_read]
         # The state explains an ending if it is one that no episode has ever gone on from.
-        endings = np.stack(record["endings"])
+        endings = np.stack(self.endings)
         is_explained = ((endings < ordinary.min(axis=0)) | (endings > ordinary.max(axis=0))).any(axis=1)
-        record["is_clock"] = bool(is_explained.mean() <= 0.5)
+        self.is_clock = bool(is_explained.mean() <= 0.5)
 
     def relabelled(self, steps: Transitions) -> Transitions:
         """With the clock's terminations taken back. The same object, if there are none."""
-        if not (self.record["is_clock"] and steps.terminated.any()):
+        if not (self.is_clock and steps.terminated.any()):
             return steps
         terminated = steps.terminated.copy()
-        terminated[terminated] = ~np.isin(marks(steps.next_obs[terminated, : self._n_read]), self.record["marks"])
+        terminated[terminated] = ~np.isin(marks(steps.next_obs[terminated, : self._n_read]), self.marks)
         return steps if np.array_equal(terminated, steps.terminated) else steps._replace(terminated=terminated)

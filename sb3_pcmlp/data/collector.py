@@ -94,7 +94,7 @@ def refuse_broken_env(fields: dict[str, np.ndarray], n_steps: int) -> None:
 
 
 class EnvStep(NamedTuple):
-    """One step of every env."""
+    """One call of ``VecEnv.step``: a step of every env."""
 
     steps: Transitions
     #: In the env's own format and units: where each step led, and where each env is now, after any reset.

@@ -1,19 +1,20 @@
 """The real steps that an agent has, and its count of them."""
 
 import uuid
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.snapshots import Snapshot, Stateful
 from sb3_pcmlp.data import logged, replay, transitions
-from sb3_pcmlp.data.clock import Clock, ClockRecord, new_clock_record
-from sb3_pcmlp.data.glitches import Glitches, GlitchRecord, new_glitch_record
-from sb3_pcmlp.data.plants import PlantRecord, Plants, new_plant_record
+from sb3_pcmlp.data.clock import Clock
+from sb3_pcmlp.data.glitches import Glitches
+from sb3_pcmlp.data.plants import Plants
 from sb3_pcmlp.data.reservoir import Reservoir
-from sb3_pcmlp.data.returns import Endings, EpisodeSummary, ReturnRecord, Returns, Source, new_return_record, summarise
-from sb3_pcmlp.data.rigs import RigRecord, Rigs, new_rig_record
+from sb3_pcmlp.data.returns import Endings, EpisodeSummary, Returns, Source, summarise
+from sb3_pcmlp.data.rigs import Rigs
 from sb3_pcmlp.data.transitions import Transitions
 
 # These bound what is read at once, so that an iteration costs the same however much is stored.
@@ -22,58 +23,8 @@ _MAX_READ_VALUES = 2**24
 _MAX_PROPOSALS = 100_000
 
 
-class Ledger(TypedDict):
-    """The part of an :class:`Experience` that is saved in the agent's zip as plain data."""
-
-    #: Marks the replay buffers that this agent saves.
-    lineage: str
-    #: Unlike ``num_timesteps``, it is never reset, and includes logged data.
-    n_seen: int
-    #: Those of them that the agent did not choose, and whether any of those are new to the world model.
-    n_logged: int
-    has_new_logs: bool
-    #: Counted in the cover, but not yet shown to the world model.
-    n_unfitted: int
-    #: The fields of the Transitions that the cover has yet to count, and for each those of its Origins.
-    fresh: list[tuple[np.ndarray, ...]]
-    fresh_origins: list[tuple[np.ndarray, ...]]
-    #: For each origin of a loaded buffer, how many of its steps have been counted.
-    buffers_counted: dict[str, int]
-    #: By rig, the whole row that its last added step led to, if its episode goes on. The latest comes last.
-    tail: dict[int, np.ndarray]
-    rigs: RigRecord
-    #: Who chose what ``explore`` returned, by the mark of the observation; and how many calls that was.
-    proposals: dict[int, list[int]]
-    n_proposals: int
-    returns: ReturnRecord
-    glitches: GlitchRecord
-    clock: ClockRecord
-    plants: PlantRecord
-
-
-def new_ledger() -> Ledger:
-    return Ledger(
-        lineage=uuid.uuid4().hex,
-        n_seen=0,
-        n_logged=0,
-        has_new_logs=False,
-        n_unfitted=0,
-        fresh=[],
-        fresh_origins=[],
-        buffers_counted={},
-        tail={},
-        rigs=new_rig_record(),
-        proposals={},
-        n_proposals=0,
-        returns=new_return_record(),
-        glitches=new_glitch_record(),
-        clock=new_clock_record(),
-        plants=new_plant_record(),
-    )
-
-
 class Origins(NamedTuple):
-    """What a model has no use for, for each of some steps."""
+    """For each of some steps, what the record of episodes needs and the world model does not."""
 
     #: Whether it ends an episode, in either way.
     done: np.ndarray
@@ -90,28 +41,45 @@ class Origins(NamedTuple):
         return cls(done, np.full(len(done), Source.LOG), -2 - 2 * streams, np.full(len(done), np.nan))
 
 
-class Experience:
+class Experience(Stateful):
     """Replay holds the latest steps in their order. The reservoir stands for all steps, and outlives the buffer."""
 
-    def __init__(self, codec: Codec, buffer: ReplayBuffer, ledger: Ledger) -> None:
-        self.codec, self.buffer, self.ledger = codec, buffer, ledger
+    saved = (
+        *("lineage", "n_seen", "n_logged", "has_new_logs", "n_unfitted", "pending", "pending_origins"),
+        *("buffers_counted", "proposals", "n_proposals", "rigs", "returns", "glitches", "clock", "plants"),
+    )
+
+    def __init__(self, codec: Codec, buffer: ReplayBuffer) -> None:
+        self.codec, self.buffer = codec, buffer
         self.reservoir = Reservoir(codec.obs.size, codec.action.size)
-        self.returns = Returns(ledger["returns"])
-        self.glitches = Glitches(ledger["glitches"], codec)
-        self.clock = Clock(ledger["clock"], codec.obs.n_read)
-        self.plants = Plants(ledger["plants"])
+        #: Marks the replay buffers that this agent saves.
+        self.lineage = uuid.uuid4().hex
+        #: The real steps. Unlike ``num_timesteps``, this count is never reset, and includes logged data.
+        self.n_seen = 0
+        #: Those of them that the agent did not choose, and whether any of those are new to the world model.
+        self.n_logged = 0
+        self.has_new_logs = False
+        #: Those that are counted in the cover, but that the world model has not been fitted on.
+        self.n_unfitted = 0
+        #: The fields of the Transitions that the cover has yet to count, and for each those of its Origins.
+        self.pending: list[tuple[np.ndarray, ...]] = []
+        self.pending_origins: list[tuple[np.ndarray, ...]] = []
+        #: For each origin of a loaded buffer, how many of its steps have been counted.
+        self.buffers_counted: dict[str, int] = {}
+        #: Who chose what ``explore`` returned, by the hash of the observation; and how many calls that was.
+        self.proposals: dict[int, list[int]] = {}
+        self.n_proposals = 0
+        self.rigs, self.returns, self.plants = Rigs(codec), Returns(), Plants()
+        self.glitches, self.clock = Glitches(codec), Clock(codec.obs.n_read)
 
     @property
-    def rigs(self) -> Rigs:
-        return Rigs(self.ledger["rigs"], self.ledger["tail"], self.codec)
-
-    @property
-    def n_seen(self) -> int:
-        return self.ledger["n_seen"]
+    def ledger(self) -> Snapshot:
+        """A copy of the counts, under the name by which a user's planner could read them in 0.2.0."""
+        return self.snapshot()
 
     @property
     def is_all_logged(self) -> bool:
-        return self.ledger["n_logged"] == self.n_seen
+        return self.n_logged == self.n_seen
 
     def steps(self) -> Transitions:
         """A bounded sample of the sound real steps, with ``continues`` set where their order is known."""
@@ -141,31 +109,53 @@ class Experience:
         """The sound ones among the newest steps in replay, one env after another, in the form of any ``codec``."""
         codec = codec or self.codec
         steps = replay.newest(self.buffer, codec, min(n_steps, self.n_seen - self.plants.changed_at))
-        steps = self.clock.relabelled(steps).kept(Glitches(self.ledger["glitches"], codec).is_sound(steps))
+        # Bad readings are looked for in the history too, whose length is the codec's.
+        glitches = Glitches(codec)
+        glitches.restore(self.glitches.snapshot())
+        steps = self.clock.relabelled(steps).kept(glitches.is_sound(steps))
         return _with_borrowed_changes(steps)
 
     def latest_episodes(self) -> EpisodeSummary:
-        return summarise(self.returns.latest(), self.clock.time_limit if self.clock.record["is_clock"] else None)
+        return summarise(self.returns.latest(), self.clock.time_limit if self.clock.is_clock else None)
 
     def has_new_return(self) -> bool:
         """Whether the task policy has finished an episode since the last update."""
         episodes = self.returns.episodes(Source.TASK)
-        return bool(episodes) and episodes[-1].time > self.n_seen - self.ledger["n_unfitted"]
+        return bool(episodes) and episodes[-1].time > self.n_seen - self.n_unfitted
 
-    def add_fresh(self, steps: Transitions, origins: Origins) -> None:
+    def add_pending(self, steps: Transitions, origins: Origins) -> None:
         """Hold steps that are already in replay until the cover has counted them."""
-        self.ledger["fresh"].append(steps.arrays())
-        self.ledger["fresh_origins"].append(tuple(origins))
-        self.ledger["n_seen"] += steps.size
+        self.pending.append(steps.arrays())
+        self.pending_origins.append(tuple(origins))
+        self.n_seen += steps.size
 
-    def fresh(self) -> tuple[Transitions, Origins] | None:
-        if not self.ledger["fresh"]:
-            return None
-        origins = Origins(*map(np.concatenate, zip(*self.ledger["fresh_origins"], strict=True)))
-        return transitions.concatenate(self.ledger["fresh"]), origins
+    def pending_steps(self) -> tuple[Transitions, Origins]:
+        origins = Origins(*map(np.concatenate, zip(*self.pending_origins, strict=True)))
+        return transitions.concatenate(self.pending), origins
 
-    def clear_fresh(self) -> None:
-        self.ledger["fresh"], self.ledger["fresh_origins"] = [], []
+    def clear_pending(self) -> None:
+        self.pending, self.pending_origins = [], []
+
+    def count_added(self, origins: Origins) -> None:
+        """Count steps that came from outside ``learn``."""
+        n_logged = int((origins.source == Source.LOG).sum())
+        self.n_seen += len(origins.source)
+        self.n_logged += n_logged
+        self.has_new_logs |= n_logged > 0
+
+    def mark_unfitted(self, n_steps: int) -> None:
+        self.n_unfitted += n_steps
+
+    def mark_fitted(self) -> None:
+        """The world model has seen every step that is counted."""
+        self.n_unfitted, self.has_new_logs = 0, False
+
+    def start_over(self, n_unfitted: int) -> None:
+        """The networks are new, and may have another history. Drop what belonged to the old ones."""
+        self.n_unfitted = n_unfitted
+        self.plants.forget_former()
+        self.rigs.renew_tails(self.buffer)
+        self.returns.forget(keeps_baseline=True)
 
     def count_episodes(self, steps: Transitions, rewards: np.ndarray, origins: Origins, time: int) -> None:
         """:param rewards: What the task pays for the steps"""
@@ -178,40 +168,39 @@ class Experience:
 
     def note_proposals(self, rows: np.ndarray, sources: np.ndarray) -> None:
         """Remember who chose the actions for these flat observations, for when the user adds the steps."""
-        ledger = self.ledger
-        ledger["n_proposals"] += 1
+        self.n_proposals += 1
         self.rigs.expect(len(rows))
-        if ledger["n_proposals"] % (_MAX_PROPOSALS // len(rows) + 1) == 0:
-            ledger["proposals"] = {}
+        if self.n_proposals % (_MAX_PROPOSALS // len(rows) + 1) == 0:
+            self.proposals = {}
         for mark, source in zip(transitions.marks(rows[:, : self.codec.obs.n_read]), sources.tolist(), strict=True):
-            ledger["proposals"].setdefault(mark, []).append(source)
+            self.proposals.setdefault(mark, []).append(source)
 
     def continued(self, steps: Transitions, done: np.ndarray, rigs: np.ndarray | None = None) -> Origins:
         """Join added steps to their rigs' last ones, which sets ``first`` and their history, and say who took them."""
-        ledger, obs = self.ledger, self.codec.obs
+        obs = self.codec.obs
         rigs = np.zeros(steps.size, dtype=int) if rigs is None else rigs
         self.rigs.join(steps, done, rigs)
         sources = np.full(steps.size, Source.LOG)
-        for row, mark in enumerate(transitions.marks(steps.obs[:, : obs.n_read]) if ledger["proposals"] else ()):
-            if waiting := ledger["proposals"].get(mark):
+        for row, mark in enumerate(transitions.marks(steps.obs[:, : obs.n_read]) if self.proposals else ()):
+            if waiting := self.proposals.get(mark):
                 sources[row] = waiting.pop(0)
                 if not waiting:
-                    del ledger["proposals"][mark]
+                    del self.proposals[mark]
         return Origins(done, sources, -1 - 2 * rigs, np.full(steps.size, np.nan))
 
     def sign_buffer(self) -> None:
         """Mark the buffer, so that loading a copy of it counts no step twice."""
-        self.buffer.pcmlp_origin = self.ledger["lineage"], self.n_seen  # type: ignore[attr-defined]
+        self.buffer.pcmlp_origin = self.lineage, self.n_seen  # type: ignore[attr-defined]
 
     def n_uncounted(self, buffer: ReplayBuffer) -> int:
         """How many of the newest steps of a loaded buffer are new to this agent."""
         origin, n_steps = logged.origin(buffer)
-        n_counted = (self.ledger["buffers_counted"] | {self.ledger["lineage"]: self.n_seen}).get(origin, 0)
+        n_counted = (self.buffers_counted | {self.lineage: self.n_seen}).get(origin, 0)
         return min(max(n_steps - n_counted, 0), replay.count(buffer))
 
     def mark_counted(self, buffer: ReplayBuffer) -> None:
         origin, n_steps = logged.origin(buffer)
-        self.ledger["buffers_counted"][origin] = n_steps
+        self.buffers_counted[origin] = n_steps
 
 
 def _with_borrowed_changes(steps: Transitions) -> Transitions:

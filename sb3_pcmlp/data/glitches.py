@@ -1,11 +1,12 @@
 """Bad readings: single values far outside everything that the env has ever held for two readings in a row."""
 
 import itertools
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.transitions import Transitions, telling_share
 
 REWARD = -1
@@ -34,29 +35,23 @@ class Glitch(NamedTuple):
     value: float
 
 
-class GlitchRecord(TypedDict):
-    """Saved in the agent's zip as plain data."""
-
-    n_steps: int
-    #: Rows: the lowest and the highest value that each column has held.
-    held: np.ndarray | None
-    #: The two lowest and the two highest rewards of steps that end no episode.
-    rewards: list[float]
-    is_dense: bool
-    #: The columns that rest at 0, as far as that has been looked into.
-    resting: list[int]
-    found: list[tuple]
-
-
-def new_glitch_record() -> GlitchRecord:
-    return GlitchRecord(n_steps=0, held=None, rewards=[], is_dense=False, resting=[], found=[])
-
-
-class Glitches:
+class Glitches(Stateful):
     """No verdict is final: a step that later ones make plausible is used again, since replay still has it."""
 
-    def __init__(self, record: GlitchRecord, codec: Codec) -> None:
-        self.record, self._obs = record, codec.obs
+    saved = "n_steps", "held", "rewards", "is_dense", "resting", "suspects"
+
+    def __init__(self, codec: Codec) -> None:
+        self.n_steps = 0
+        #: Rows: the lowest and the highest value that each column has held.
+        self.held: np.ndarray | None = None
+        #: The two lowest and the two highest rewards of steps that end no episode.
+        self.rewards: list[float] = []
+        self.is_dense = False
+        #: The columns that rest at 0, as far as that has been looked into.
+        self.resting: list[int] = []
+        #: The fields of each :class:`Glitch` noted so far. Later steps may have made some of them plausible.
+        self.suspects: list[tuple] = []
+        self._obs = codec.obs
         self._declared = codec.obs.low[: codec.obs.n_read], codec.obs.high[: codec.obs.n_read]
         # Whole numbers are often codes, whose sizes say nothing.
         self._is_whole = np.concatenate(
@@ -70,10 +65,10 @@ class Glitches:
         :param n_before: The real steps before these
         :param seen: A sample of all real steps
         """
-        record, (before, after) = self.record, self._readings(steps)
-        record["n_steps"], n_earlier = record["n_steps"] + steps.size, n_before
+        before, after = self._readings(steps)
+        self.n_steps, n_earlier = self.n_steps + steps.size, n_before
         self._widen(np.maximum(before, after).min(axis=0), np.minimum(before, after).max(axis=0))
-        if record["n_steps"] - steps.size < FEWEST_STEPS and seen.size == record["n_steps"] == n_before + steps.size:
+        if self.n_steps - steps.size < FEWEST_STEPS and seen.size == self.n_steps == n_before + steps.size:
             # The first steps could not be judged when they came.
             before, n_earlier = self._readings(seen)[0], 0
         if self._has_bad_reading(steps).any() or self._is_outside(before, _ROOM).any():
@@ -85,17 +80,17 @@ class Glitches:
         self._accept_repeats()
 
         is_plain = ~(steps.terminated | self._has_bad_reading(steps))
-        rewards = np.sort(np.append(record["rewards"], steps.reward[is_plain]))
-        record["rewards"] = (rewards if len(rewards) < 4 else rewards[[0, 1, -2, -1]]).tolist()
-        if not record["is_dense"] and len(rewards) >= 4 and self._is_stray(seen.reward, _ROOM_IF_DENSE).any():
-            usual = seen.reward.clip(record["rewards"][1], record["rewards"][2])
-            record["is_dense"] = telling_share(seen, usual, np.ones(seen.size)) > _DENSE_SHARE
+        rewards = np.sort(np.append(self.rewards, steps.reward[is_plain]))
+        self.rewards = (rewards if len(rewards) < 4 else rewards[[0, 1, -2, -1]]).tolist()
+        if not self.is_dense and len(rewards) >= 4 and self._is_stray(seen.reward, _ROOM_IF_DENSE).any():
+            usual = seen.reward.clip(self.rewards[1], self.rewards[2])
+            self.is_dense = telling_share(seen, usual, np.ones(seen.size)) > _DENSE_SHARE
         (rows,) = np.nonzero(is_plain & self._has_bad_reward(steps))
         self._note(n_before + rows + 1, np.full(len(rows), REWARD), steps.reward[rows])
 
     def found(self) -> list[Glitch]:
         """Those that still count as such."""
-        return [glitch for glitch in map(Glitch._make, self.record["found"]) if self._is_glitch(glitch)]
+        return [glitch for glitch in map(Glitch._make, self.suspects) if self._is_glitch(glitch)]
 
     def is_sound(self, steps: Transitions) -> np.ndarray:
         """Whether each step is free of bad values, in its history too."""
@@ -108,25 +103,25 @@ class Glitches:
         return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]
 
     def _widen(self, low: np.ndarray, high: np.ndarray) -> None:
-        held = self.record["held"]
-        self.record["held"] = np.stack([low, high] if held is None else [np.fmin(held[0], low), np.fmax(held[1], high)])
+        held = self.held
+        self.held = np.stack([low, high] if held is None else [np.fmin(held[0], low), np.fmax(held[1], high)])
 
     def _limits(self, room: float) -> tuple[np.ndarray, np.ndarray]:
-        if (held := self.record["held"]) is None or self.record["n_steps"] < FEWEST_STEPS:
+        if (held := self.held) is None or self.n_steps < FEWEST_STEPS:
             held = np.zeros((2, self._obs.n_read))
-        rooms = np.where(self._is_whole, _WIDE_ROOM, room * (1 + _FEW_STEPS / max(self.record["n_steps"], 1)))
+        rooms = np.where(self._is_whole, _WIDE_ROOM, room * (1 + _FEW_STEPS / max(self.n_steps, 1)))
         # In a column that has always been the same, any other value is a rare event.
         width = np.where(held[1] > held[0], held[1] - held[0], np.inf)
-        low, high, resting = held[0] - rooms * width, held[1] + rooms * width, self.record["resting"]
+        low, high, resting = held[0] - rooms * width, held[1] + rooms * width, self.resting
         low[resting] = low.clip(max=np.maximum(self._declared[0], held[0] - _RESTING_ROOM * width))[resting]
         high[resting] = high.clip(min=np.minimum(self._declared[1], held[1] + _RESTING_ROOM * width))[resting]
         return low, high
 
     def _find_resting(self, seen: Transitions) -> None:
-        low, high = self.record["held"]  # type: ignore[misc]
+        low, high = self.held  # type: ignore[misc]
         is_at_rest = np.abs(self._readings(seen)[0]) <= _RESTING_WIDTH * (high - low)
         found = np.flatnonzero(is_at_rest.mean(axis=0) >= _RESTING_SHARE).tolist()
-        self.record["resting"] = sorted({*self.record["resting"], *found})
+        self.resting = sorted({*self.resting, *found})
 
     def _accept_rewarded(self, steps: Transitions, seen: Transitions) -> None:
         """A wild reading that comes with a reward unlike all others is an event of the task, and counts as held."""
@@ -161,15 +156,15 @@ class Glitches:
         return is_bad | (np.abs(changes) > high - low).any(axis=(1, 2))
 
     def _is_stray(self, rewards: np.ndarray, room: float) -> np.ndarray:
-        if self.record["n_steps"] < FEWEST_STEPS or len(self.record["rewards"]) < 4:
+        if self.n_steps < FEWEST_STEPS or len(self.rewards) < 4:
             return np.zeros(len(rewards), dtype=bool)
-        low, high = self.record["rewards"][1:3]
+        low, high = self.rewards[1:3]
         margin = room * (high - low) or _ROOM_IF_SPARSE * abs(high) or np.inf
         return (rewards < low - margin) | ((rewards > high + margin) & (room < _ROOM_IF_SPARSE))
 
     @property
     def _reward_room(self) -> float:
-        return _ROOM_IF_DENSE if self.record["is_dense"] else _ROOM_IF_SPARSE
+        return _ROOM_IF_DENSE if self.is_dense else _ROOM_IF_SPARSE
 
     def _has_bad_reward(self, steps: Transitions) -> np.ndarray:
         return self._is_stray(steps.reward, self._reward_room) & ~steps.terminated
@@ -181,14 +176,14 @@ class Glitches:
         return not low[glitch.column] <= glitch.value <= high[glitch.column]
 
     def _note(self, steps: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
-        self.record["found"] += zip(steps.tolist(), columns.tolist(), values.tolist(), strict=True)
-        del self.record["found"][:-_MOST_LISTED]
+        self.suspects += zip(steps.tolist(), columns.tolist(), values.tolist(), strict=True)
+        del self.suspects[:-_MOST_LISTED]
 
     def _accept_repeats(self) -> None:
         """A reading that recurs counts as held, unless it is an error code: the same absurd value again and again."""
         if not (found := [glitch for glitch in self.found() if glitch.column != REWARD]):
             return
-        held, wide = self.record["held"], self._limits(_WIDE_ROOM)
+        held, wide = self.held, self._limits(_WIDE_ROOM)
         assert held is not None
         widened = np.full((2, self._obs.n_read), np.nan)
         for column, (side, sign) in itertools.product({glitch.column for glitch in found}, enumerate((-1, 1))):

@@ -1,8 +1,10 @@
 """Which plant each real step came from, for a plant that changes and may change back."""
 
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
+
+from sb3_pcmlp.core.snapshots import Stateful
 
 # Each takes as much room in the agent's zip as the cover and the model do. Earlier plants are forgotten.
 _MOST_REMEMBERED = 3
@@ -20,21 +22,23 @@ class FormerPlant(TypedDict):
     most_error: float
 
 
-class PlantRecord(TypedDict):
-    """Saved in the agent's zip as plain data. Plants are numbered from 0."""
-
-    #: For each change, the count of real steps before it, and the number of the plant after it.
-    timeline: list[tuple[int, int]]
-    former: dict[int, FormerPlant]
-
-
-def new_plant_record() -> PlantRecord:
-    return PlantRecord(timeline=[(0, 0)], former={})
+class PlantChange(NamedTuple):
+    n_steps_since: int
+    #: The present model's typical error has to fall below this again, if the plant that it knows is to count as back.
+    most_error: float
+    #: The number of the former plant that is back; None for a new one.
+    former_plant: int | None = None
 
 
-class Plants:
-    def __init__(self, record: PlantRecord) -> None:
-        self.timeline, self.former = record["timeline"], record["former"]
+class Plants(Stateful):
+    """The plant is the real system. Its versions are numbered from 0."""
+
+    saved = "timeline", "former"
+
+    def __init__(self) -> None:
+        #: For each change, the count of real steps before it, and the number of the plant after it.
+        self.timeline = [(0, 0)]
+        self.former: dict[int, FormerPlant] = {}
 
     @property
     def changed_at(self) -> int:
@@ -45,6 +49,10 @@ class Plants:
         """For real steps that are counted from 1, whether each came from the plant as it is now."""
         starts, numbers = np.array(self.timeline).T
         return numbers[(np.searchsorted(starts, times) - 1).clip(min=0)] == numbers[-1]
+
+    def forget_former(self) -> None:
+        """For when the world model has changed shape, so that the former plants' models no longer fit it."""
+        self.former.clear()
 
     def switch(self, time: int, left: FormerPlant, number: int | None) -> None:
         """

@@ -3,9 +3,11 @@
 import math
 from enum import IntEnum
 from itertools import starmap
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 import numpy as np
+
+from sb3_pcmlp.core.snapshots import Stateful
 
 # Of the episodes that have ended, the first and the latest are kept.
 _FIRST_KEPT, _LATEST_KEPT = 100, 2000
@@ -54,23 +56,6 @@ class EpisodeSummary(NamedTuple):
     success_rate: float
 
 
-class ReturnRecord(TypedDict):
-    """Saved in the agent's zip as plain data. Episodes are tuples."""
-
-    ended: list[tuple]
-    #: By stream: the number of an env, or a negative one for steps that the agent was given.
-    running: dict[int, tuple]
-    #: The sum and the number of the rewards before any training.
-    untrained: tuple[float, int]
-    #: Episodes up to this time were of another policy, and those up to this one for another task or on another plant.
-    valid_after: int
-    baseline_after: int
-
-
-def new_return_record() -> ReturnRecord:
-    return ReturnRecord(ended=[], running={}, untrained=(0.0, 0), valid_after=0, baseline_after=0)
-
-
 class Progress(NamedTuple):
     """Mean returns of the task policy's real episodes, over windows of a few."""
 
@@ -96,22 +81,34 @@ class Progress(NamedTuple):
         return self.best - self.recent > min(self.noise, _SETBACK_SHARE * (self.best - self.baseline))
 
 
-class Returns:
-    def __init__(self, record: ReturnRecord) -> None:
-        self.record = record
+class Returns(Stateful):
+    """The real episodes, each held as the fields of an :class:`Episode`."""
+
+    saved = "ended", "running", "untrained", "valid_after", "baseline_after"
+
+    def __init__(self) -> None:
+        self.ended: list[tuple] = []
+        #: By stream: the number of an env, or a negative one for steps that the agent was given.
+        self.running: dict[int, tuple] = {}
+        #: The sum and the number of the rewards before any training.
+        self.untrained: tuple[float, int] = 0.0, 0
+        #: Episodes up to this time were taken by an earlier policy.
+        self.valid_after = 0
+        #: Episodes up to this time were for another task, or on another plant.
+        self.baseline_after = 0
 
     def add(
         self, stream: int, rewards: np.ndarray, first: np.ndarray, endings: Endings, sources: np.ndarray, time: int
     ) -> dict[int, Episode]:
         """Count one stream's steps, in order, and return the episodes that they end, by their last rows."""
-        record, ended, done = self.record, {}, endings.done
+        ended, done = {}, endings.done
         untrained = rewards[sources == Source.UNTRAINED]
-        record["untrained"] = record["untrained"][0] + float(untrained.sum()), record["untrained"][1] + len(untrained)
+        self.untrained = self.untrained[0] + float(untrained.sum()), self.untrained[1] + len(untrained)
         starts = np.flatnonzero(np.append(True, first[1:] | done[:-1]))
         for start, stop in zip(starts, [*starts[1:], len(rewards)], strict=True):
-            running = record["running"].pop(stream, None)
+            running = self.running.pop(stream, None)
             if first[start] or running is None:
-                # One whose start was missed is nobody's.
+                # An episode whose start was missed is not credited to any policy.
                 running = 0.0, 0, int(sources[start] if first[start] else Source.OTHER), time
             total, length, source, *_ = running
             source = source if (sources[start:stop] == source).all() else int(Source.OTHER)
@@ -120,33 +117,33 @@ class Returns:
                 terminated, success = float(endings.terminated[stop - 1]), float(endings.success[stop - 1])
                 ended[stop - 1] = episode._replace(terminated=terminated, success=success)
             else:
-                record["running"][stream] = tuple(episode)
-        record["ended"] += map(tuple, ended.values())
-        del record["ended"][_FIRST_KEPT:-_LATEST_KEPT]
+                self.running[stream] = tuple(episode)
+        self.ended += map(tuple, ended.values())
+        del self.ended[_FIRST_KEPT:-_LATEST_KEPT]
         return ended
 
     def episodes(self, source: Source) -> list[Episode]:
         """Those that still count, oldest first."""
-        start = self.record["valid_after"] if source == Source.TASK else self.record["baseline_after"]
-        return [e for e in starmap(Episode, self.record["ended"]) if e.time > start and e.source == source]
+        start = self.valid_after if source == Source.TASK else self.baseline_after
+        return [e for e in starmap(Episode, self.ended) if e.time > start and e.source == source]
 
     def latest(self) -> list[Episode]:
         """The task policy's last few episodes; until it has one, anybody's."""
-        episodes = self.episodes(Source.TASK) or list(starmap(Episode, self.record["ended"]))
+        episodes = self.episodes(Source.TASK) or list(starmap(Episode, self.ended))
         return episodes[-_LATEST_SUMMARISED:]
 
     def forget(self, *, keeps_baseline: bool = False) -> None:
         """The episodes so far no longer say how good a policy is."""
-        times = [episode.time for episode in starmap(Episode, self.record["ended"])]
-        self.record["valid_after"] = max(times, default=0)
+        times = [episode.time for episode in starmap(Episode, self.ended)]
+        self.valid_after = max(times, default=0)
         if not keeps_baseline:
-            self.record["baseline_after"], self.record["untrained"] = self.record["valid_after"], (0.0, 0)
+            self.baseline_after, self.untrained = self.valid_after, (0.0, 0)
 
     def baseline(self, length: float) -> float:
         """The mean return before any training. If no episode ended by then, that of ``length`` such steps."""
         if episodes := self.episodes(Source.UNTRAINED):
             return float(np.mean([episode.total for episode in episodes]))
-        total, n_steps = self.record["untrained"]
+        total, n_steps = self.untrained
         return total / n_steps * length if n_steps else -math.inf
 
     def progress(self) -> Progress | None:

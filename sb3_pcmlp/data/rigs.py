@@ -1,30 +1,18 @@
 """Several machines whose steps arrive mixed: which one took each step, and where each has come to."""
 
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import replay, transitions
 from sb3_pcmlp.data.transitions import Transitions
 
 # If more than this share of the steps start where the row before ended, they come rig after rig, and not in turns.
 _IN_SEQUENCE = 0.9
-
-
-class RigRecord(TypedDict):
-    """Saved in the agent's zip as plain data."""
-
-    #: What the user has called the rigs. The number of each is its place here.
-    names: list[str]
-    #: The most observations that ``explore`` has been given at once.
-    n_at_once: int
-
-
-def new_rig_record() -> RigRecord:
-    return RigRecord(names=[], n_at_once=1)
 
 
 def checked_names(rig: Any, n_steps: int) -> tuple[list[str], np.ndarray]:
@@ -42,26 +30,32 @@ def checked_names(rig: Any, n_steps: int) -> tuple[list[str], np.ndarray]:
     return texts, np.broadcast_to(indices, n_steps)
 
 
-class Rigs:
-    """:param tails: The ledger's, which this keeps up to date"""
+class Rigs(Stateful):
+    saved = "names", "n_at_once", "tails"
 
-    def __init__(self, record: RigRecord, tails: dict[int, np.ndarray], codec: Codec) -> None:
-        self.record, self.tails, self.codec = record, tails, codec
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+        #: What the user has called the rigs. The number of each is its place here.
+        self.names: list[str] = []
+        #: The most observations that ``explore`` has been given at once.
+        self.n_at_once = 1
+        #: By rig, the whole row that its last added step led to, if its episode goes on. The latest comes last.
+        self.tails: dict[int, np.ndarray] = {}
 
     def expect(self, n_rigs: int) -> None:
-        self.record["n_at_once"] = max(self.record["n_at_once"], n_rigs)
+        self.n_at_once = max(self.n_at_once, n_rigs)
 
     def numbers(self, checked: tuple[list[str], np.ndarray]) -> np.ndarray:
         """For each step, from :func:`checked_names`. A new name gets the next number."""
         names, indices = checked
-        known = {name: number for number, name in enumerate(self.record["names"])}
+        known = {name: number for number, name in enumerate(self.names)}
         numbers = [known.setdefault(name, len(known)) for name in names]
-        self.record["names"] = list(known)
+        self.names = list(known)
         return np.array(numbers, dtype=np.int32)[indices]
 
     def guess(self, steps: Transitions, done: np.ndarray) -> np.ndarray:
         """For steps with no names: each goes to a rig that stands where it starts, or else to one that is idle."""
-        n_rigs, n_read = self.record["n_at_once"], self.codec.obs.n_read
+        n_rigs, n_read = self.n_at_once, self.codec.obs.n_read
         numbers = np.zeros(steps.size, dtype=np.int32)
         if n_rigs == 1:
             return numbers
@@ -95,7 +89,9 @@ class Rigs:
         steps.continues[:-1] &= np.diff(numbers) == 0
 
     def renew_tails(self, buffer: ReplayBuffer) -> None:
-        """Give them the history that the codec now has, from replay."""
+        """Give them the history that the codec now has, from replay. With an empty one, they are dropped."""
+        if not replay.count(buffer):
+            self.tails.clear()
         tails, obs = self.tails, self.codec.obs
         for rig, tail in tails.items():
             newest = replay.newest_of_rig(buffer, self.codec, rig).next_obs

@@ -1,21 +1,21 @@
 """From the evidence to findings. ``docs/troubleshooting.md`` lists their kinds."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
+from sb3_pcmlp.agent.inputs import InputSelector
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.glitches import REWARD
 from sb3_pcmlp.data.returns import Source
 from sb3_pcmlp.data.transitions import telling_share
 from sb3_pcmlp.diagnosis.forecast import Errors
-from sb3_pcmlp.diagnosis.notes import Notes
+from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import Finding, Interval
 from sb3_pcmlp.planners.from_logs import LEAST_SPREAD
+from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
-from sb3_pcmlp.world_model.probe import Verdict
 
 #: Before this many real steps, not having learned says nothing.
 FEWEST_STEPS = 1000
@@ -27,7 +27,9 @@ _MOST_NAMED = 3
 _MOSTLY = 0.5
 
 
-def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, Any]) -> Iterator[Finding]:
+def about_the_env(
+    experience: Experience, monitor: LearningMonitor, inputs: InputSelector, settings: PcmlpSettings
+) -> Iterator[Finding]:
     """What is certain as soon as it is seen."""
     names = experience.codec.obs.names()
     if glitches := experience.glitches.found():
@@ -40,36 +42,36 @@ def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, A
             f"{len(glitches)} value(s) lay far outside all others for a single step: {named}. Those steps are kept out "
             "of learning. Check the sensor; if such values are real, they are used as soon as they repeat or last.",
         )
-    if experience.clock.record["is_clock"]:
+    if experience.clock.is_clock:
         yield Finding(
             "clock",
             f"Episodes terminate at step {experience.clock.time_limit}, and no observation explains that, so it is "
             "treated as a time limit. Return `truncated`, and not `terminated`, for it.",
         )
-    for time, before, after, adapts in notes["changes"][-1:]:
+    for time, before, after, adapts in monitor.plant_changes[-1:]:
         remedy = "Older steps are put aside until it changes back" if adapts else "Train a new agent"
         yield Finding(
             "plant_changed",
             f"From about step {time}, the model's error on familiar states rose from {before:.2g} to {after:.2g} of a "
             f"typical change. {remedy}. If the plant was not meant to change, check it.",
         )
-    verdict = Verdict(*notes["verdict"]) if notes["verdict"] else Verdict(0, 1.0, [], [])
-    if verdict.history and not settings["history"]:
+    verdict = inputs.verdict
+    if verdict.history and not settings.history:
         yield Finding(
             "hidden_state",
             f"The last {verdict.history} step(s) cut the error of a prediction to {verdict.gain:.0%}, "
             f"so the env has a delay or hidden state. Make a new agent with `history={verdict.history}`.",
         )
-    if verdict.useless and not notes["inert"]:
+    if verdict.useless and not inputs.inert:
         yield Finding(
             "distractors",
             f"Nothing predicts {_some(names, verdict.useless)}, and nothing depends on them. Remove them from the "
             "observation, or use the default `dynamics`, which ignores them.",
         )
-    if notes["action_spread"] is not None and notes["action_spread"] < LEAST_SPREAD and experience.is_all_logged:
+    if monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and experience.is_all_logged:
         yield Finding(
             "narrow_log",
-            f"Given the state, the logged actions vary by only {notes['action_spread'] / 2:.1%} of their range, so the "
+            f"Given the state, the logged actions vary by only {monitor.action_spread / 2:.1%} of their range, so the "
             "log does not show what other actions would do, and the policy imitates it. Log steps with a few percent "
             "of noise on the actions, or go on with `explore`.",
         )
@@ -78,8 +80,8 @@ def about_the_env(experience: Experience, notes: Notes, settings: Mapping[str, A
 def about_learning(
     experience: Experience,
     world_model: WorldModel,
-    notes: Notes,
-    settings: Mapping[str, Any],
+    monitor: LearningMonitor,
+    settings: PcmlpSettings,
     errors: Errors | None,
     expected: Interval,
 ) -> Iterator[Finding]:
@@ -98,8 +100,8 @@ def about_learning(
     is_silent = not steps.terminated.any() and telling_share(steps, world_model.task_rewards(steps), weights) == 0
     # Steps that were kept out of learning may hold other rewards.
     is_silent &= not experience.glitches.found()
-    if is_silent and not settings["reward_free"]:
-        remedy = "Leave `bonus_coef` at 'auto'" if settings["bonus_coef"] != "auto" else "Learn for longer"
+    if is_silent and not settings.reward_free:
+        remedy = "Leave `bonus_coef` at 'auto'" if settings.bonus_coef != "auto" else "Learn for longer"
         yield Finding(
             "constant_reward",
             f"In {experience.n_seen} steps the reward has never varied, beyond a cost of acting, and no episode has "
@@ -115,7 +117,7 @@ def about_learning(
             "episode would.",
         )
     has_gained, comparison = _has_gained(experience)
-    ratios = notes["error_ratios"] or ([errors.ratio] if errors else [])
+    ratios = monitor.error_ratios or ([errors.ratio] if errors else [])
     if ratios and min(ratios) > _POOR_RATIO and not has_gained:
         yield Finding(
             "poor_model",
@@ -123,8 +125,8 @@ def about_learning(
             "The observation may be mostly noise, or lack what drives it. Add the missing signals, or hold each action "
             "for longer so that its effect shows.",
         )
-    if is_overestimated := _is_overestimated(experience, notes):
-        _, imagined, real = notes["checks"][-1]
+    if is_overestimated := _is_overestimated(experience, monitor):
+        _, imagined, real = monitor.return_checks[-1]
         yield Finding(
             "overestimate",
             f"The model expected {imagined:.4g} of the task policy, whose real episodes earned {real:.4g}: planning "
@@ -143,17 +145,16 @@ def about_learning(
         )
 
 
-def adaptations(experience: Experience, notes: Notes, settings: Any) -> Iterator[str]:
-    names = experience.codec.obs.names()
+def adaptations(experience: Experience, inputs: InputSelector, settings: PcmlpSettings) -> Iterator[str]:
+    """What the agent has done about its inputs."""
     if settings.history and "history" not in settings.given:
         yield (
             f"The state holds the last {settings.history} step(s), which reveal a delay or hidden state. Pass "
             "`predict`'s state on: `action, state = model.predict(obs, state)`."
         )
-    if notes["ignored"]:
-        yield f"Nothing predicts {_some(names, notes['ignored'])}, and nothing depends on them, so they are ignored."
-    if settings.constraint_fn is not None:
-        yield f"Forbidden real steps: {notes['n_violations']}. Actions replaced: {notes['n_hand_backs']}."
+    if inputs.ignored:
+        names = _some(experience.codec.obs.names(), inputs.ignored)
+        yield f"Nothing predicts {names}, and nothing depends on them, so they are ignored."
 
 
 def _some(names: list[str], columns: list[int]) -> str:
@@ -191,12 +192,13 @@ def _quits_early(experience: Experience, world_model: WorldModel) -> bool:
     return bool(np.median(rewards[ends][-_ENOUGH_EPISODES:]) < np.median(rewards[~ends]))
 
 
-def _is_overestimated(experience: Experience, notes: Notes) -> bool:
+def _is_overestimated(experience: Experience, monitor: LearningMonitor) -> bool:
     """Whether, twice running, the real return fell short by most of what the model expected to gain."""
     progress = experience.returns.progress()
-    if not progress or len(notes["checks"]) < 2 or not math.isfinite(progress.baseline):
+    if not progress or len(monitor.return_checks) < 2 or not math.isfinite(progress.baseline):
         return False
-    checks = [notes["checks"][-2][1:], (notes["checks"][-1][1], max(notes["checks"][-1][2], progress.recent))]
+    earlier, (_, last_imagined, last_real) = monitor.return_checks[-2:]
+    checks = [earlier[1:], (last_imagined, max(last_real, progress.recent))]
     return all(
         imagined - real > max(0.6 * abs(imagined - progress.baseline), 2 * progress.noise, 0.1 * abs(real))
         for imagined, real in checks

@@ -58,3 +58,17 @@ def require_env(env: Any, is_new_agent: bool) -> None:
     """Only ``load`` may construct an agent without an env."""
     if env is None and is_new_agent:
         raise ValueError("`env` is None. Pass an env, or use `load` for a saved agent.")
+
+
+def for_pcmlp_load(data: dict[str, Any], custom_objects: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Refuse the arguments of ``load`` that a saved PCMLP or PETS cannot take, and return the attributes to set."""
+    if kwargs.get("history", "auto") not in ("auto", data.get("history", 0)):
+        raise ValueError("`history` shapes every network, so `load` cannot change it. Make a new agent.")
+    if (custom_objects | kwargs).get("action_change_cost") and not data.get("history"):
+        raise ValueError(
+            "`action_change_cost` needs the last action in the state, and this agent was saved with no history. "
+            "Make a new agent with it, and give that the old steps with `load_replay_buffer`."
+        )
+    kwargs = {name: value for name, value in kwargs.items() if (name, value) != ("history", "auto")}
+    # A saved `train_freq` would overrule the new K.
+    return ({"train_freq": None} if "steps_per_iteration" in kwargs else {}) | kwargs

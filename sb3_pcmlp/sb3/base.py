@@ -76,6 +76,29 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
             print(self._settings)
         return self._settings
 
+    def _choose_settings_again(self, n_ignored: int | None, dynamics: str | type | None) -> None:
+        """
+        Resolve the settings after an attribute has changed. What the user gave stays.
+
+        :param n_ignored: If not None, the defaults that follow the task are chosen as if so many columns were hidden
+        :param dynamics: Takes the place of the default model in that case
+        """
+        self._keep_given_names()
+        if n_ignored is not None:
+            vars(self).update({name: None for name in self.settings.chosen if name not in self._given})
+            self._part_defaults = {}
+            if dynamics and "dynamics" not in self._given:
+                self.dynamics = dynamics
+        self._resolve_settings(n_ignored or 0)
+
+    def _keep_given_names(self) -> None:
+        """A live setting that has been assigned to counts as given from then on."""
+        self._given = [name for name in self.settings if name in self.settings.given]
+
+    def _log(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            self.logger.record(name, value)
+
     def _bind_task(self) -> None:
         self.world_model.task.bind(self.settings.reward_fn, self.settings.termination_fn, self.env)
 
@@ -209,7 +232,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         return super()._stand_ins() | {"replay_buffer": replay.compact(self.replay_buffer)}
 
     def _prepare_to_save(self) -> None:
-        self._given = [name for name in self.settings if name in self.settings.given]
+        self._keep_given_names()
 
     def _finish_loading(self, changed: set[str]) -> None:
         self._bind_task()

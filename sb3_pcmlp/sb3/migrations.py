@@ -113,6 +113,34 @@ def _from_pcmlp_3(attributes: Attributes) -> None:
     ledger["glitches"]["resting"] = []
 
 
+def _from_pcmlp_4(attributes: Attributes) -> None:
+    """Deal the shared records out to the parts that own their values. Formats 1 and 2 lack many of those."""
+    ledger, notes = attributes.pop("_ledger"), attributes.pop("_notes", {})
+
+    def taken(source: Attributes, *names: str, **renamed: str) -> Attributes:
+        old_names = {name: name for name in names} | renamed
+        return {new: source.pop(old) for new, old in old_names.items() if old in source}
+
+    ledger["rigs"] |= taken(ledger, tails="tail")
+    ledger["glitches"] |= taken(ledger["glitches"], suspects="found")
+    ledger |= taken(ledger, pending="fresh", pending_origins="fresh_origins")
+    snapshots = {
+        "experience": ledger,
+        "balance": attributes.pop("_balance_record", {}),
+        "schedule": taken(attributes, n_updates="_n_updates", batch_progress="_batch_progress"),
+        "streams": taken(attributes, seed="_stream_seed"),
+        "inputs": taken(notes, "probed_at", "ignored", "inert", verdict_fields="verdict"),
+        "task_setup": taken(attributes, goal_record="_goal_record", is_planned="_has_planned_task")
+        | taken(notes, "violation_cost"),
+        "behaviour": taken(attributes, memory="_explorer_memory") | taken(notes, n_replaced="n_hand_backs"),
+        "recorder": taken(notes, "n_violations"),
+        "monitor": taken(notes, "error_ratios", "action_spread", "time_limit", error_fields="errors")
+        | taken(notes, familiar_errors="surprises", plant_changes="changes", return_checks="checks"),
+        "reporter": taken(notes, "warned", "judged_at"),
+    }
+    attributes["_snapshots"] = snapshots
+
+
 def _from_mbpo_1(attributes: Attributes) -> None:
     _infer_given(attributes, _MBPO_1_DEFAULTS)
 
@@ -123,11 +151,16 @@ _STEPS: dict[tuple[str, int], Callable[[Attributes], None]] = {
     ("PETS", 2): _from_pcmlp_2,
     ("PCMLP", 3): _from_pcmlp_3,
     ("PETS", 3): _from_pcmlp_3,
+    ("PCMLP", 4): _from_pcmlp_4,
+    ("PETS", 4): _from_pcmlp_4,
     ("MBPO", 1): _from_mbpo_1,
 }
 
 
 def migrate(attributes: Attributes, format_name: str, version: int) -> None:
+    if format_name in ("PCMLP", "PETS") and version <= 2:
+        # These formats have no ledger, and the steps that follow write into one.
+        attributes["_ledger"] = {"glitches": {}}
     while step := _STEPS.get((format_name, version)):
         step(attributes)
         version += 1

@@ -2,7 +2,8 @@
 
 import base64
 import warnings
-from collections.abc import Iterable
+from collections import UserDict
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import cloudpickle
@@ -13,6 +14,7 @@ from stable_baselines3.common.type_aliases import GymEnv
 
 from sb3_pcmlp.core import files
 from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.core.snapshots import Snapshot, Stateful, snapshot_parts
 from sb3_pcmlp.sb3 import migrations
 from sb3_pcmlp.sb3.parameters import check_names, with_shared, without_shared
 from sb3_pcmlp.sb3.zips import read_checked
@@ -35,12 +37,20 @@ class SavedAlgorithm(BaseAlgorithm):
         migrations.migrate(vars(self), self.format_name, self.format_version)
         self.format_name, self.format_version = type(self).format_name, type(self).format_version
 
+    def _take_snapshots(self) -> Mapping[str, Snapshot]:
+        """The values that ``_setup_model`` gives the parts: those that ``load`` has read, or else the present ones."""
+        self._adopt_format()
+        return vars(self).pop("_snapshots", None) or snapshot_parts(vars(self))
+
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does, but atomically: a failure leaves the previous file whole."""
         self._prepare_to_save()
         exclude, include = list(exclude or []), list(include or [])
         stand_ins = self._stand_ins()
         attributes = {name: getattr(self, name) for name in stand_ins}
+        if snapshots := snapshot_parts(vars(self)):
+            # SB3 would write a plain dict as JSON if it could, which turns whole-number keys into text.
+            stand_ins["_snapshots"] = UserDict(snapshots)
         save = super().save
         try:
             vars(self).update(stand_ins)
@@ -54,6 +64,12 @@ class SavedAlgorithm(BaseAlgorithm):
             raise
         finally:
             vars(self).update(attributes)
+            vars(self).pop("_snapshots", None)
+
+    def _excluded_save_params(self) -> list[str]:
+        """A :class:`Stateful` part is saved as its snapshot, and not pickled."""
+        parts = [name for name, value in vars(self).items() if isinstance(value, Stateful)]
+        return [*super()._excluded_save_params(), *parts]
 
     def _stand_ins(self) -> dict[str, Any]:
         """What is saved in place of some attributes."""

@@ -15,6 +15,7 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.cover.balance import FULL_COEF
@@ -26,6 +27,7 @@ from sb3_pcmlp.sb3.frozen import FrozenDict
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
 from sb3_pcmlp.world_model.functions import TaskFunction
+from sb3_pcmlp.world_model.model import WorldModel
 
 #: The arguments that choose a part by name. Each has its options in ``<argument>_kwargs``.
 PARTS: dict[str, Mapping[str, type]] = {"dynamics": DYNAMICS, "feature_map": FEATURE_MAPS, "planner": PLANNERS}
@@ -178,6 +180,9 @@ class Settings(Mapping[str, Any]):
     def build(self, name: str, *args: Any) -> Any:
         """Construct the part that the setting ``name`` chooses."""
         return checks.build_part(name, self[name], self[f"{name}_kwargs"], PARTS[name], *args)
+
+    def build_world_model(self, codec: Codec, scaler: Scaler) -> WorldModel:
+        return WorldModel(codec, scaler, self.build("dynamics", codec.obs.size, codec.action.size))
 
     def following(self, attributes: Mapping[str, Any]) -> Self:
         """These settings, with the live ones that someone has assigned to on the agent since."""

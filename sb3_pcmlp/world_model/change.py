@@ -23,7 +23,11 @@ _CLEARLY_BETTER = 2.0
 
 
 class FamiliarErrors(NamedTuple):
-    """Errors in typical changes: what most new steps exceed, and the mean on the old ones beside them."""
+    """
+    The model's errors on new steps that are like old ones, in units of a typical change of state.
+
+    ``on_new`` is exceeded by most of those new steps, and ``on_old`` is the mean on the old ones nearest to them.
+    """
 
     on_new: float
     on_old: float

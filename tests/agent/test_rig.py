@@ -36,7 +36,7 @@ def run_batches(agent, env, n_batches, size, path):
 def test_every_variant_learns_with_no_env(variant, make, tmp_path):
     agent = run_batches(without_env(make(), **variant), make(), 2, 30, tmp_path / "agent")
     steps, weights = agent.cover.reservoir.read()
-    assert (agent._n_updates, weights.sum(), agent._ledger["n_logged"]) == (2, 60, 0)
+    assert (agent._n_updates, weights.sum(), agent._experience.n_logged) == (2, 60, 0)
     assert len(agent.cover.reservoir.read_episode_starts()) == 3 and len(np.unique(steps.action)) > 2
     assert len(agent._experience.returns.episodes(Source.UNTRAINED)) == 1
 
@@ -127,6 +127,6 @@ def test_jerky_actions_cost_their_squared_change_in_planning_alone():
     steps = agent._experience.steps()
     costs = steps.reward - agent.world_model.task.net_rewards(steps)
     np.testing.assert_allclose(costs, np.append(0, 2 * np.diff(steps.action[:, 0]) ** 2), atol=1e-5)
-    real, world = agent._task_problem(0.0).real(), agent.world_model
+    real, world = agent._problems.task(0.0, agent.bonus_coef).real(), agent.world_model
     planned, told = (world.outcome(*real[:2], real.next_state, ends)[0] for ends in (None, (steps.obs, steps.next_obs)))
     np.testing.assert_allclose(told - planned, costs, atol=1e-4)

@@ -17,9 +17,10 @@ from torch import nn
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.agent.rollback import undone_on_failure
+from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import replay
 from tests.agent.test_plant_change import gain_of, steps_with_gain, with_plant
-from tests.envs import VARIANTS, Reach, Slider, logged, same_weights, stored, tiny, weights
+from tests.envs import VARIANTS, Reach, Slider, logged, same_weights, snapshots, stored, tiny, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -63,7 +64,7 @@ def saved(agent):
 
 
 def records(agent):
-    return repr((agent._ledger | {"lineage": None}, agent._notes, agent._balance_record))
+    return repr(sorted(snapshots(agent).items()))
 
 
 @functools.cache
@@ -151,3 +152,16 @@ def test_what_was_changed_in_place_is_put_back():
         raise KeyboardInterrupt
     assert part.record["seen"] is inner and inner == [1] and not part.record["range"].any()
     assert (part.weight.item(), part.weight.grad, hasattr(part, "added")) == (weight, None, False)
+
+
+def test_a_part_goes_back_to_its_snapshot():
+    class Tally(Stateful):
+        saved = ("counts",)
+
+    part = Tally()
+    part.counts, part.newest = {"a": [1]}, None
+    with pytest.raises(KeyboardInterrupt), undone_on_failure(part):
+        part.counts["a"].append(2)
+        part.newest = 2
+        raise KeyboardInterrupt
+    assert vars(part) == {"counts": {"a": [1]}, "newest": None}

@@ -7,7 +7,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_pcmlp.data import replay
-from tests.envs import TINY_MBPO, VARIANTS, AnySpaces, Slider, logged, same_weights, stored, tiny, weights
+from tests.envs import TINY_MBPO, VARIANTS, AnySpaces, Slider, logged, same_weights, snapshots, stored, tiny, weights
 
 
 def by_column(obs, action, next_obs):
@@ -23,7 +23,7 @@ FAULTS = {
 
 
 def contents(agent):
-    return copy.deepcopy((agent._ledger, agent._notes, stored(agent)))
+    return copy.deepcopy((snapshots(agent), stored(agent)))
 
 
 @pytest.mark.parametrize(

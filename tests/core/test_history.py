@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.data import replay
-from sb3_pcmlp.data.experience import Experience, new_ledger
+from sb3_pcmlp.data.experience import Experience
 
 SPACES = spaces.Box(-np.inf, np.inf, (2,), np.float64), spaces.Box(-1, 1, (1,))
 ENDS = st.lists(st.sampled_from([False, False, False, True]), min_size=2, max_size=25)
@@ -47,7 +47,7 @@ def test_any_steps_read_from_replay(ends, length, data):
 @given(ENDS, st.integers(1, 5), st.integers(1, 6))
 def test_steps_added_a_few_at_a_time(ends, length, size):
     codec, raw, rows, next_rows = walk(ends, length)
-    experience = Experience(codec, ReplayBuffer(1, *SPACES), new_ledger())
+    experience = Experience(codec, ReplayBuffer(1, *SPACES))
     for start in range(0, len(ends), size):
         part = slice(start, start + size)
         steps = raw.map(lambda array, part=part: array[part]).encode(codec)

@@ -9,8 +9,9 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import replay, transitions
-from sb3_pcmlp.data.experience import Experience, new_ledger
+from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.sb3.migrations import migrate
 from tests.envs import Counter, Slider, logged, tiny
 
 
@@ -18,7 +19,7 @@ def told(agent):
     """All that follows from the order of steps, sorted."""
     views = agent._experience.steps(), agent.cover.reservoir.read()[0]
     tables = [np.column_stack([s.obs, s.next_obs, s.first, s.continues]) for s in views]
-    episodes = np.array([episode[:2] for episode in agent._experience.returns.record["ended"]])
+    episodes = np.array([episode[:2] for episode in agent._experience.returns.ended])
     return [np.array(sorted(rows.round(5).tolist())) for rows in (*tables, episodes)]
 
 
@@ -56,12 +57,15 @@ def test_names_tell_rigs_apart_that_show_the_same_and_outlast_a_restart(tmp_path
 
 
 def test_an_episode_that_format_3_left_open_goes_on():
-    ledger, space = new_ledger() | {"tail": np.array([2.0])}, spaces.Box(-9, 9, (1,))
-    del ledger["rigs"]
+    attributes = {"_ledger": {"tail": np.array([2.0]), "fresh_origins": [], "changed_at": 0, "glitches": {}}}
+    migrate(attributes, "PCMLP", 3)
+    space = spaces.Box(-9, 9, (1,))
     codec, ones = Codec(space, space), np.ones((1, 1))
     steps = transitions.encode(codec, 2 * ones, ones, [0], 3 * ones, [False], [True])
-    Experience(codec, ReplayBuffer(1, space, space), ledger).continued(steps, np.array([False]))
-    assert not steps.first[0] and ledger["tail"] == {0: 3}
+    experience = Experience(codec, ReplayBuffer(1, space, space))
+    experience.restore(attributes["_snapshots"]["experience"])
+    experience.continued(steps, np.array([False]))
+    assert not steps.first[0] and experience.rigs.tails == {0: 3}
 
 
 class LateSlider(Slider):
@@ -90,4 +94,4 @@ def test_a_batched_explore_finds_the_history_and_the_returns():
     assert agent.update().settings.history >= 2
     assert agent.diagnose().real_returns["untrained"] == pytest.approx(np.mean(returns), rel=1e-4)
     newest = replay.newest(agent.replay_buffer, agent.world_model.codec, 2).next_obs
-    np.testing.assert_equal(list(agent._ledger["tail"].values()), list(newest))
+    np.testing.assert_equal(list(agent._experience.rigs.tails.values()), list(newest))

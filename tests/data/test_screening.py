@@ -129,7 +129,7 @@ def test_episodes_that_often_end_by_chance_are_no_clock(size):
         log, agent = logged(env, 1000, seed=seed), tiny(env)
         for start in range(0, 1000, size):
             agent.add_transitions(*(column[start : start + size] for column in log))
-            assert not agent._experience.clock.record["is_clock"]
+            assert not agent._experience.clock.is_clock
 
 
 @pytest.mark.slow
@@ -147,6 +147,6 @@ def test_contacts_in_stock_envs_raise_no_alarm(env_id):
 def test_columns_that_decide_the_reward_are_not_hidden():
     """No action moves them and nothing predicts them. Beside a reward that is explained, such columns are hidden."""
     tutor = tiny(gym.make("pcmlp/Tutor-v0"), steps_per_iteration=500).learn(1000)
-    assert tutor._notes["inert"] and not tutor._notes["ignored"]
+    assert tutor._inputs.inert and not tutor._inputs.ignored
     noise = np.random.default_rng(0).normal(size=2000)
-    assert tiny(Slider(extra=noise.__getitem__), steps_per_iteration=500).learn(1000)._notes["ignored"] == [1]
+    assert tiny(Slider(extra=noise.__getitem__), steps_per_iteration=500).learn(1000)._inputs.ignored == [1]

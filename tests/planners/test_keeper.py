@@ -5,7 +5,7 @@ import pytest
 import torch as th
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.cover.balance import Balance, new_balance_record
+from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.data.returns import Progress, Source
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
@@ -18,7 +18,7 @@ def after_an_episode(agent, total):
     """Pretend that the task policy has earned this, unless it is None. Update, and return what ``predict`` does."""
     agent.add_transitions(OBS[0], OBS[0], 0.0, OBS[0], False, False)
     if total is not None:
-        agent._ledger["returns"]["ended"].append((total, 1000, int(Source.TASK), agent._experience.n_seen))
+        agent._experience.returns.ended.append((total, 1000, int(Source.TASK), agent._experience.n_seen))
     return agent.update().predict(OBS, deterministic=True)[0]
 
 
@@ -56,7 +56,7 @@ def followed(reward, time, progress=None):
     rng, flags = np.random.default_rng(0), np.zeros(time, bool)
     obs, action = rng.uniform(-1, 1, (2, time, 1))
     steps = Transitions(obs, action, reward(obs[:, 0], action[:, 0]), obs, flags, flags, flags)
-    balance = Balance(new_balance_record(), 500)
+    balance = Balance(500)
     balance.follow(steps, steps.reward, np.ones(time), progress, time)
     return balance.record["coef"], balance.record["share"]
 
@@ -83,7 +83,7 @@ def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(mo
     obs = np.c_[achieved, goal_range * achieved]
     next_obs = obs + np.c_[0.1 * (np.arange(400) < 400 * moving), np.zeros(400)]
     steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
-    balance = Balance(new_balance_record(), 500)
+    balance = Balance(500)
     balance.follow_goals(steps, np.ones(400), slice(0, 1), slice(1, 2))
     assert balance.record["share"] == pytest.approx(share)
 
@@ -91,7 +91,8 @@ def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(mo
 @pytest.mark.parametrize("n_envs", [1, 4])
 @pytest.mark.parametrize("share", [0.1, 0.75])
 def test_whole_episodes_add_up_to_the_share(share, n_envs):
-    balance, is_tasks, history = Balance(new_balance_record() | {"share": share}, 100), np.zeros(n_envs, bool), []
+    balance, is_tasks, history = Balance(100), np.zeros(n_envs, bool), []
+    balance.restore({"share": share})
     for time in range(6000):
         history.append(is_tasks := balance.assign(is_tasks, np.full(n_envs, time % 30 == 0)))
     assert 1 - np.mean(history) == pytest.approx(share, abs=0.02)
@@ -104,7 +105,7 @@ def test_the_weight_is_a_number_that_can_be_fixed_and_freed():
     agent.bonus_coef *= 3
     assert agent.learn(20).bonus_coef == agent._bonus.coef == agent.settings.bonus_coef == 6.75
     agent.bonus_coef = "auto"
-    assert agent.learn(20)._bonus.coef == agent._balance_record["coef"] != 6.75
+    assert agent.learn(20)._bonus.coef == agent._balance.record["coef"] != 6.75
 
 
 @pytest.mark.parametrize(("prize", "is_found"), [(10.0, True), (2.0, False)])

@@ -94,12 +94,12 @@ def test_with_history_off_the_cause_is_named():
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "pcmlp/RiverCrossing-v0", "Hopper-v5"])
 def test_a_clean_env_is_left_as_it_is(env_id):
     agent, warned = probed(gym.make(env_id))
-    assert (agent.settings.history, agent._notes["inert"], warned) == (0, [], [])
+    assert (agent.settings.history, agent._inputs.inert, warned) == (0, [], [])
 
 
 def test_a_hidden_speed_distractors_and_error_codes_at_once():
     agent, warned = probed(gym.make("pcmlp/Gantry-v0"))
-    assert agent.settings.history >= 1 and agent._notes["ignored"] == [1, 2, 3] and "outliers" in warned
+    assert agent.settings.history >= 1 and agent._inputs.ignored == [1, 2, 3] and "outliers" in warned
     obs = np.float32([[1, 0, 0, 0], [1, 3, -3, 3]])
     assert np.ptp(agent.uncertainty(obs, np.zeros((2, 1)))) < 1e-4 > np.ptp(agent.predict(obs, deterministic=True)[0])
     assert "distractors" in probed(gym.make("pcmlp/Gantry-v0"), dynamics="ensemble")[1]
@@ -119,7 +119,7 @@ def test_a_column_that_no_action_moves_is_seen_if_it_matters_but_earns_no_bonus(
             return np.array([self.position, self.price])
 
     agent, _ = probed(Priced(extra=True))
-    assert (agent._notes["inert"], agent._notes["ignored"], agent.cover.input_weights[1]) == ([1], [], 0)
+    assert (agent._inputs.inert, agent._inputs.ignored, agent.cover.input_weights[1]) == ([1], [], 0)
 
 
 @pytest.mark.parametrize(("width", "n_threads"), [(8, 1), (300, 2)])

@@ -37,10 +37,9 @@ SB3_KEYS = set(
     verbose""".split()  # noqa: SIM905
 )
 OUR_KEYS = set(
-    """_batch_progress _explorer_memory _given _goal_record _has_planned_task _ledger _part_defaults _stream_seed
-    bonus_cap bonus_coef cover_reg dynamics dynamics_kwargs feature_map feature_map_kwargs format_name format_version
-    normalize_bonus planner planner_kwargs recent_share reward_fn reward_free steps_per_iteration
-    termination_fn _balance_record _notes action_change_cost constraint_fn effort_steps fallback_policy
+    """_given _part_defaults _snapshots bonus_cap bonus_coef cover_reg dynamics dynamics_kwargs feature_map
+    feature_map_kwargs format_name format_version normalize_bonus planner planner_kwargs recent_share reward_fn
+    reward_free steps_per_iteration termination_fn action_change_cost constraint_fn effort_steps fallback_policy
     history""".split()  # noqa: SIM905
 )
 
@@ -85,7 +84,9 @@ def test_the_zip_holds_only_what_is_allowed(variant):
     agent = tiny(Slider(), **variant).learn(20)
     agent.save(file)
     with zipfile.ZipFile(file) as archive:
-        assert json.loads(archive.read("data")).keys() == SB3_KEYS | OUR_KEYS | ({"dynamics_fn"} & vars(agent).keys())
+        # The count of updates is among the snapshots.
+        allowed = (SB3_KEYS - {"_n_updates"}) | OUR_KEYS | ({"dynamics_fn"} & vars(agent).keys())
+        assert json.loads(archive.read("data")).keys() == allowed
         assert len(archive.read("data")) < 20_000
     assert {"policy", "policy.optimizer"} <= agent.get_parameters().keys()
     fresh = weights(tiny(Slider(), **variant))
@@ -204,7 +205,7 @@ def test_a_subclass_loads_with_its_own_arguments_an_env_id_and_an_included_buffe
     class Mine(PCMLP):
         def __init__(self, *args, flavour="plain", **kwargs):
             super().__init__(*args, **kwargs)
-            self.flavour = flavour
+            self.flavour, self.first_coef = flavour, self.bonus_coef
 
     Mine("MlpPolicy", "CartPole-v1", **TINY).learn(20).save(tmp_path / "agent", include=["replay_buffer"])
     agent = Mine.load(tmp_path / "agent", "CartPole-v1", flavour="mint")

@@ -3,18 +3,21 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 import torch as th
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.snapshots import Stateful
+from sb3_pcmlp.data import collector
 from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.data.plants import PlantChange
 from sb3_pcmlp.data.returns import Source
 from sb3_pcmlp.diagnosis.forecast import Errors, column_errors
-from sb3_pcmlp.diagnosis.notes import Notes
 from sb3_pcmlp.diagnosis.report import Interval
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
-from sb3_pcmlp.interfaces import Dynamics
 from sb3_pcmlp.world_model.change import errors_on_familiar, match_former_plant
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -31,65 +34,94 @@ _LEAST_DOUBT = 0.03
 _HELD_OUT_SHARE = 0.2
 
 
-class PlantChange(NamedTuple):
-    n_steps_since: int
-    #: The present model's typical error has to fall below this again, if the plant that it knows is to count as back.
-    most_error: float
-    #: The number of the former plant that is back; None for a new one.
-    former_plant: int | None = None
+class LearningMonitor(Stateful):
+    """
+    It keeps its own measurements, and changes nothing else. Times are counts of real steps.
 
+    :param new_world_model: Makes an untrained model like the agent's
+    """
 
-class Watch:
-    """:param new_dynamics: Makes untrained dynamics like the world model's"""
+    saved = (
+        *("error_fields", "error_ratios", "familiar_errors", "plant_changes"),
+        *("return_checks", "action_spread", "time_limit"),
+    )
 
     def __init__(
-        self, experience: Experience, world_model: WorldModel, notes: Notes, new_dynamics: Callable[[], Dynamics]
+        self, experience: Experience, world_model: WorldModel, new_world_model: Callable[[Codec, Scaler], WorldModel]
     ) -> None:
-        self.experience, self.world_model, self.notes = experience, world_model, notes
-        self._new_dynamics = new_dynamics
+        self.experience, self.world_model, self._new_world_model = experience, world_model, new_world_model
+        #: The fields of the :class:`Errors` on the latest batch that the model had not been fitted on.
+        self.error_fields: tuple | None = None
+        #: The ``ratio`` of those errors, for the last two batches.
+        self.error_ratios: list[float] = []
+        #: For the last few batches, the model's typical error on steps that were like earlier ones.
+        self.familiar_errors: list[float] = []
+        #: For each change of the plant: the time, the error before and after, and whether old steps were put aside.
+        self.plant_changes: list[tuple[int, float, float, bool]] = []
+        #: Now and then: the time, and the task policy's imagined and real returns.
+        self.return_checks: list[tuple[int, float, float]] = []
+        #: How much the logged actions vary about what their states predict.
+        self.action_spread: float | None = None
+        #: That of the env's spec.
+        self.time_limit: int | None = None
+
+    def note_env(self, env: VecEnv | None) -> None:
+        self.time_limit = collector.time_limit(env)
+
+    def note_plan(self, metrics: dict[str, float] | None) -> None:
+        self.action_spread = (metrics or {}).get("log/action_spread")
+
+    def forget_comparisons(self) -> None:
+        """The model or the plant is another one now, so its errors and returns cannot be compared with the old."""
+        self.familiar_errors, self.return_checks = [], []
+
+    def one_step_errors(self) -> np.ndarray | None:
+        """The latest held-out error in each column of the observation, and then in the reward."""
+        errors = Errors(*self.error_fields) if self.error_fields else None
+        return np.append(errors.one_step, errors.reward) if errors else None
 
     def measure_new_steps(self) -> PlantChange | None:
         """Test the model on the steps that it is about to be fitted on, and say whether the plant has changed."""
-        experience, notes, n_new = self.experience, self.notes, self.experience.ledger["n_unfitted"]
+        experience, n_new = self.experience, self.experience.n_unfitted
         if (
             not self.world_model.is_fitted
             or (new := experience.newest(min(n_new, _MOST_MEASURED))).size < _FEWEST_MEASURED
         ):
             return None
         errors = column_errors(self.world_model, new)
-        notes["errors"], notes["error_ratios"] = tuple(errors), [*notes["error_ratios"][-1:], errors.ratio]
-        # The envs come one after another.
+        self.error_fields, self.error_ratios = tuple(errors), [*self.error_ratios[-1:], errors.ratio]
+        # The steps come one env after another. Put them in the order of time.
         n_envs = experience.buffer.n_envs
         new = new.take(np.argsort(np.arange(new.size) % math.ceil(new.size / n_envs), kind="stable"))
         for number, plant in reversed(experience.plants.former.items()):
             model = self._copy_of_model()
             model.load_state_dict({key: th.as_tensor(array) for key, array in plant["model"].items()})
             if back := match_former_plant(model, self.world_model, new, plant["most_error"]):
-                before = max(notes["surprises"], default=back.of_former_model)
+                before = max(self.familiar_errors, default=back.of_former_model)
                 n_since = self._note_change(new.size, back.unchanged_share, before, back.of_current_model)
-                notes["surprises"] = [back.of_former_model]
+                self.familiar_errors = [back.of_former_model]
                 if number == 0:
                     # All is as it was at first, so there is nothing to report.
-                    notes["changes"] = []
+                    self.plant_changes = []
                 return PlantChange(n_since, plant["most_error"], number)
         held, weights = experience.reservoir.view()
         old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
-        if (surprise := errors_on_familiar(self.world_model, new, old)) is None:
+        if (familiar := errors_on_familiar(self.world_model, new, old)) is None:
             return None
-        if not surprise.is_change(notes["surprises"]):
-            notes["surprises"] = [*notes["surprises"], surprise.on_new][-_BATCHES_REMEMBERED:]
+        if not familiar.is_change(self.familiar_errors):
+            self.familiar_errors = [*self.familiar_errors, familiar.on_new][-_BATCHES_REMEMBERED:]
             return None
-        before = max(notes["surprises"])
-        n_since = self._note_change(new.size, surprise.unchanged_share, before, surprise.on_new)
-        return PlantChange(n_since, surprise.midpoint(before))
+        before = max(self.familiar_errors)
+        n_since = self._note_change(new.size, familiar.unchanged_share, before, familiar.on_new)
+        return PlantChange(n_since, familiar.midpoint(before))
 
     def _note_change(self, n_tested: int, unchanged_share: float, error_before: float, error_after: float) -> int:
         """Return the number of real steps since the change."""
-        experience, notes, n_before = self.experience, self.notes, round(unchanged_share * n_tested)
-        n_since = n_tested - n_before if n_before else experience.ledger["n_unfitted"]
+        experience, n_before = self.experience, round(unchanged_share * n_tested)
+        n_since = n_tested - n_before if n_before else experience.n_unfitted
         adapts = self.world_model.dynamics.has_chance
-        notes["changes"].append((experience.n_seen - n_since, error_before, error_after, adapts))
-        notes["surprises"], notes["checks"] = [], []
+        self.plant_changes.append((experience.n_seen - n_since, error_before, error_after, adapts))
+        self.forget_comparisons()
         return n_since
 
     def _copy_of_model(self) -> WorldModel:
@@ -99,8 +131,8 @@ class Watch:
 
     def errors(self, gradient_steps: int, batch_size: int, learning_rate: float) -> Errors | None:
         """The latest held-out errors. After a single fit there are none, so a new model is fitted on most steps."""
-        if self.notes["errors"] is not None:
-            return Errors(*self.notes["errors"])
+        if self.error_fields is not None:
+            return Errors(*self.error_fields)
         steps = self.experience.steps()
         is_held_out = np.arange(steps.size) >= steps.size - min(_HELD_OUT_SHARE * steps.size, _MOST_MEASURED)
         if not self.world_model.is_fitted or is_held_out.sum() < _FEWEST_MEASURED:
@@ -108,14 +140,14 @@ class Watch:
         model = self._copy_of_model()
         for name, parameter in model.named_parameters():
             parameter.data.normal_(0, 0.1 if "bias" in name else parameter.shape[-1] ** -0.5)
-        model.dynamics = self._new_dynamics().to(model.change_scale.device)
+        model.dynamics = self._new_world_model(model.codec, model.scaler).dynamics.to(model.change_scale.device)
         fitted = steps.kept(~is_held_out)
         model.fit(fitted, np.full(fitted.size, 1 / fitted.size), gradient_steps, batch_size, learning_rate)
         return column_errors(model, steps.kept(is_held_out))
 
     def check_returns(self, act: Actor | None) -> None:
         """Now and then, note what the model expects of the policy that has just taken real steps, and what it got."""
-        checks, time, progress = self.notes["checks"], self.experience.n_seen, self.experience.returns.progress()
+        checks, time, progress = self.return_checks, self.experience.n_seen, self.experience.returns.progress()
         if not (act and progress and self.world_model.is_fitted) or (checks and time < _CHECK_GROWTH * checks[-1][0]):
             return
         if self.experience.has_new_return():
@@ -133,14 +165,12 @@ class Watch:
             starts[th.randperm(max(n_episodes, len(starts)))[:n_episodes].numpy() % len(starts)]
         )
         length, clock = self.episode_length(), self.experience.clock
-        shortest = (
-            length if clock.time_limit or self.notes["time_limit"] else min(clock.record["longest"] or length, length)
-        )
+        shortest = length if clock.time_limit or self.time_limit else min(clock.longest or length, length)
         totals = episode_rewards(self.world_model, act, start, length).double().cumsum(dim=0)
         return totals[[length - 1, shortest - 1]].cpu().numpy()
 
     def episode_length(self) -> int:
-        return min(self.experience.clock.time_limit or self.notes["time_limit"] or _USUAL_LENGTH, _LONGEST)
+        return min(self.experience.clock.time_limit or self.time_limit or _USUAL_LENGTH, _LONGEST)
 
     def real_returns(self) -> dict[str, float]:
         returns = self.experience.returns
@@ -160,11 +190,11 @@ class Watch:
         baseline = self.experience.returns.baseline(self.episode_length())
         size = max(abs(mean), abs(mean - baseline) if math.isfinite(baseline) else 0.0)
         doubt = _LEAST_DOUBT * size + 2 * float(imagined.std()) / math.sqrt(min(len(imagined), max(n_starts, 1)))
-        # By how much it was off the last time that real episodes could tell, or else on single steps.
-        if self.notes["checks"]:
-            miss = self.notes["checks"][-1][1] - self.notes["checks"][-1][2]
+        # The model's bias is taken from the last check against real episodes, or else from single steps.
+        if self.return_checks:
+            miss = self.return_checks[-1][1] - self.return_checks[-1][2]
         else:
-            # One prize that the model has learned since would otherwise count as if it were missed all episode long.
+            # Without the clipping, one large reward that the model missed would count as missed in every step.
             miss = float(np.clip(errors.reward_bias * self.episode_length(), -size / 2, size / 2)) if errors else 0.0
         low, high = least - doubt - max(miss, 0.0), most + doubt - min(miss, 0.0)
         if progress:

@@ -1,0 +1,81 @@
+"""
+The part of ``set_parameters`` that gives a PCMLP agent the shapes of the parameters that it is about to take.
+
+An agent may add a history or choose other network sizes as it learns, and 0.2.0 had other defaults.
+"""
+
+import copy
+import itertools
+import math
+import warnings
+from typing import Any
+
+from sb3_pcmlp.agent.assembly import takes_any_inputs
+from sb3_pcmlp.agent.inputs import Architecture
+from sb3_pcmlp.agent.streams import Purpose
+from sb3_pcmlp.core.codec import ObservationCodec
+from sb3_pcmlp.core.history import MAX_HISTORY
+from sb3_pcmlp.data import replay
+from sb3_pcmlp.sb3 import choices
+from sb3_pcmlp.sb3.parameters import Shapes, misfit, tensor_shapes
+from sb3_pcmlp.sb3.settings import PcmlpSettings
+
+
+def reshape_for(agent: Any, parameters: dict[str, Any], exact_match: bool) -> None:
+    """Rebuild the agent's networks if the parameters need that. If no architecture fits, raise and change nothing."""
+    given, own = tensor_shapes(parameters), tensor_shapes(agent.get_parameters())
+    if _fits(given, own, exact_match):
+        return
+    for architecture in _candidates(given, agent.settings, agent.policy_class, agent._codec.obs):
+        if (shapes := _shapes_under(agent, architecture)) and _fits(given, shapes, exact_match):
+            _rebuild(agent, architecture, is_complete=given == shapes)
+            return
+    if problem := misfit(given, own):
+        # It is a RuntimeError in SB3 too.
+        raise RuntimeError(
+            f"The parameters do not fit: {problem}. They come from an agent with other spaces or settings, such "
+            "as `history` or `net_arch`. Give this agent the same ones, or use `load` with no such argument."
+        )
+
+
+def _fits(given: Shapes, own: Shapes, exact_match: bool) -> bool:
+    return given == own if exact_match else not misfit(given, own)
+
+
+def _candidates(
+    given: Shapes, settings: PcmlpSettings, policy_class: type, obs: ObservationCodec
+) -> list[Architecture]:
+    """The architectures that may have led to these shapes, and that overrule nothing that the user gave."""
+    size = math.prod(given.get(("policy", "front.scaler.mean"), (obs.size,)))
+    # The gap to a goal, which only some planners are shown, is narrower than one step of history, and so drops out.
+    history = (size - obs.n_read) // obs.history.block_size
+    is_free = "history" not in settings.given and 0 <= history <= MAX_HISTORY
+    if not (settings.chosen and takes_any_inputs(settings, policy_class) and (is_free or history == settings.history)):
+        return []
+    may_resize = choices.counts_as_large(obs, 0) != choices.counts_as_large(obs, obs.n_read)
+    # "noisy" was the default of 0.2.0.
+    others = itertools.product([0, obs.n_read] if may_resize else [0], [None, "noisy"])
+    return [Architecture(history), *(Architecture(history, *other) for other in others)]
+
+
+def _shapes_under(agent: Any, architecture: Architecture) -> Shapes | None:
+    """Build it in a shallow copy of the agent. None if the user has given an option that its model does not take."""
+    trial = copy.copy(agent)
+    trial.verbose = 0
+    with agent._seeded(Purpose.TRAIN), warnings.catch_warnings(action="ignore"):
+        try:
+            trial._build_with(architecture)
+        except ValueError:
+            return None
+    return tensor_shapes(trial.get_parameters())
+
+
+def _rebuild(agent: Any, architecture: Architecture, *, is_complete: bool) -> None:
+    if not is_complete and agent.world_model.is_fitted:
+        problem = "The parameters are for another history or network size than the agent's, and some are missing."
+        if replay.count(agent.replay_buffer) < agent._experience.n_seen:
+            raise ValueError(f"{problem} Pass all of them: the replay buffer lacks the steps to learn the rest.")
+        warnings.warn(f"{problem} The next update learns those anew, from the stored steps.", stacklevel=5)
+    # Steps that are still on their way to the cover have the old history.
+    agent.refresh_cover()
+    agent._rebuild(architecture, needs_refit=not is_complete)

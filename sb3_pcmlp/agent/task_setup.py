@@ -1,0 +1,79 @@
+"""Giving the world model its task: the user's reward, termination and limits, or a goal env's own reward."""
+
+from collections.abc import Iterable
+
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_pcmlp.core.snapshots import Stateful
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.sb3.function_trials import FunctionTrials
+from sb3_pcmlp.sb3.settings import PcmlpSettings
+from sb3_pcmlp.world_model import functions
+from sb3_pcmlp.world_model.goal_reward import GoalRecord
+from sb3_pcmlp.world_model.limits import Limits
+from sb3_pcmlp.world_model.model import WorldModel
+
+# What planning pays for a forbidden step, in reward scales. It has to be more than the bonus offers for that step.
+_VIOLATION_COST = 30.0
+
+
+class TaskSetup(Stateful):
+    """The user may assign new functions at any time, so the agent calls :meth:`bind` before it uses the task."""
+
+    saved = "is_planned", "violation_cost", "goal_record"
+
+    def __init__(self, world_model: WorldModel, trials: FunctionTrials, settings: PcmlpSettings) -> None:
+        self._world_model, self._trials, self._settings = world_model, trials, settings
+        self._env: VecEnv | None = None
+        #: Whether ``plan`` has been called. Until then, a reward-free agent has no task.
+        self.is_planned = False
+        #: What planning pays for a forbidden step, in the units of rewards.
+        self.violation_cost = 0.0
+
+    def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
+        """Use the functions of these settings and of this env from now on."""
+        self._settings, self._env = settings, env
+        self._world_model.task.bind(settings.reward_fn, settings.termination_fn, env)
+        self._bind_limits()
+
+    @property
+    def has_reward_fn(self) -> bool:
+        return self._settings.reward_fn is not None
+
+    def mark_planned(self) -> None:
+        self.is_planned = True
+
+    def try_on(self, sample: Transitions, chunks: Iterable[Transitions]) -> None:
+        """Call the user's functions on steps before those are stored. A function may fail on just one of them."""
+        known = sample.with_outcomes() if sample.has_outcome.any() else sample
+        self._trials.run(self._settings, self._world_model, lambda: known, skips_lost=True)
+        if self.has_reward_fn or self._settings.constraint_fn is not None:
+            for steps in chunks:
+                self._world_model.task.net_rewards(steps)
+
+    # Limits.
+
+    def price_violations(self, bonus_coef: float, reward_scale: float) -> None:
+        self.violation_cost = max(_VIOLATION_COST, 2 * bonus_coef) * reward_scale
+        self._bind_limits()
+
+    def _bind_limits(self) -> None:
+        constraint_fn = functions.resolve("constraint_fn", self._settings.constraint_fn)
+        self._world_model.task.limits = Limits(constraint_fn, self.violation_cost, self._settings.action_change_cost)
+
+    # Goals.
+
+    @property
+    def goal_record(self) -> GoalRecord:
+        """Only the world model's ``Task`` writes it. It is saved from here, because a state dict cannot hold it."""
+        return self._world_model.task.goal_record
+
+    @goal_record.setter
+    def goal_record(self, record: GoalRecord) -> None:
+        self._world_model.task.goal_record = record
+
+    def check_goal_reward(self, steps: Transitions) -> None:
+        """Use the env's ``compute_reward`` for as long as it gives the rewards that real steps were paid."""
+        if not self.has_reward_fn and self._env is not None:
+            self._world_model.task.check_goal_reward(self._env, steps)
+            self.bind(self._settings, self._env)
