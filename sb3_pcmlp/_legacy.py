@@ -13,11 +13,15 @@ _MOVED = {
     "agent.callbacks": ["sb3.callbacks"],
     "agent.choices": ["sb3.choices"],
     "agent.frozen": ["sb3.frozen"],
+    "agent.gathering": ["agent.behaviour", "agent.recorder"],
+    "agent.intake": ["agent.recorder"],
     "agent.loop": ["core.timing"],
     "agent.migrations": ["sb3.migrations"],
     "agent.parameters": ["sb3.parameters"],
+    "agent.reporting": ["diagnosis.reporter"],
     "agent.saving": ["sb3.saving"],
     "agent.settings": ["sb3.settings"],
+    "agent.stepping": ["sb3.base"],
     "agent.zips": ["sb3.zips"],
     "arguments": ["sb3.arguments", "sb3.settings"],
     "bonus": ["cover.bonus"],
@@ -27,6 +31,8 @@ _MOVED = {
     "codec": ["core.codec"],
     "collection": ["data.collector", "data.outside_use"],
     "cover": ["cover.covariance"],
+    "diagnosis.notes": ["diagnosis.monitor"],
+    "diagnosis.watch": ["diagnosis.monitor"],
     "dynamics": ["world_model.dynamics"],
     "dynamics.ensemble": ["world_model.dynamics.ensemble"],
     "dynamics.gaussian": ["world_model.dynamics.gaussian"],
@@ -65,7 +71,13 @@ _MOVED = {
     "transitions": ["data.transitions"],
     "world_model": ["world_model.model"],
 }
-_RENAMED = {"_CountedReset": "CountedReset", "RawSteps": "ReplayRows", "RealStep": "EnvStep"}
+_RENAMED = {
+    "_CountedReset": "CountedReset",
+    "RawSteps": "ReplayRows",
+    "RealStep": "EnvStep",
+    "Intake": "StepRecorder",
+    "Watch": "LearningMonitor",
+}
 
 
 def install() -> None:

@@ -112,3 +112,15 @@ def test_every_old_import_path_gives_its_names():
     modules = {path: importlib.import_module(path) for path in names}
     assert [(path, name) for path in names for name in names[path].split() if not hasattr(modules[path], name)] == []
     assert not hasattr(modules["sb3_pcmlp.codec"], "Cover")
+
+
+def test_what_pickles_of_0_2_0_may_name_is_still_there():
+    names = {
+        "agent.callbacks": "CoverCallback",
+        "agent.frozen": "FrozenDict",
+        "agent.settings": "PcmlpSettings",
+        "data.front": "Moment",
+        "mbpo": "MbpoSettings",
+        "pets": "_WorldWithGivenDynamics",
+    }
+    assert all(hasattr(importlib.import_module(f"sb3_pcmlp.{path}"), name) for path, name in names.items())

@@ -1,4 +1,4 @@
-"""A time limit that the env raises as ``terminated``. No state explains it, so a model would learn it as bad luck."""
+"""A time limit that the env raises as ``terminated``. No state explains it, so a model would learn it as noise."""
 
 import numpy as np
 

@@ -128,7 +128,7 @@ class Returns(Stateful):
         return [e for e in starmap(Episode, self.ended) if e.time > start and e.source == source]
 
     def latest(self) -> list[Episode]:
-        """The task policy's last few episodes; until it has one, anybody's."""
+        """The task policy's last few episodes; until it has one, those of any policy."""
         episodes = self.episodes(Source.TASK) or list(starmap(Episode, self.ended))
         return episodes[-_LATEST_SUMMARISED:]
 

@@ -132,7 +132,7 @@ def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) 
         return 0.0
     costs = np.column_stack([np.ones(len(action)), action, action**2, np.abs(action)])
     standard = (rewards - rewards.mean()) / rewards.std()
-    # Rare prizes must not bend the fit.
+    # Rare large rewards must not distort the fit.
     usual = np.abs(standard) < _RARE_REWARD
     slopes = np.linalg.lstsq(costs[usual].T @ costs[usual], costs[usual].T @ standard[usual], rcond=None)[0]
     residuals = standard - costs @ slopes

@@ -54,7 +54,7 @@ class Report:
     real_returns: dict[str, float]
     #: What the agent has done about its env, which needs no remedy.
     notes: list[str]
-    #: Of the task policy's last ten real episodes or, until it has one, of anybody's. What is not known is NaN.
+    #: Of the task policy's last ten real episodes or, until it has one, of any policy's. NaN if unknown.
     episode_length: float = math.nan
     terminated_share: float = math.nan
     success_rate: float = math.nan

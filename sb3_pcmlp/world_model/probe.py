@@ -70,7 +70,7 @@ def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors:
     is_suspect = np.isin(np.arange(targets.shape[1]), suspects)
     errors = _held_out_errors(inputs, targets, masks, is_held_out)
     no_change = np.abs(targets[is_held_out]).mean(axis=0)
-    # Where most steps are alike, a few rare ones make up the error, and luck decides.
+    # Where most steps are alike, a few rare ones make up the error, so a difference may be chance.
     is_common = np.median(np.abs(targets), axis=0) > 0.1
     without_past = (
         errors[0] if model_errors is None else np.fmin(errors[0], model_errors / outcomes.std(axis=0).clip(min=1e-300))
