@@ -23,13 +23,13 @@ import numpy as np
 import psutil
 import torch as th
 from sb3_contrib import TRPO
+from sb3_pcmlp.core.fast_net import Descent
 from stable_baselines3.common.logger import Logger
 from torch.utils.flop_counter import FlopCounterMode
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare.groups import spent_to_solve
 from sb3_pcmlp.compare.results import load_all
-from sb3_pcmlp.core.fast_net import Descent
 from sb3_pcmlp.imagination.starts import exploration_problem, task_problem
 from sb3_pcmlp.presets import load_preset
 

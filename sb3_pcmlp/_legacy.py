@@ -30,6 +30,7 @@ _MOVED = {
     "checks": ["core.checks"],
     "codec": ["core.codec"],
     "collection": ["data.collector", "data.outside_use"],
+    "core.fast_net": ["core.nets"],
     "cover": ["cover.covariance"],
     "diagnosis.notes": ["diagnosis.monitor"],
     "diagnosis.watch": ["diagnosis.monitor"],
@@ -73,6 +74,7 @@ _MOVED = {
 }
 _RENAMED = {
     "_CountedReset": "CountedReset",
+    "FastMlp": "StackedMlp",
     "RawSteps": "ReplayRows",
     "RealStep": "EnvStep",
     "Intake": "StepRecorder",

@@ -5,6 +5,7 @@ A *state* is a standardised flat observation, and an *action* is in the codec's 
 learns or draws at random belongs in its state dict, as floating-point tensors of fixed shape.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch as th
@@ -84,13 +85,27 @@ class Simulator:
         """The reward and the termination of a step."""
         raise NotImplementedError
 
+    def expected_outcome(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """The mean reward of a step, and the probability that it terminates."""
+        reward, terminated = self.outcome(state, action, next_state)
+        return reward, terminated.float()
+
     def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
         """``next_state`` after a change, with the columns that follow from the others brought up to date."""
         return next_state
 
-    @th.no_grad()
     def step(self, state: th.Tensor, action: th.Tensor) -> Step:
+        return self._step(state, action, self.outcome)
+
+    def expected_step(self, state: th.Tensor, action: th.Tensor) -> Step:
+        """:meth:`step` with the :meth:`expected_outcome`, so its ``terminated`` is a probability."""
+        return self._step(state, action, self.expected_outcome)
+
+    @th.no_grad()
+    def _step(self, state: th.Tensor, action: th.Tensor, outcome: Callable[..., tuple[th.Tensor, th.Tensor]]) -> Step:
         next_state, drift = self.advance(state, action)
-        reward, terminated = self.outcome(state, action, next_state)
+        reward, terminated = outcome(state, action, next_state)
         # Planners discard what they are paid NaN for, which keeps a broken model out of their weights.
         return Step(next_state, reward.masked_fill(drift.isnan(), th.nan), terminated, drift)

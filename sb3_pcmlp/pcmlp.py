@@ -69,6 +69,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param policy: ``"MlpPolicy"``, ``"MultiInputPolicy"`` for Dict observations, or an ``ActorCriticPolicy`` class
     :param env: The env to learn from, or its id
     :param steps_per_iteration: K: the real steps between updates, summed over all envs
+    :param effort: Multiplies the training that each real step gets
     :param train_freq: K per env, in SB3's spelling. Give this or ``steps_per_iteration``.
     :param bonus_coef: The size of the bonus: ``"auto"`` follows the evidence, and 0 turns exploration off
     :param normalize_bonus: Whether ``bonus_coef`` is free of units, or the paper's ``c`` in the paper's formula
@@ -85,7 +86,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
         ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
-    :param planner: ``"trpo"``, ``"trpo-q"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
+    :param planner: ``"trpo-q"``, ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
     :param learning_rate: The world model's, or a schedule
     :param batch_size: The world model's
     :param gradient_steps: The world model's in each iteration; 0 freezes it, and -1 takes one for each real step
@@ -110,6 +111,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         env: GymEnv | str | None,
         *,
         steps_per_iteration: int | None = None,
+        effort: float | None = None,
         train_freq: int | tuple[int, str] | None = None,
         bonus_coef: float | str | None = None,
         normalize_bonus: bool | None = None,
@@ -243,7 +245,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             with timer("cover"):
                 cover_callback.on_rollout_end()
             # 3 and 4. Fit the model, and plan on reward plus bonus.
-            if self._is_due():
+            if self._is_due() and not self._skips_update(is_last=self.num_timesteps >= total_timesteps):
                 with callbacks.showing_progress(callback):
                     self.train(self.gradient_steps, self.batch_size)
             self._log(timer.metrics)
@@ -280,15 +282,14 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
         self._require_data()
-        # Reviewing the new steps may rebuild the networks, and so change the default.
-        timer, is_default = PhaseTimer(), gradient_steps == self.gradient_steps
+        timer = PhaseTimer()
         with self._seeded(Purpose.TRAIN), self._threads(), undone_on_failure(self):
             self._bind_task()
             with timer("model"):
                 metrics = forecast_errors(self.world_model, self._recorder.last_batch, self.n_envs)
                 self._review_new_steps()
                 is_first = not self.world_model.is_fitted
-                metrics |= self._fit_model(self.gradient_steps if is_default else gradient_steps, batch_size)
+                metrics |= self._fit_model(gradient_steps, batch_size)
             with timer("plan"):
                 metrics |= self._plan_policies(is_first)
             self._count_update()
@@ -305,9 +306,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._monitor.check_returns(self._planner.actor(is_collecting=True))
         if self._inputs.probe(settings, experience, world_model, self._monitor.one_step_errors()):
             can_reshape = assembly.takes_any_inputs(settings, self.policy_class)
-            # `set_parameters` may have brought trained networks to an agent that has had no update.
-            is_untrained = not (self._n_updates or world_model.is_fitted)
-            if architecture := self._inputs.adopt(settings, experience, self.cover, can_reshape, is_untrained):
+            if architecture := self._inputs.adopt(settings, experience, self.cover, can_reshape):
                 self._rebuild(architecture)
 
     def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
@@ -329,7 +328,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         settings, experience = self.settings, self._experience
         has_teacher = experience.is_all_logged or settings.fallback_policy is not None
         task = self._problems.task(settings.recent_share, self.bonus_coef, follows_log=is_first and has_teacher)
-        task = self._problems.with_news(task, self._schedule.effort(settings, experience.n_unfitted))
+        task = task._replace(effort=self._schedule.effort(settings, experience.n_unfitted))
         self._bonus_weight.update(settings)
         exploration, metrics = None, dict[str, float]()
         if self.bonus_coef > 0:
@@ -460,6 +459,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             # The newest steps get no extra share if they were taken for another task, or by another controller.
             recent_share = 0.0 if is_new or is_offline else self.settings.recent_share
             task = self._problems.task(recent_share, self.bonus_coef, follows_log=is_offline)
+            task = task._replace(effort=self.settings.effort)
             self._bonus_weight.calibrate(self.settings)
             self._monitor.note_plan(self._planner.plan_task(task, n_updates, is_new=is_new))
             self._task_setup.mark_planned()
@@ -526,7 +526,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         snapshots = self._take_snapshots()
         # The seed and the choice of inputs are needed before the other parts can be built.
         restore_parts(vars(self), snapshots)
-        settings = self._resolve_settings(len(self._inputs.ignored))
+        settings = self._resolve_settings()
         self._setup_lr_schedule()
         self.set_random_seed(settings.seed)
         self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
@@ -557,7 +557,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def _build_with(self, architecture: Architecture) -> None:
         self.history = architecture.history
-        self._choose_settings_again(architecture.n_ignored, architecture.dynamics)
+        self._choose_settings_again(architecture.former)
         self._setup_lr_schedule()
         self._build_parts(snapshot_parts(vars(self)))
 
@@ -581,6 +581,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def _is_due(self) -> bool:
         return self._schedule.is_due(self.settings, self._experience)
+
+    def _skips_update(self, *, is_last: bool) -> bool:
+        self._bind_task()
+        return not is_last and self._schedule.skips(self.settings, self._experience, self.world_model)
 
     def _bind_task(self) -> None:
         self._task_setup.bind(self.settings, self.env)

@@ -20,7 +20,6 @@ from sb3_pcmlp.planners.base import Planner, PlannerContext
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PARTS, PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
-from sb3_pcmlp.world_model.precedents import Precedents
 
 
 class Networks(NamedTuple):
@@ -63,8 +62,6 @@ def build_networks(
     cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir).to(device)
     inputs.apply_to(cover, codec)
     world_model = settings.build_world_model(codec, encoder).to(device)
-    if world_model.dynamics.has_chance and codec.is_discrete:
-        world_model.precedents = Precedents(experience.reservoir, encoder)
     # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
     horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
     # `BonusWeight` sets the coefficient.

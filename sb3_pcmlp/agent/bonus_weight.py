@@ -13,7 +13,7 @@ def coef_in_force(setting: float | str, balance: Balance | None) -> float:
     """The user's number or, for ``"auto"``, what the balance has made of the real steps."""
     if not isinstance(setting, str):
         return setting
-    return balance.record["coef"] if balance else FULL_COEF
+    return balance.coef if balance else FULL_COEF
 
 
 class BonusWeight:
@@ -55,5 +55,5 @@ class BonusWeight:
     def metrics(self, settings: PcmlpSettings) -> dict[str, float]:
         return {
             "cover/bonus_coef": coef_in_force(settings.bonus_coef, self._balance),
-            "cover/explorer_share": self._balance.record["share"],
+            "cover/explorer_share": self._balance.share,
         }

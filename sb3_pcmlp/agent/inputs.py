@@ -9,7 +9,7 @@ from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.sb3 import choices
+from sb3_pcmlp.sb3.former_defaults import FormerParts
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model import probe
 from sb3_pcmlp.world_model.model import WorldModel
@@ -20,10 +20,8 @@ class Architecture(NamedTuple):
     """What decides the shapes of an agent's networks, where the user has not."""
 
     history: int
-    #: Choose the defaults again, as if this many columns were hidden. None keeps them.
-    n_ignored: int | None = None
-    #: In place of the default, when the defaults are chosen again.
-    dynamics: str | type | None = None
+    #: The parts of an earlier release, in place of the defaults.
+    former: FormerParts | None = None
 
 
 class InputSelector(Stateful):
@@ -68,28 +66,24 @@ class InputSelector(Stateful):
         return bool(world_model.dynamics.has_chance and settings.gradient_steps)
 
     def adopt(
-        self, settings: PcmlpSettings, experience: Experience, cover: Cover, can_reshape: bool, is_untrained: bool
+        self, settings: PcmlpSettings, experience: Experience, cover: Cover, can_reshape: bool
     ) -> Architecture | None:
         """
         Hide the columns that the verdict calls useless. If it calls for new networks, return their architecture.
 
         :param can_reshape: Whether the agent's classes work with other inputs than the env's observations
-        :param is_untrained: Whether nothing would be lost by choosing the sizes of the networks again
         """
-        verdict, obs = self.verdict, experience.codec.obs
+        verdict = self.verdict
         # Limits and rewards of the user's own may read any column, and a reward that is still to come may need it.
         reads_any = settings.constraint_fn or settings.termination_fn or settings.reward_free
         ignored = [] if reads_any else verdict.useless
         # New networks learn everything again from replay, so that must still hold every step.
         can_rebuild = can_reshape and replay.count(experience.buffer) >= experience.n_seen
         adds_history = can_rebuild and "history" not in settings.given and verdict.history > settings.history
-        was_large, is_large = (choices.counts_as_large(obs, len(columns)) for columns in (self.ignored, ignored))
-        resizes = can_rebuild and is_untrained and was_large != is_large
         is_changed = (ignored, verdict.inert) != (self.ignored, self.inert)
         self.ignored, self.inert = ignored, verdict.inert
-        if adds_history or resizes:
-            history = verdict.history if adds_history else settings.history
-            return Architecture(history, len(ignored) if resizes else None, settings.dynamics)
+        if adds_history:
+            return Architecture(verdict.history)
         if is_changed:
             self.apply_to(cover, experience.codec)
             cover.rescale(anew=True)

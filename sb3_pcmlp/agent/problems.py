@@ -12,7 +12,7 @@ from sb3_pcmlp.cover.sampling import fitting_set
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.imagination.contact import Contact
 from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
-from sb3_pcmlp.imagination.starts import exploration_problem, has_new_prize, real_steps, task_problem
+from sb3_pcmlp.imagination.starts import exploration_problem, real_steps, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -42,11 +42,6 @@ class ProblemBuilder:
         # The paper's presets do not imitate the log. They are known by their deterministic model.
         follows_log = follows_log and self._world_model.dynamics.has_chance
         return task._replace(real=self._real_steps(recent_share, has_hindsight=True), follows_log=follows_log)
-
-    def with_news(self, task: Problem, effort: float) -> Problem:
-        """Add what the newest real steps mean for planning: its amount, and whether they found a large new reward."""
-        is_found = has_new_prize(self._world_model, self._cover, self._experience.n_unfitted)
-        return task._replace(effort=effort, has_new_prize=is_found)
 
     def with_bonus(self, task: Problem, recent_share: float) -> tuple[Problem, dict[str, float]]:
         """The explorer's problem, and the metrics of the bonus."""

@@ -1,11 +1,10 @@
 """
 The part of ``set_parameters`` that gives a PCMLP agent the shapes of the parameters that it is about to take.
 
-An agent may add a history or choose other network sizes as it learns, and 0.2.0 had other defaults.
+An agent may add a history as it learns, and 0.2.0 had other defaults.
 """
 
 import copy
-import itertools
 import math
 import warnings
 from typing import Any
@@ -16,26 +15,35 @@ from sb3_pcmlp.agent.streams import Purpose
 from sb3_pcmlp.core.codec import ObservationCodec
 from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.data import replay
-from sb3_pcmlp.sb3 import choices
+from sb3_pcmlp.sb3.former_defaults import former_parts
+from sb3_pcmlp.sb3.migrations import upgraded
 from sb3_pcmlp.sb3.parameters import Shapes, misfit, tensor_shapes
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 
 def reshape_for(agent: Any, parameters: dict[str, Any], exact_match: bool) -> None:
     """Rebuild the agent's networks if the parameters need that. If no architecture fits, raise and change nothing."""
-    given, own = tensor_shapes(parameters), tensor_shapes(agent.get_parameters())
+    given, own = _shapes(parameters, agent)
     if _fits(given, own, exact_match):
         return
     for architecture in _candidates(given, agent.settings, agent.policy_class, agent._codec.obs):
-        if (shapes := _shapes_under(agent, architecture)) and _fits(given, shapes, exact_match):
-            _rebuild(agent, architecture, is_complete=given == shapes)
-            return
+        if trial := _built_with(agent, architecture):
+            upgraded_shapes, shapes = _shapes(parameters, trial)
+            if _fits(upgraded_shapes, shapes, exact_match):
+                _rebuild(agent, architecture, is_complete=upgraded_shapes == shapes)
+                return
     if problem := misfit(given, own):
         # It is a RuntimeError in SB3 too.
         raise RuntimeError(
             f"The parameters do not fit: {problem}. They come from an agent with other spaces or settings, such "
             "as `history` or `net_arch`. Give this agent the same ones, or use `load` with no such argument."
         )
+
+
+def _shapes(parameters: dict[str, Any], agent: Any) -> tuple[Shapes, Shapes]:
+    """Those of the parameters as this agent would take them, and its own."""
+    own = agent.get_parameters()
+    return tensor_shapes(upgraded(parameters, own)), tensor_shapes(own)
 
 
 def _fits(given: Shapes, own: Shapes, exact_match: bool) -> bool:
@@ -52,14 +60,11 @@ def _candidates(
     is_free = "history" not in settings.given and 0 <= history <= MAX_HISTORY
     if not (settings.chosen and takes_any_inputs(settings, policy_class) and (is_free or history == settings.history)):
         return []
-    may_resize = choices.counts_as_large(obs, 0) != choices.counts_as_large(obs, obs.n_read)
-    # "noisy" was the default of 0.2.0.
-    others = itertools.product([0, obs.n_read] if may_resize else [0], [None, "noisy"])
-    return [Architecture(history), *(Architecture(history, *other) for other in others)]
+    return [Architecture(history, former) for former in (None, *former_parts())]
 
 
-def _shapes_under(agent: Any, architecture: Architecture) -> Shapes | None:
-    """Build it in a shallow copy of the agent. None if the user has given an option that its model does not take."""
+def _built_with(agent: Any, architecture: Architecture) -> Any:
+    """A shallow copy of the agent with this architecture. None if its parts do not take the user's options."""
     trial = copy.copy(agent)
     trial.verbose = 0
     with agent._seeded(Purpose.TRAIN), warnings.catch_warnings(action="ignore"):
@@ -67,7 +72,7 @@ def _shapes_under(agent: Any, architecture: Architecture) -> Shapes | None:
             trial._build_with(architecture)
         except ValueError:
             return None
-    return tensor_shapes(trial.get_parameters())
+    return trial
 
 
 def _rebuild(agent: Any, architecture: Architecture, *, is_complete: bool) -> None:

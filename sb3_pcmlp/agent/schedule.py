@@ -2,23 +2,32 @@
 
 import math
 
+import numpy as np
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.sb3.settings import FEW_STEPS, PcmlpSettings
-from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE
+from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
+
+# Once learning has settled, an update waits for this share of the real steps since the return last rose.
+_WAITING_SHARE = 0.2
+# The model is surprised if it errs more on new steps than on fitted ones: by this factor, plus this share of a change.
+_SURPRISE_FACTOR, _LEAST_SURPRISE = 1.1, 0.02
+_COMPARED_STEPS = 1000
 
 
 class TrainingSchedule(Stateful):
     """Unless the user has fixed the training of an iteration, it is in proportion to the new real steps."""
 
-    saved = "n_updates", "batch_progress"
+    saved = "n_updates", "batch_progress", "n_skipped"
 
     def __init__(self) -> None:
         self.n_updates = 0
         #: The real steps, or episodes, collected towards the next update.
         self.batch_progress = 0
+        #: The real steps since the last update whose own update was skipped.
+        self.n_skipped = 0
 
     def advance(self, settings: PcmlpSettings, n_steps: int, n_episodes: int, *, is_last: bool) -> bool:
         """
@@ -41,23 +50,47 @@ class TrainingSchedule(Stateful):
         waits = _is_proportional(settings) and self.n_updates and experience.n_unfitted < FEW_STEPS
         return experience.n_seen > settings.learning_starts and not waits
 
+    def skips(self, settings: PcmlpSettings, experience: Experience, world_model: WorldModel) -> bool:
+        """Whether to leave out an update that is due, since the model is right and the return is level."""
+        progress, n_new = experience.returns.progress(), experience.n_unfitted
+        is_free = _is_proportional(settings) and not {"steps_per_iteration", "train_freq"} & settings.given
+        if not (is_free and progress and progress.has_gained and not progress.has_fallen and world_model.is_fitted):
+            return False
+        if n_new >= _WAITING_SHARE * (experience.n_seen - progress.rise_time) or _is_surprised(world_model, experience):
+            return False
+        self.n_skipped = n_new
+        return True
+
     def effort(self, settings: PcmlpSettings, n_new: int) -> float:
         """The training for ``n_new`` new real steps, as a multiple of that of a usual iteration."""
         if not (_is_proportional(settings) and n_new):
-            return 1.0
-        return min(max(n_new / settings.effort_steps, 0.0 if self.n_updates else 1.0), MAX_FITS_AT_ONCE)
+            return settings.effort
+        n_iterations = (n_new - self.n_skipped or settings.effort_steps) / settings.effort_steps
+        return settings.effort * min(max(n_iterations, 0.0 if self.n_updates else 1.0), MAX_FITS_AT_ONCE)
 
     def gradient_steps(self, settings: PcmlpSettings, n_new: int, usual: int) -> int:
         """The world model's for ``n_new`` new real steps, given those of a usual iteration."""
         if usual < 0:
             usual = min(n_new, settings.steps_per_iteration)
-        if _is_proportional(settings):
-            return math.ceil(usual * self.effort(settings, n_new))
-        return usual * min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
+        if not _is_proportional(settings):
+            usual *= min(max(n_new // settings.steps_per_iteration, 1), MAX_FITS_AT_ONCE)
+        return math.ceil(usual * self.effort(settings, n_new))
 
     def count_update(self) -> None:
         self.n_updates += 1
+        self.n_skipped = 0
 
 
 def _is_proportional(settings: PcmlpSettings) -> bool:
     return bool(settings.effort_steps) and "gradient_steps" not in settings.given
+
+
+def _is_surprised(world_model: WorldModel, experience: Experience) -> bool:
+    """Whether it predicts the states or the rewards of new steps clearly worse than those that it was fitted on."""
+    new, held = experience.newest(min(experience.n_unfitted, _COMPARED_STEPS)), experience.reservoir.view()[0]
+    old = held.take(np.linspace(0, max(held.size - experience.n_unfitted, 1) - 1, _COMPARED_STEPS, dtype=int))
+    if not new.with_outcomes().size:
+        return True
+    now, before = (world_model.errors(steps.with_outcomes()) for steps in (new, old))
+    units = {"dynamics_error": 1.0, "reward_error": float(old.reward.std())}
+    return any(now[key] > _SURPRISE_FACTOR * before[key] + _LEAST_SURPRISE * unit for key, unit in units.items())

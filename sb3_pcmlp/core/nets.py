@@ -1,8 +1,8 @@
-"""Network building blocks."""
+"""Stacked networks, and the one way in which they are trained."""
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch as th
@@ -16,27 +16,52 @@ _DECAY_SLOPE = 1.5
 
 
 class StackedMlp(nn.Module):
-    """Independent SiLU networks of one shape, run as one batched product: ``(members, B, in) -> (members, B, out)``."""
+    """
+    Independent SiLU networks of one shape, run as one batched product: ``(members, B, in) -> (members, B, out)``.
 
-    def __init__(self, n_members: int, widths: Sequence[int]) -> None:
+    Its outputs carry no gradients, except while it is being trained.
+
+    :param is_normalized: Whether each hidden layer has LayerNorm. Outputs then stay bounded far from the data.
+    :param has_shortcut: Whether the last layer sees the inputs too, so the hidden ones learn only what is not linear
+    """
+
+    # For pickles that are older than these options.
+    is_normalized = has_shortcut = False
+    #: Of the hidden layers.
+    activation = staticmethod(nn.functional.silu)
+
+    def __init__(
+        self, n_members: int, widths: Sequence[int], *, is_normalized: bool = False, has_shortcut: bool = False
+    ) -> None:
         super().__init__()
         checks.network_size("net_arch", widths, n_members)
-        self.n_members = n_members
+        self.n_members, self.is_normalized = n_members, is_normalized
+        self.has_shortcut = has_shortcut and len(widths) > 2
         shapes = list(itertools.pairwise(widths))
         # Stored as (out, in), a narrow output layer runs four times faster than as (in, out).
         self.weights = nn.ParameterList(th.randn(n_members, n_out, n_in) / math.sqrt(n_in) for n_in, n_out in shapes)
         self.biases = nn.ParameterList(th.randn(n_members, 1, n_out) * 0.1 for _, n_out in shapes)
+        if self.has_shortcut:
+            self.weights[-1].data = nn.functional.pad(self.weights[-1].data, (0, widths[0]))
         # Indexing a ParameterList is slow enough to show in a rollout.
         self._layers = list(zip(self.weights, self.biases, strict=True))
+        self.requires_grad_(False)
 
     def forward(self, inputs: th.Tensor, members: th.Tensor | None = None) -> th.Tensor:
         """The outputs of all members, or of those with the given numbers."""
         layers = self._layers if members is None else [(w[members], b[members]) for w, b in self._layers]
-        hidden = inputs.expand(len(layers[0][0]), -1, -1)
+        hidden = inputs = inputs.expand(len(layers[0][0]), -1, -1)
         for weight, bias in layers[:-1]:
-            hidden = nn.functional.silu(th.baddbmm(bias, hidden, weight.mT), inplace=not th.is_grad_enabled())
+            hidden = th.baddbmm(bias, hidden, weight.mT)
+            if self.is_normalized:
+                hidden = th.layer_norm(hidden, hidden.shape[-1:])
+            hidden = self.activation(hidden, inplace=not hidden.requires_grad)
         weight, bias = layers[-1]
-        return th.baddbmm(bias, hidden, weight.mT)
+        return th.baddbmm(bias, th.cat([hidden, inputs], dim=-1) if self.has_shortcut else hidden, weight.mT)
+
+    def input_norms(self) -> th.Tensor:
+        """For each member and input, the norm of its weights. In a loss, it drives useless inputs' weights to 0."""
+        return self._layers[0][0].norm(dim=1)
 
 
 def deal(rows: th.Tensor, n_members: int) -> tuple[th.Tensor, th.Tensor]:
@@ -51,6 +76,11 @@ def gather(hands: th.Tensor, order: th.Tensor, n_rows: int) -> th.Tensor:
     return th.empty_like(flat).index_copy_(0, order, flat)[:n_rows]
 
 
+def take(table: th.Tensor, rows: th.Tensor) -> th.Tensor:
+    """``table[rows]``, several times faster."""
+    return table.index_select(0, rows.view(-1)).view(*rows.shape, *table.shape[1:])
+
+
 def draw_batches(probability: th.Tensor, n_batches: int, shape: tuple[int, ...]) -> Iterator[th.Tensor]:
     """Batches of row numbers, drawn with replacement."""
     cumulative = probability.double().cumsum(0)
@@ -59,9 +89,13 @@ def draw_batches(probability: th.Tensor, n_batches: int, shape: tuple[int, ...])
         yield th.searchsorted(cumulative, points)
 
 
-def rate_share(step: int, n_steps: int) -> float:
-    """The rate warms up and then falls to zero, so each fit ends settled and no optimiser state has to be kept."""
-    return min((step + 1) / _WARM_UP_STEPS, 1.0, _DECAY_SLOPE * (1 - step / n_steps))
+def rate_share(step: int, n_steps: int, n_earlier: int = 0) -> float:
+    """
+    The rate warms up and then falls to zero, so each fit ends settled and no optimiser state has to be saved.
+
+    :param n_earlier: The steps that the optimiser has taken before this fit
+    """
+    return min((n_earlier + step + 1) / _WARM_UP_STEPS, 1.0, _DECAY_SLOPE * (1 - step / n_steps))
 
 
 def minimize(
@@ -69,23 +103,42 @@ def minimize(
     losses: Iterator[th.Tensor],
     n_steps: int,
     learning_rate: float,
-    weight_decay: float,
+    weight_decay: float = 0.01,
     undecayed: Sequence[nn.Parameter] = (),
 ) -> float:
     """Take AdamW steps on the lazily computed ``losses``, and return the mean loss of the last tenth of them."""
+    optimizer = adamw(module, weight_decay, undecayed)
+    rates = (learning_rate * rate_share(step, n_steps) for step in progress.counted("fitting", range(n_steps), n_steps))
+    return descend(optimizer, losses, rates)
+
+
+def adamw(module: nn.Module, weight_decay: float = 0.01, undecayed: Sequence[nn.Parameter] = ()) -> th.optim.AdamW:
     decayed = [parameter for parameter in module.parameters() if all(parameter is not other for other in undecayed)]
-    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": undecayed, "weight_decay": 0.0}]
-    optimizer = th.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+    groups: list[dict[str, Any]] = [{"params": decayed}]
+    if undecayed:
+        groups.append({"params": undecayed, "weight_decay": 0.0})
+    return th.optim.AdamW(groups, betas=(0.9, 0.99), weight_decay=weight_decay, fused=True)
+
+
+def descend(optimizer: th.optim.Optimizer, losses: Iterator[th.Tensor], rates: Iterable[float]) -> float:
+    """:func:`minimize` with any optimiser, and a step for each rate. A step whose loss is not finite is left out."""
+    frozen = [weight for group in optimizer.param_groups for weight in group["params"] if not weight.requires_grad]
     values = []
-    with th.enable_grad():
-        for step in progress.counted("fitting", range(n_steps), n_steps):
-            for group in optimizer.param_groups:
-                group["lr"] = learning_rate * rate_share(step, n_steps)
-            loss = next(losses)
-            values.append(loss.item())
-            if math.isfinite(values[-1]):
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-    tail = values[-max(1, n_steps // 10) :]
+    try:
+        for weight in frozen:
+            weight.requires_grad_(True)
+        with th.enable_grad():
+            for rate, loss in zip(rates, losses, strict=False):
+                for group in optimizer.param_groups:
+                    group["lr"] = rate
+                values.append(loss.item())
+                if math.isfinite(values[-1]):
+                    loss.backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+    finally:
+        optimizer.zero_grad()
+        for weight in frozen:
+            weight.requires_grad_(False)
+    tail = values[-max(1, len(values) // 10) :]
     return sum(tail) / len(tail)

@@ -1,11 +1,8 @@
 """How much to explore: the weight of the bonus and the explorer's share of the real steps, from the evidence."""
 
-from collections.abc import Mapping
-from typing import Any, TypedDict
-
 import numpy as np
 
-from sb3_pcmlp.core.snapshots import Snapshot, Stateful
+from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.returns import Progress
 from sb3_pcmlp.data.transitions import Transitions, moves, telling_share
 
@@ -27,36 +24,19 @@ _MAX_DOUBLINGS = 4
 _FEW, _MANY = 0.1, 0.4
 
 
-class BalanceRecord(TypedDict):
-    """Saved in the agent's zip as plain data."""
-
-    coef: float
-    #: The explorer's share of the real steps.
-    share: float
-    #: Whether rewards guide most steps, so that the explorer is best planned from the task policy's skills.
-    is_guided: bool
-    #: The real steps that the task policy is owed; negative if the explorer is.
-    credit: float
-    #: Whether the explorer is in the middle of an episode, and whether it was planned in the last iteration.
-    is_exploring: bool
-    has_explorer: bool
-
-
-def new_balance_record() -> BalanceRecord:
-    return BalanceRecord(coef=FULL_COEF, share=1.0, is_guided=False, credit=0.0, is_exploring=True, has_explorer=True)
-
-
 class Balance(Stateful):
     """Whole episodes go to the task policy or to the explorer, whichever is behind on its share."""
 
+    saved = "coef", "share", "credit", "is_exploring", "has_explorer"
+
     def __init__(self, steps_per_iteration: int) -> None:
-        self.record, self._steps_per_iteration = new_balance_record(), steps_per_iteration
-
-    def snapshot(self) -> Snapshot:
-        return dict(self.record)
-
-    def restore(self, snapshot: Mapping[str, Any]) -> None:
-        self.record.update(snapshot)  # type: ignore[typeddict-item]
+        self._steps_per_iteration = steps_per_iteration
+        #: The weight of the bonus, and the explorer's share of the real steps.
+        self.coef, self.share = FULL_COEF, 1.0
+        #: The real steps that the task policy is owed; negative if the explorer is.
+        self.credit = 0.0
+        #: Whether the explorer is in the middle of an episode, and whether it was planned in the last iteration.
+        self.is_exploring = self.has_explorer = True
 
     def follow(
         self, steps: Transitions, rewards: np.ndarray, weights: np.ndarray, progress: Progress | None, time: int
@@ -68,13 +48,13 @@ class Balance(Stateful):
         telling = telling_share(steps, rewards, weights)
         if telling == 0 and not steps.terminated.any():
             doublings = min(max(weights.sum() / _DOUBLING_STEPS - 1, 0), _MAX_DOUBLINGS)
-            self.record.update({"coef": float(FULL_COEF * 2**doublings), "share": 1.0, "is_guided": False})
+            self.coef, self.share = float(FULL_COEF * 2**doublings), 1.0
             return
         stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
         rarity = np.interp(telling, (_RARE, _COMMON), (1, 0))
         need = float(max(rarity, stall))
-        coef = float(FULL_COEF * max(need, _LEAST_WEIGHT) * _STALLED_GROWTH ** (rarity * stall))
-        self.record.update({"coef": coef, "share": FULL_SHARE * need, "is_guided": telling > _COMMON})
+        self.coef = float(FULL_COEF * max(need, _LEAST_WEIGHT) * _STALLED_GROWTH ** (rarity * stall))
+        self.share = FULL_SHARE * need
 
     def follow_goals(self, steps: Transitions, weights: np.ndarray, achieved: slice, desired: slice) -> None:
         """Hindsight pays for every move, so explore only for as long as moves are rare or goals lie beyond them."""
@@ -83,30 +63,33 @@ class Balance(Stateful):
         is_beyond = ((goals < reached.min(axis=0)) | (goals > reached.max(axis=0))).any(axis=1)
         moving, beyond = np.interp(np.average([is_move, is_beyond], axis=1, weights=weights), (_FEW, _MANY), (0, 1))
         need = float(max(1 - moving, beyond, _LEAST_WEIGHT))
-        self.record.update({"coef": FULL_COEF * need, "share": FULL_SHARE * need, "is_guided": False})
+        self.coef, self.share = FULL_COEF * need, FULL_SHARE * need
 
     def hold(self) -> None:
         """The weight is given, so the shares are fixed too."""
-        self.record.update({"share": FULL_SHARE, "is_guided": False})
+        self.share = FULL_SHARE
+
+    def give_all_to_explorer(self) -> None:
+        """The task policy has nothing to aim for."""
+        self.share = 1.0
 
     def needs_explorer(self) -> bool:
         """Whether it may act in the next iteration."""
-        record = self.record
-        lead = record["credit"] + self._steps_per_iteration * (0.5 - 2 * record["share"])
-        record["has_explorer"] = record["share"] > 0 and (record["is_exploring"] or record["share"] == 1 or lead < 0)
-        return record["has_explorer"]
+        lead = self.credit + self._steps_per_iteration * (0.5 - 2 * self.share)
+        self.has_explorer = self.share > 0 and (self.is_exploring or self.share == 1 or lead < 0)
+        return self.has_explorer
 
     def dismiss_explorer(self) -> None:
         """There is no bonus, or just one policy."""
-        self.record.update({"share": 0.0, "has_explorer": False})
+        self.share, self.has_explorer = 0.0, False
 
     def assign(self, is_tasks: np.ndarray, episode_start: np.ndarray) -> np.ndarray:
         """Which envs the task policy takes the next step in, given those of the last."""
-        record, n_envs = self.record, len(episode_start)
-        task_share = 1 - record["share"]
+        n_envs = len(episode_start)
+        task_share = 1 - self.share
         # Each env has a threshold of its own, or all that start together would go the same way.
-        leads = record["credit"] + self._steps_per_iteration * (task_share - (np.arange(n_envs) + 0.5) / n_envs)
-        is_tasks = np.where(episode_start, leads >= 0, is_tasks) & (task_share > 0) | (not record["has_explorer"])
-        record["credit"] += task_share * n_envs - int(is_tasks.sum())
-        record["is_exploring"] = not is_tasks.all()
+        leads = self.credit + self._steps_per_iteration * (task_share - (np.arange(n_envs) + 0.5) / n_envs)
+        is_tasks = np.where(episode_start, leads >= 0, is_tasks) & (task_share > 0) | (not self.has_explorer)
+        self.credit += task_share * n_envs - int(is_tasks.sum())
+        self.is_exploring = not is_tasks.all()
         return is_tasks

@@ -9,6 +9,7 @@ from torch import nn
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 
 def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
@@ -64,19 +65,15 @@ class Bonus(nn.Module):
         return {"bonus_mean": mean, "bonus_max": float(on_data.max())}
 
 
-class BonusSimulator(Simulator):
+class BonusSimulator(ShapedSimulator):
     """Adds a bonus to a simulator's reward or, if ``reward_free``, pays the bonus alone."""
 
     def __init__(self, simulator: Simulator, bonus: Bonus, reward_free: bool) -> None:
-        self.simulator, self.bonus, self.reward_free = simulator, bonus, reward_free
+        super().__init__(simulator)
+        self.bonus, self.reward_free = bonus, reward_free
 
-    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return self.simulator.advance(state, action)
-
-    def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
-        return self.simulator.with_derived(state, action, next_state)
-
-    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        reward, terminated = self.simulator.outcome(state, action, next_state)
+    def shaped(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
+    ) -> th.Tensor:
         bonus = self.bonus(state, action)
-        return bonus if self.reward_free else reward + bonus, terminated
+        return bonus if self.reward_free else reward + bonus

@@ -1,7 +1,6 @@
-"""How often each real step is drawn: thinly covered and recent ones, and moves of an object, are favoured."""
+"""How often each real step is drawn: recent ones, and moves of an object, are favoured."""
 
 import numpy as np
-import torch as th
 
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.experience import Experience
@@ -16,9 +15,8 @@ _MOVE_SHARE, _LEAD_UP = 0.6, 5.0
 def fitting_set(experience: Experience, cover: Cover, recent_share: float = 0.0) -> tuple[Transitions, np.ndarray]:
     """Real steps from the whole cover, and how often the world model should draw each."""
     steps, ages = experience.aged_steps()
-    leverage = cover.uncertainty(steps.obs, steps.action, th.float32) ** 2 + 1e-30
-    probability = (1 / steps.size + leverage / leverage.sum()) / 2
-    probability = favouring_recent(probability, np.ones(steps.size), ages / cover.steps_per_policy, recent_share)
+    uniform = np.full(steps.size, 1 / steps.size)
+    probability = favouring_recent(uniform, uniform, ages / cover.steps_per_policy, recent_share)
     codec = experience.codec.obs
     if codec.layout.shows_gap:
         probability = favouring_moves(probability, steps, codec.fields["achieved_goal"].columns)

@@ -14,6 +14,7 @@ from sb3_pcmlp.core.codec import ObservationCodec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.data.transitions import Transitions, moves
 from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 _FEWEST_TOUCHES = 3
 # An object that moves in more steps than this share is not hard to find.
@@ -58,20 +59,22 @@ class Contact(NamedTuple):
         return (state[:, self.columns] - self.middle).abs() / self.width
 
 
-class NearContact(Simulator):
+class NearContact(ShapedSimulator):
     """:param weight: What a step costs at about two widths from contact"""
 
     def __init__(self, simulator: Simulator, contact: Contact, weight: float) -> None:
-        self.simulator, self.contact, self.weight = simulator, contact, weight
+        super().__init__(simulator)
+        self.contact, self.weight = contact, weight
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         next_state, drift = self.simulator.advance(state, action)
         stays = (self.contact.offsets(state) > _REACH).any(dim=1, keepdim=True) & self.contact.rests
         return th.where(stays, state, next_state), drift
 
-    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        reward, terminated = self.simulator.outcome(state, action, next_state)
-        return reward - self.cost(next_state), terminated
+    def shaped(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
+    ) -> th.Tensor:
+        return reward - self.cost(next_state)
 
     def cost(self, next_state: th.Tensor) -> th.Tensor:
         return self.weight * self.contact.offsets(next_state).norm(dim=1).log1p()

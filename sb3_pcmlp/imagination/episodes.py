@@ -44,12 +44,10 @@ class Problem(_Essentials):
 
     #: Gives the real steps of this problem, for a planner that learns from them too.
     real: Callable[[], RealSteps] | None = None
-    #: How much planning the new real steps have earned, in usual iterations.
+    #: How much planning it gets, as a multiple of that of a usual iteration.
     effort: float = 1.0
     #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
     follows_log: bool = False
-    #: Whether the newest real steps were paid far more than any before.
-    has_new_prize: bool = False
     #: Whether it holds the bonus.
     explores: bool = False
 
@@ -63,6 +61,7 @@ class ImaginedStep(NamedTuple):
     #: The state that the action led to, before any reset.
     next_state: th.Tensor
     reward: th.Tensor
+    #: A probability, if the episodes use expected terminations.
     terminated: th.Tensor
     truncated: th.Tensor
 
@@ -73,13 +72,19 @@ class Episodes:
 
     :param horizon: The most steps in one
     :param max_drift: One is also truncated once the model's doubts along it add up to this, in standard deviations
+    :param expects_endings: Whether a step gives the probability of termination, in place of a draw. An episode is then
+        truncated where termination is likely.
     """
 
     problem: Problem
     state: th.Tensor
+    expects_endings = False
 
-    def __init__(self, n_envs: int, horizon: int = HORIZON, max_drift: float = MAX_DRIFT) -> None:
+    def __init__(
+        self, n_envs: int, horizon: int = HORIZON, max_drift: float = MAX_DRIFT, *, expects_endings: bool = False
+    ) -> None:
         self.n_envs, self.horizon, self.max_drift = n_envs, horizon, max_drift
+        self.expects_endings = expects_endings
         # So that there is no signal, rather than no answer, before the first problem.
         self._totals = th.zeros(5, n_envs)
 
@@ -96,17 +101,19 @@ class Episodes:
 
     def step(self, action: th.Tensor) -> ImaginedStep:
         """Apply action vectors. A reward that is not finite becomes 0, ends its episode and is counted."""
-        next_state, reward, terminated, drift = self.problem.simulator.step(self.state, action)
+        simulator = self.problem.simulator
+        step = simulator.expected_step if self.expects_endings else simulator.step
+        next_state, reward, terminated, drift = step(self.state, action)
         invalid = ~reward.isfinite()
         reward = reward.masked_fill(invalid, 0.0)
         self._first_reward = reward[0].clone() if self._first_reward is None else self._first_reward
         self._length += 1
         self._drift += drift
         trusted = (self._length < self.horizon) & (self._drift < self.max_drift) & ~invalid
-        truncated = ~(trusted | terminated)
-        done = terminated | truncated
+        done = ~trusted | (terminated > 0.5)
+        truncated = done if self.expects_endings else done & ~terminated
         self._totals += th.stack(
-            [invalid, terminated | (reward != self._first_reward), done, ~drift.isfinite(), reward]
+            [invalid, (terminated > 0) | (reward != self._first_reward), done, ~drift.isfinite(), reward]
         )
         self._n_steps += self.n_envs
         self.state = th.where(done[:, None], self._draw_starts(), next_state)

@@ -8,6 +8,7 @@ from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
+from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 _HINDSIGHT_SHARE = 0.5
 # The potential of being one standard deviation from the goal, in prizes: about the steps that it takes to get there.
@@ -34,24 +35,23 @@ def with_hindsight(
     return transitions.concatenate([steps, twins]), np.concatenate(shares)
 
 
-class Pulled(Simulator):
+class Pulled(ShapedSimulator):
     """Adds the change of a potential (Ng et al., 1999), which leaves the order of all policies as it is."""
 
     def __init__(self, simulator: Simulator, world_model: WorldModel, gamma: float, prize: float) -> None:
-        self.simulator, self.gamma, self._weight = simulator, gamma, _PULL * prize
+        super().__init__(simulator)
+        self.gamma, self._weight = gamma, _PULL * prize
         self._gap, scaler = world_model.codec.obs.gap, world_model.scaler
         self._closed = scaler(np.zeros(len(scaler.mean)))[self._gap]
 
-    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return self.simulator.advance(state, action)
-
-    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        reward, terminated = self.simulator.outcome(state, action, next_state)
-        return reward + self.pull(state, next_state, terminated), terminated
+    def shaped(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
+    ) -> th.Tensor:
+        return reward + self.pull(state, next_state, terminated)
 
     def pull(self, state: th.Tensor, next_state: th.Tensor, terminated: th.Tensor) -> th.Tensor:
         before, after = ((end[:, self._gap] - self._closed).square().mean(dim=1).sqrt() for end in (state, next_state))
-        return self._weight * (before - self.gamma * after * ~terminated)
+        return self._weight * (before - self.gamma * after * (1 - terminated.float()))
 
 
 def pulled(problem: Problem, world_model: WorldModel, gamma: float) -> Problem:

@@ -17,9 +17,6 @@ from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.imagination.hindsight import with_hindsight
 from sb3_pcmlp.world_model.model import WorldModel
 
-#: Rewards that spread or reach this much further than an iteration before mean that a new one has been found.
-DISCOVERY_FACTOR = 3.0
-_FEWEST_EARLIER_STEPS = 200
 # Enough that the episodes of an update seldom share one.
 _N_START_STATES = 8192
 # Evaluation begins where episodes do, however few of the real steps are there.
@@ -39,16 +36,6 @@ def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
     starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
     return Problem(world_model, starts, reward_scale(rewards, weights))
-
-
-def has_new_prize(world_model: WorldModel, cover: Cover, n_new: int) -> bool:
-    """Beside many small rewards, a few large ones hardly change the spread."""
-    steps, weights = cover.reservoir.view()
-    rewards, is_new = world_model.task_rewards(steps), reservoir_ages(weights) < n_new
-    if (~is_new).sum() < _FEWEST_EARLIER_STEPS:
-        return False
-    gains = rewards - np.median(rewards)
-    return bool(0 < DISCOVERY_FACTOR * gains[~is_new].max() < gains[is_new].max(initial=0))
 
 
 def real_steps(

@@ -11,6 +11,7 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.nets import rate_share
 from sb3_pcmlp.imagination.episodes import RealSteps
 from sb3_pcmlp.interfaces import Simulator, Step
+from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 256, 1e-2
 _MEASURED_STEPS = 4096
@@ -72,7 +73,7 @@ def _fit(policy: Any, codec: Codec, real: RealSteps, shown: Callable[[th.Tensor]
     return spreads.mean().item()
 
 
-class NearLog(Simulator):
+class NearLog(ShapedSimulator):
     """
     Pessimism: it charges for the model's doubt, and for actions that the logged controller would not have taken.
 
@@ -81,22 +82,21 @@ class NearLog(Simulator):
     """
 
     def __init__(self, simulator: Simulator, behaviour: Any, codec: Codec, scale: float) -> None:
-        self.simulator, self.behaviour, self.codec, self.scale = simulator, behaviour, codec, scale
-
-    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return self.simulator.advance(state, action)
+        super().__init__(simulator)
+        self.behaviour, self.codec, self.scale = behaviour, codec, scale
 
     @th.no_grad()
-    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        reward, terminated = self.simulator.outcome(state, action, next_state)
+    def shaped(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
+    ) -> th.Tensor:
         distribution, codec = self.behaviour.get_distribution(self.codec.obs.for_policy(state)), self.codec.action
         if codec.is_continuous:
             distances = (action - distribution.mode().clamp(-1, 1)).abs() / distribution.distribution.stddev
             excess = (distances - _VOUCHED_SPREADS).clamp(0, _VOUCHED_SPREADS).square().mean(dim=1)
         else:
             excess = distribution.log_prob(codec.from_vector(action).view(-1, *codec.shape)).exp() < _VOUCHED_CHANCE
-        return reward - self.scale * excess, terminated
+        return reward - self.scale * excess
 
-    def step(self, state: th.Tensor, action: th.Tensor) -> Step:
-        step = super().step(state, action)
+    def _step(self, state: th.Tensor, action: th.Tensor, outcome: Callable[..., tuple[th.Tensor, th.Tensor]]) -> Step:
+        step = super()._step(state, action, outcome)
         return step._replace(reward=step.reward - self.scale * step.drift.clamp(max=1))

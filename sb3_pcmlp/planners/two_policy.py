@@ -1,4 +1,4 @@
-"""The way of exploring: one policy for the task, and an explorer that is planned anew in each iteration."""
+"""The way of exploring: one policy for the task, and an explorer that is planned on reward plus bonus."""
 
 import math
 import warnings
@@ -11,7 +11,6 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
 from sb3_pcmlp.imagination.routes.map import RouteMap
-from sb3_pcmlp.imagination.starts import DISCOVERY_FACTOR
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, RANDOM_SPREAD, NearLog, imitate
 from sb3_pcmlp.planners.keeper import Keeper
@@ -22,8 +21,6 @@ _ITERATIONS_IN_A_PLAN = 10
 # The explorer's least noise, as it starts and from then on, in units of `min_std`.
 _EXPLORER_START_NOISE = 2.5
 _EXPLORER_NOISE = 1.5
-# An explorer that always starts from the task policy's skills has only the bonus to learn.
-_GUIDED_EFFORT = 0.5
 # Where nothing measures it.
 _TASK_SHARE = 0.25
 # A long log takes longer to imitate. Planning then goes on in small steps, and is kept only if the model approves.
@@ -54,10 +51,6 @@ class Learner:
         """Go on from a copy of another learner's policy, or from fresh weights."""
         raise NotImplementedError
 
-    def forget_values(self) -> None:
-        """Keep the behaviour, and learn anew what it is worth."""
-        raise NotImplementedError
-
     def raise_noise(self, min_std: float) -> None:
         raise NotImplementedError
 
@@ -71,7 +64,7 @@ class Learner:
 
 class TwoPolicyPlanner(Planner):
     """
-    Each iteration improves the task policy, and then plans a new explorer on reward plus bonus.
+    Each iteration improves the task policy, and then the explorer on reward plus bonus.
 
     :param learners: The task's and the explorer's
 
@@ -79,7 +72,6 @@ class TwoPolicyPlanner(Planner):
     """
 
     n_explorers: th.Tensor
-    reward_scale: th.Tensor
     task_steps_left: th.Tensor
 
     def __init__(
@@ -107,7 +99,6 @@ class TwoPolicyPlanner(Planner):
         self._task_steps = self.task_share * context.steps_per_iteration
         self.register_buffer("task_steps_left", th.zeros(()))
         self.register_buffer("n_explorers", th.zeros(()))
-        self.register_buffer("reward_scale", th.zeros(()))
         self.task_learner, self.explore_learner = learners
         self._codec, self._scaler = context.front.codec, context.front.scaler
         self._experience = context.experience
@@ -129,22 +120,21 @@ class TwoPolicyPlanner(Planner):
         if task is not None and task.follows_log:
             self._start_from_log(task)
         if task is not None and not (self.single_policy and exploration):
-            n_updates = 2 * self.n_updates if self._take_up_discovery(task) else self._n_updates(task)
-            metrics |= self._improve(self.task_learner, task, n_updates)
+            metrics |= self._improve(self.task_learner, task, self._n_updates(task))
             self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
         if self._balance and not (task and self.task_learner.has_signal):
-            self._balance.record["share"] = 1.0
+            self._balance.give_all_to_explorer()
         if exploration is None:
             self.explore_learner.restart(self.task_learner)
         elif self.single_policy:
             metrics |= self._improve(self.task_learner, exploration, self._n_updates(exploration), explores=True)
             self.explore_learner.restart(self.task_learner)
-        elif self._needs_explorer():
+        elif not self._balance or self._balance.needs_explorer():
             metrics |= self._plan_explorer(exploration, has_task=task is not None)
             if task is None:
                 self.task_learner.restart(self.explore_learner)
-        elif self.explorer_start != "last":
-            # So that it stands for what collection does, if it is exported.
+        elif self.explorer_start != "last" or self._balance.share == 0:
+            # It then has the task policy's skills when it is next needed, and an export of it acts as collection does.
             self.explore_learner.restart(self.task_learner)
         if self._balance and (exploration is None or self.single_policy):
             self._balance.dismiss_explorer()
@@ -156,8 +146,7 @@ class TwoPolicyPlanner(Planner):
     def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
         if is_new:
             self.task_learner.restart(None)
-        self.reward_scale.fill_(task.reward_scale)
-        n_updates = _ITERATIONS_IN_A_PLAN * self.n_updates if n_updates is None else n_updates
+        n_updates = _ITERATIONS_IN_A_PLAN * self._n_updates(task) if n_updates is None else n_updates
         if task.follows_log:
             metrics = self._plan_near_log(task, n_updates)
         else:
@@ -238,42 +227,19 @@ class TwoPolicyPlanner(Planner):
     def _n_updates(self, problem: Problem) -> int:
         return math.ceil(self.n_updates * problem.effort - 1e-9)
 
-    @property
-    def _is_guided(self) -> bool:
-        return bool(self._balance and self._balance.record["is_guided"])
-
-    def _needs_explorer(self) -> bool:
-        return not self._balance or self._balance.needs_explorer()
-
-    def _take_up_discovery(self, task: Problem) -> bool:
-        """Whether a new reward has been found. The task policy then starts from the explorer."""
-        is_discovery = task.has_new_prize or 0 < DISCOVERY_FACTOR * self.reward_scale.item() < task.reward_scale
-        is_discovery = is_discovery and not self._is_guided
-        self.reward_scale.fill_(task.reward_scale)
-        if is_discovery:
-            # The task policy has settled on small change, while the explorer knows the way to the new reward.
-            self.task_learner.restart(self.explore_learner)
-            # The explorer's values hold its bonus, beside which a prize that ends the episode looks like a loss.
-            self.task_learner.forget_values()
-            self._forget_returns(keeps_baseline=True)
-        return is_discovery
-
     def _plan_explorer(self, exploration: Problem, *, has_task: bool) -> dict[str, float]:
         # An explorer lasts for one usual iteration, however that is cut up.
-        count = self.n_explorers.item()
+        is_first, number = self.n_explorers.item() == 0, math.floor(self.n_explorers.item() + 1e-3)
         self.n_explorers += min(exploration.effort, 1.0)
-        is_guided = self._is_guided
-        is_over = is_guided or math.floor(self.n_explorers.item() + 1e-3) > math.floor(count + 1e-3)
-        if count == 0 or (is_over and self.explorer_start != "last"):
-            is_tasks_turn = self.explorer_start == "alternate" and (is_guided or math.floor(count + 1e-3) % 2 == 1)
-            from_task = has_task and (self.explorer_start == "task" or is_tasks_turn)
-            self.explore_learner.restart(self.task_learner if from_task else None)
+        is_over = is_first or math.floor(self.n_explorers.item() + 1e-3) > number
+        if is_over and self.explorer_start != "last":
+            from_task = self.explorer_start == "task" or (self.explorer_start == "alternate" and number % 2 == 1)
+            self.explore_learner.restart(self.task_learner if has_task and from_task else None)
             self.explore_learner.raise_noise(_EXPLORER_START_NOISE * self.min_std)
         else:
             # Its optimiser is not saved, so it must not matter.
             self.explore_learner.restart(self.explore_learner)
-        n_updates = math.ceil(self._n_updates(exploration) * (_GUIDED_EFFORT if is_guided and has_task else 1.0))
-        return self._improve(self.explore_learner, exploration, n_updates, explores=True)
+        return self._improve(self.explore_learner, exploration, self._n_updates(exploration), explores=True)
 
     def _forget_returns(self, *, keeps_baseline: bool) -> None:
         if self._returns:

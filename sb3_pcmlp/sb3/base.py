@@ -21,7 +21,9 @@ from sb3_pcmlp.data import collector, replay
 from sb3_pcmlp.data.collector import Collector, EnvStep
 from sb3_pcmlp.data.outside_use import EnvWatch
 from sb3_pcmlp.sb3 import arguments
+from sb3_pcmlp.sb3.former_defaults import FormerParts
 from sb3_pcmlp.sb3.function_trials import FunctionTrials, placeholder_steps
+from sb3_pcmlp.sb3.migrations import upgraded
 from sb3_pcmlp.sb3.saving import SavedAlgorithm
 from sb3_pcmlp.sb3.settings import PartDefaults, Settings, Setup
 from sb3_pcmlp.world_model.model import WorldModel
@@ -63,11 +65,11 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         self._part_defaults: PartDefaults = {}
         self._trials = FunctionTrials(self._function_names)
 
-    def _resolve_settings(self, n_ignored: int = 0) -> SettingsType:
+    def _resolve_settings(self) -> SettingsType:
         """Check and complete the settings, and write them back to the attributes. ``_setup_model`` starts with it."""
         self._adopt_format()
         self._codec = Codec(self.observation_space, self.action_space)
-        setup = Setup(self._codec, self.n_envs, self.policy_class, n_ignored)
+        setup = Setup(self._codec, self.n_envs, self.policy_class)
         self._settings = self.settings_class.resolve(vars(self), self._given, setup, self._part_defaults)
         for name, value in self._settings.items():
             setattr(self, name, (getattr(self, name) or {}) if name.endswith("_kwargs") else value)
@@ -76,20 +78,19 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
             print(self._settings)
         return self._settings
 
-    def _choose_settings_again(self, n_ignored: int | None, dynamics: str | type | None) -> None:
+    def _choose_settings_again(self, former: FormerParts | None) -> None:
         """
         Resolve the settings after an attribute has changed. What the user gave stays.
 
-        :param n_ignored: If not None, the defaults that follow the task are chosen as if so many columns were hidden
-        :param dynamics: Takes the place of the default model in that case
+        :param former: Takes the place of the default parts
         """
         self._keep_given_names()
-        if n_ignored is not None:
-            vars(self).update({name: None for name in self.settings.chosen if name not in self._given})
-            self._part_defaults = {}
-            if dynamics and "dynamics" not in self._given:
-                self.dynamics = dynamics
-        self._resolve_settings(n_ignored or 0)
+        if former is not None:
+            vars(self).update(
+                {name: former.names.get(name) for name in self.settings.chosen if name not in self._given}
+            )
+            self._part_defaults = copy.deepcopy(former.options)
+        self._resolve_settings()
 
     def _keep_given_names(self) -> None:
         """A live setting that has been assigned to counts as given from then on."""
@@ -238,12 +239,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         self._bind_task()
 
     def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
-        # 0.1.0 had no residual heads. New ones predict nothing.
-        saved, own = parameters.get("world_model"), self.world_model.state_dict()
-        missing = {key: value for key, value in own.items() if key.startswith("residual_heads.")}
-        if saved is not None and not missing.keys() & saved.keys():
-            parameters = parameters | {"world_model": missing | saved}
-        return parameters
+        return upgraded(parameters, self.get_parameters())
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_settings", "_codec", "_collector", "_own_obs", "_trials"]

@@ -1,6 +1,7 @@
 """From the attributes of an older zip to those of the next format. A step never changes once it is released."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,9 @@ import numpy as np
 from sb3_pcmlp.data.returns import Source
 
 Attributes = dict[str, Any]
+
+# Up to format 4, the planners remembered the scale of the rewards, and critics had a delayed copy.
+_DROPPED_FROM_PLANNERS = re.compile(r"(guide\.)?reward_scale|critics\.\d\.slow\..*")
 
 _SHARED_DEFAULTS: Attributes = {
     **dict.fromkeys(("action_noise", "reward_fn", "termination_fn", "seed")),
@@ -139,6 +143,8 @@ def _from_pcmlp_4(attributes: Attributes) -> None:
         "reporter": taken(notes, "warned", "judged_at"),
     }
     attributes["_snapshots"] = snapshots
+    if "QTrpoPlanner" in attributes["_part_defaults"]:
+        attributes["_part_defaults"]["QTrpoPlanner"] |= {"n_critics": 2, "critic_activation": "relu"}
 
 
 def _from_mbpo_1(attributes: Attributes) -> None:
@@ -164,3 +170,16 @@ def migrate(attributes: Attributes, format_name: str, version: int) -> None:
     while step := _STEPS.get((format_name, version)):
         step(attributes)
         version += 1
+
+
+def upgraded(parameters: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The state dicts of any release, with the entries that those of this one, ``own``, have."""
+    parameters = dict(parameters)
+    if (saved := parameters.get("world_model")) is not None and "heads.reward_stats" in saved:
+        # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
+        heads = {key: value for key, value in own["world_model"].items() if key.startswith("residual_heads.")}
+        parameters["world_model"] = heads | saved
+    if isinstance(saved := parameters.get("_planner"), Mapping) and "_planner" in own:
+        dropped = {key for key in saved if _DROPPED_FROM_PLANNERS.fullmatch(key)} - set(own["_planner"])
+        parameters["_planner"] = {key: value for key, value in saved.items() if key not in dropped}
+    return parameters

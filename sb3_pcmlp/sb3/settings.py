@@ -45,8 +45,6 @@ class Setup(NamedTuple):
     codec: Codec
     n_envs: int
     policy_class: type
-    #: The columns of the flat observation that have proved to be of no use.
-    n_ignored: int = 0
 
 
 def setting(default: Any, check: Callable[[str, Any], Any] | None = None, *, live: bool = False) -> Any:
@@ -114,7 +112,7 @@ class Settings(Mapping[str, Any]):
 
     #: Where an algorithm departs from the defaults in a part's signature, by the part's class.
     part_departures: ClassVar[PartDefaults] = {}
-    #: The settings whose defaults follow the task.
+    #: The settings whose defaults depend on other settings.
     chosen: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -134,7 +132,7 @@ class Settings(Mapping[str, Any]):
         """
         values = cls.defaults()
         if any(arguments[name] is None for name in cls.chosen):
-            choices = choose(arguments, setup.codec, setup.n_ignored)
+            choices = choose(arguments, setup.codec)
             values |= choices.values
             for key, departures in choices.parts.items():
                 part_defaults.setdefault(key, dict(departures))
@@ -233,7 +231,8 @@ class PcmlpSettings(Settings):
     constraint_fn: TaskFunction | str | None = setting(None, function, live=True)
     fallback_policy: Callable[[Any], np.ndarray] | str | None = setting(None, function, live=True)
     action_change_cost: float = setting(0.0, checks.number)
-    #: The new real steps that earn ``gradient_steps`` and ``n_updates``; 0 if every iteration gets them in full.
+    effort: float = setting(1.0, partial(checks.number, high=100, exclusive=True), live=True)
+    #: The new real steps that get ``gradient_steps`` and ``n_updates``; 0 if every iteration gets them in full.
     effort_steps: int = setting(0)
 
     chosen: ClassVar[tuple[str, ...]] = CHOSEN

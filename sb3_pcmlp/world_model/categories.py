@@ -5,9 +5,8 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
-from sb3_pcmlp.core import fast_net
 from sb3_pcmlp.core.codec import ObservationCodec
-from sb3_pcmlp.core.fast_net import FastMlp, draw_in_bulk, take
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
 
 _HIDDEN_WIDTHS = (96, 96)
 
@@ -40,7 +39,7 @@ class Categories(nn.Module):
         self.register_buffer("_owners", th.tensor(owners), persistent=False)
         self.register_buffer("_columns", th.tensor([column for v in found for column in v]), persistent=False)
         self.register_buffer("prior", th.zeros(len(owners)))
-        self.net = FastMlp(1, [input_size, *_HIDDEN_WIDTHS, len(owners)])
+        self.net = StackedMlp(1, [input_size, *_HIDDEN_WIDTHS, len(owners)])
 
     @property
     def columns(self) -> th.Tensor:
@@ -66,13 +65,14 @@ class Categories(nn.Module):
         wanted = th.where(self._columns >= 0, wanted, 1 - wanted.roll(-1, dims=1))
         self.prior.copy_(th.where(wanted.any(dim=0), 0.0, -1e4))
 
-        def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
-            logits = outputs[0] + self.prior
-            odds = (logits - self._over_variable(logits, "amax")).exp_()
-            return odds / self._over_variable(odds, "sum") - take(wanted, rows)
+        def cross_entropy(rows: th.Tensor) -> th.Tensor:
+            logits = self.net(take(inputs, rows))[0] + self.prior
+            logits = logits - self._over_variable(logits.detach(), "amax")
+            log_odds = logits - self._over_variable(logits.exp(), "sum").log()
+            return -(take(wanted, rows) * log_odds).sum(dim=1).mean()
 
-        batches = draw_in_bulk(probability, gradient_steps, 1, batch_size)
-        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate)
+        batches = draw_batches(probability, gradient_steps, (batch_size,))
+        minimize(self.net, map(cross_entropy, batches), gradient_steps, learning_rate)
 
     def _over_variable(self, values: th.Tensor, reduction: str) -> th.Tensor:
         """For each output, the reduction over those of its variable."""

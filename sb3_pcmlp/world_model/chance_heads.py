@@ -1,21 +1,21 @@
-"""Learned reward and termination in a world that holds chance."""
+"""The default heads: learned reward and termination in a world that may be random."""
 
 import math
 
 import numpy as np
 import torch as th
+from torch.nn.functional import binary_cross_entropy_with_logits
 
-from sb3_pcmlp.core import fast_net
-from sb3_pcmlp.core.fast_net import FastMlp, draw_in_bulk, take
+from sb3_pcmlp.core.nets import draw_batches, minimize, take
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.world_model.heads import HIDDEN_WIDTHS, RELIANCE_COST, Heads
+from sb3_pcmlp.world_model.heads import RELIANCE_COST, Heads
 
-# Where rewards are mostly luck, relying on the state costs this much over the root of the number of steps: about what
-# fitting the luck would gain. The cost fades with this power of the share of variance that is unexplained.
-_LUCK_COST = 1.0
-_LUCK_POWER = 2
-# Over this part of a fit, the correction for uneven drawing sets in. With it from the start, a rare prize would be too
-# faint to be learned. Where the state decides the prize, correcting takes nothing away later.
+# Where rewards are mostly noise, relying on the state costs this much over the root of the number of steps: about what
+# fitting the noise would gain. The cost fades with this power of the share of variance that is unexplained.
+_NOISE_COST = 1.0
+_NOISE_POWER = 2
+# Over this part of a fit, the correction for uneven drawing sets in. With it from the start, a rare reward would be too
+# faint to be learned. Where the state decides that reward, correcting takes nothing away later.
 _CORRECTION_RAMP = (0.3, 0.5)
 _N_CANDIDATES = 64
 
@@ -23,20 +23,21 @@ _N_CANDIDATES = 64
 class ChanceHeads(Heads):
     """Rare steps are drawn as often as by :class:`Heads`, and corrected for: rewards are means, and odds are true."""
 
-    net: FastMlp
-    #: The share of the rewards' variance that the last fit left unexplained.
+    #: The share of the rewards' variance that the last fit left unexplained. Saved files fix its name.
     luck: th.Tensor
     #: By how much the log odds of a termination are higher in a batch than in the world.
     inflation: th.Tensor
 
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__(state_size, action_size)
-        self.net = FastMlp(1, [3 * state_size + action_size, *HIDDEN_WIDTHS, 3])
         self.register_buffer("luck", th.zeros(()))
         self.register_buffer("inflation", th.zeros(()))
 
-    def _ends(self, logits: th.Tensor, draws: bool) -> th.Tensor:
-        return (th.rand_like(logits) if draws else 0.5) < logits.sigmoid() * self.has_terminated
+    def _end_probability(self, logits: th.Tensor) -> th.Tensor:
+        return logits.sigmoid() * self.has_terminated
+
+    def _draw(self, probability: th.Tensor) -> th.Tensor:
+        return th.rand_like(probability) < probability
 
     def _descend(
         self,
@@ -51,19 +52,19 @@ class ChanceHeads(Heads):
         weights, most_inflated = _corrections(steps.terminated, probability)
         ends = th.as_tensor(steps.terminated).to(target)
         spread = _spread(target, ends)
-        corrections = th.as_tensor(weights).to(target)[:, None]
-        # For each output, what it should be, and how much that counts.
-        wanted = th.stack([target, target, ends], dim=1)
-        counts = th.stack([2 * (1 - ends) / spread, 2 * ends / spread, th.ones_like(ends)], dim=1)
-        phases = iter(np.interp(np.arange(gradient_steps) / gradient_steps, _CORRECTION_RAMP, (0, 1)).tolist())
-
-        def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
-            outputs[..., 2].add_(self.inflation).sigmoid_()
-            return outputs.sub_(take(wanted, rows)).mul_(take(counts, rows) * take(corrections, rows) ** next(phases))
-
-        batches = draw_in_bulk(th.as_tensor(probability, device=inputs.device), gradient_steps, 1, batch_size)
         costs = self._input_costs(inputs.shape[1], steps.size)
-        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, input_costs=costs)
+        table = th.stack([target, ends, spread, th.as_tensor(weights).to(target)], dim=1)
+        phases = np.interp(np.arange(gradient_steps) / gradient_steps, _CORRECTION_RAMP, (0, 1)).tolist()
+
+        def loss_on(rows: th.Tensor, phase: float) -> th.Tensor:
+            reward, end, size, correction = take(table, rows).unbind(1)
+            other, terminal, logit = self.net(take(inputs, rows))[0].unbind(1)
+            losses = (other.lerp(terminal, end) - reward).square() / size
+            losses = losses + binary_cross_entropy_with_logits(logit + self.inflation, end, reduction="none")
+            return (losses @ correction**phase) / batch_size + self.net.input_norms()[0] @ costs
+
+        batches = draw_batches(th.as_tensor(probability, device=inputs.device), gradient_steps, (batch_size,))
+        minimize(self.net, map(loss_on, batches, phases), gradient_steps, learning_rate)
         other, terminal, logits = self.net(inputs)[0].unbind(1)
         self._deflate(logits + self.inflation, ends, most_inflated)
         self.luck.copy_(((th.where(ends > 0, terminal, other) - target).square() / spread).mean().clamp(max=1))
@@ -83,7 +84,7 @@ class ChanceHeads(Heads):
 
     def _input_costs(self, n_inputs: int, n_steps: int) -> th.Tensor:
         size = self._state_size
-        costs = self.luck.new_full((n_inputs,), _LUCK_COST * self.luck.item() ** _LUCK_POWER / math.sqrt(n_steps))
+        costs = self.luck.new_full((n_inputs,), _NOISE_COST * self.luck.item() ** _NOISE_POWER / math.sqrt(n_steps))
         costs[2 * size : -size] = 0.0
         costs[size:] += RELIANCE_COST
         return costs

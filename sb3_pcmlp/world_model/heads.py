@@ -8,9 +8,7 @@ from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize
 from sb3_pcmlp.data.transitions import Transitions, surprise
 
 # Rewards are far simpler than dynamics, and these run at every imagined step.
-HIDDEN_WIDTHS = (64, 64)
-# As for the dynamics.
-_WEIGHT_DECAY = 0.01
+_HIDDEN_WIDTHS = (64, 64)
 # The share of each batch that goes to terminations and unusual rewards, so that one visit to a goal is learned.
 _RARE_SHARE = 0.15
 # Predicted rewards may leave the range seen by this share of it.
@@ -24,8 +22,11 @@ class Heads(nn.Module):
     """
     One network for the termination and the reward of a step, from its next state, state, action and change.
 
-    Terminal and other steps have a reward output each, on its own scale: a goal's prize then does not blur into the
-    small rewards around it.
+    Terminal and other steps have a reward output each, on its own scale: the reward at a goal then does not blur into
+    the small rewards around it.
+
+    This class takes the world to be deterministic, as the paper's models and the baselines' do. The default model has
+    :class:`~sb3_pcmlp.world_model.chance_heads.ChanceHeads`.
     """
 
     #: Rows: centre, scale, lowest, highest. Columns: other steps, terminal steps.
@@ -35,7 +36,7 @@ class Heads(nn.Module):
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__()
         self._state_size = state_size
-        self.net = StackedMlp(1, [3 * state_size + action_size, *HIDDEN_WIDTHS, 3])
+        self.net = StackedMlp(1, [3 * state_size + action_size, *_HIDDEN_WIDTHS, 3])
         self.register_buffer("reward_stats", th.zeros(4, 2))
         self.register_buffer("has_terminated", th.zeros(()))
 
@@ -53,15 +54,28 @@ class Heads(nn.Module):
         :param terminated: If known, it replaces the prediction
         :param draws: Whether a plausible termination is wanted, and not the likeliest
         """
-        outputs = self.net(inputs)[0]
+        rewards, probability = self._predict(inputs)
         if terminated is None:
-            terminated = self._ends(outputs[:, 2], draws)
-        centre, scale, lowest, highest = self.reward_stats.unbind()
-        rewards = th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest)
+            terminated = self._draw(probability) if draws else probability > 0.5
         return th.where(terminated, rewards[:, 1], rewards[:, 0]), terminated
 
-    def _ends(self, logits: th.Tensor, draws: bool) -> th.Tensor:
-        return logits * self.has_terminated > 0
+    def expected(self, inputs: th.Tensor, terminated: th.Tensor | None = None) -> tuple[th.Tensor, th.Tensor]:
+        """The mean reward, and the probability of termination."""
+        rewards, probability = self._predict(inputs)
+        probability = probability if terminated is None else terminated.float()
+        return rewards[:, 0].lerp(rewards[:, 1], probability), probability
+
+    def _predict(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The rewards if the step goes on and if it terminates, and the probability that it does."""
+        outputs = self.net(inputs)[0]
+        centre, scale, lowest, highest = self.reward_stats.unbind()
+        return th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest), self._end_probability(outputs[:, 2])
+
+    def _end_probability(self, logits: th.Tensor) -> th.Tensor:
+        return (logits * self.has_terminated > 0).float()
+
+    def _draw(self, probability: th.Tensor) -> th.Tensor:
+        return probability > 0.5
 
     def fit(
         self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
@@ -94,11 +108,11 @@ class Heads(nn.Module):
             ends = terminated[rows]
             reward_loss = nn.functional.mse_loss(th.where(ends, terminal, other), target[rows])
             termination_loss = nn.functional.binary_cross_entropy_with_logits(logit, ends.float())
-            reliance = self.net.weights[0][0, :, self._state_size :].norm(dim=0).sum()
+            reliance = self.net.input_norms()[0, self._state_size :].sum()
             return reward_loss + termination_loss + RELIANCE_COST * reliance
 
         batches = draw_batches(th.as_tensor(probability, device=inputs.device), gradient_steps, (batch_size,))
-        return minimize(self, map(loss_on, batches), gradient_steps, learning_rate, _WEIGHT_DECAY)
+        return minimize(self, map(loss_on, batches), gradient_steps, learning_rate)
 
     def _measure(self, steps: Transitions, probability: np.ndarray) -> None:
         self.has_terminated.fill_(float(steps.terminated.any()))

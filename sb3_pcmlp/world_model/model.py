@@ -14,8 +14,7 @@ from sb3_pcmlp.world_model.categories import Categories, variables
 from sb3_pcmlp.world_model.chance_heads import ChanceHeads
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
-from sb3_pcmlp.world_model.precedents import Precedents
-from sb3_pcmlp.world_model.task import Task
+from sb3_pcmlp.world_model.task import Mode, Task
 
 # An imagined state has diverged once it leaves the range seen by this many times that range.
 _STATE_ROOM = 1.0
@@ -36,16 +35,16 @@ class WorldModel(nn.Module, Simulator):
     is_physical: th.Tensor
     is_regressed: th.Tensor
     is_fitted: th.Tensor
-    precedents: Precedents | None = None
 
     def __init__(self, codec: Codec, scaler: Scaler, dynamics: Dynamics) -> None:
         super().__init__()
         self.codec = codec
         self.scaler = scaler
         self.dynamics = dynamics
-        self.heads = (ChanceHeads if dynamics.has_chance else Heads)(codec.obs.size, codec.action.size)
+        heads_class = ChanceHeads if dynamics.has_chance else Heads
+        self.heads = heads_class(codec.obs.size, codec.action.size)
         #: Learns what a goal env pays on top of its ``compute_reward``, such as the cost of a crash.
-        self.residual_heads = Heads(codec.obs.size, codec.action.size) if codec.obs.has_goal else None
+        self.residual_heads = heads_class(codec.obs.size, codec.action.size) if codec.obs.has_goal else None
         self.task = Task(codec, self.heads, self.residual_heads)
         self.register_buffer("change_scale", th.zeros(codec.obs.size))
         self.register_buffer("space_bounds", th.zeros(2, codec.obs.size))
@@ -150,15 +149,6 @@ class WorldModel(nn.Module, Simulator):
         return steps.with_stand_ins(obs)._replace(lacks_outcome=np.False_)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        if self.precedents is None:
-            return self._advance_by_network(state, action)
-        next_state, is_known = self.precedents.draw(state, action)
-        drift = th.zeros_like(state[:, 0])
-        if not is_known.all():
-            next_state[~is_known], drift[~is_known] = self._advance_by_network(state[~is_known], action[~is_known])
-        return next_state, drift
-
-    def _advance_by_network(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         change, doubt = self.dynamics.sample(state * self.is_physical, action)
         next_state, escape = self._apply_change(state, action, change, draws=True)
         drift = th.linalg.vector_norm(doubt * (self.change_scale * self.is_regressed), dim=1)
@@ -197,11 +187,27 @@ class WorldModel(nn.Module, Simulator):
         :param ends: The flat observations before and after it, where they are known exactly. The outcome is then
             the likeliest one.
         """
+        return self._outcome(state, action, next_state, "drawn" if ends is None else "likeliest", ends)
+
+    def expected_outcome(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor
+    ) -> tuple[th.Tensor, th.Tensor]:
+        reward, terminated = self._outcome(state, action, next_state, "expected")
+        return reward, terminated.float()
+
+    def _outcome(
+        self,
+        state: th.Tensor,
+        action: th.Tensor,
+        next_state: th.Tensor,
+        mode: Mode,
+        ends: tuple[np.ndarray, ...] | None = None,
+    ) -> tuple[th.Tensor, th.Tensor]:
         return self.task.outcome(
             action,
             ends=lambda: ends or (self.scaler.restore(state), self.scaler.restore(next_state)),
             inputs=lambda: th.cat([next_state, state, action, self._as_change(next_state - state)], dim=1),
-            draws=ends is None,
+            mode=mode,
         )
 
     def task_rewards(self, steps: Transitions) -> np.ndarray:

@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch as th
 
-from sb3_pcmlp.core import fast_net
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.fast_net import FastMlp, draw_in_bulk, take
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
 from sb3_pcmlp.data.transitions import Transitions
 
 #: Fewer steps show nothing, and more only cost time.
@@ -155,13 +154,15 @@ def _explains_others(inputs: np.ndarray, targets: np.ndarray, column: int, inert
 def _held_out_errors(inputs: np.ndarray, targets: np.ndarray, masks: np.ndarray, is_held_out: np.ndarray) -> np.ndarray:
     """For each of the input ``masks``, the mean absolute error in each target."""
     table, wanted, seen = th.as_tensor(inputs), th.as_tensor(targets), th.as_tensor(masks).float()[:, None]
-    net = FastMlp(len(masks), [table.shape[1], *_HIDDEN_WIDTHS, wanted.shape[1]])
+    net = StackedMlp(len(masks), [table.shape[1], *_HIDDEN_WIDTHS, wanted.shape[1]])
     net.weights[0].mul_(0.5)
 
-    def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
-        return outputs.sub_(take(wanted, rows)).mul_(10).clamp_(-1, 1)
+    def loss_on(rows: th.Tensor) -> th.Tensor:
+        misses = th.nn.functional.smooth_l1_loss(
+            net(take(table, rows) * seen), take(wanted, rows), reduction="sum", beta=0.1
+        )
+        return misses / _BATCH_SIZE + _INPUT_COST * net.input_norms().sum()
 
-    batches = draw_in_bulk(th.as_tensor(~is_held_out).float(), _GRADIENT_STEPS, len(masks), _BATCH_SIZE)
-    costs = th.tensor(_INPUT_COST)
-    fast_net.fit(net, table, slopes_at, batches, _GRADIENT_STEPS, _LEARNING_RATE, input_costs=costs, masks=seen)
+    batches = draw_batches(th.as_tensor(~is_held_out), _GRADIENT_STEPS, (len(masks), _BATCH_SIZE))
+    minimize(net, map(loss_on, batches), _GRADIENT_STEPS, _LEARNING_RATE)
     return (net(table[is_held_out] * seen) - wanted[is_held_out]).abs().mean(dim=1).numpy()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 import torch as th
@@ -14,6 +15,10 @@ from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.goal_reward import GoalRecord, GoalReward, pickle_compute_reward
 from sb3_pcmlp.world_model.heads import Heads
 from sb3_pcmlp.world_model.limits import Limits
+
+#: How a learned termination is given: its likeliest value, a draw, or its probability along with the mean reward. The
+#: last two are for planning, and so pay the costs of the limits.
+Mode = Literal["likeliest", "drawn", "expected"]
 
 
 class Task:
@@ -70,17 +75,16 @@ class Task:
         action: th.Tensor,
         ends: Callable[[], tuple[np.ndarray, ...]],
         inputs: Callable[[], th.Tensor],
-        draws: bool,
+        mode: Mode,
     ) -> tuple[th.Tensor, th.Tensor]:
         """
         The reward and the termination of steps. Each view of them is made only if it is needed.
 
         :param ends: Gives the flat observations before and after, for functions
         :param inputs: Gives the heads' inputs
-        :param draws: Whether it is for planning, which draws terminations and pays the costs of the limits
         """
         reward = terminated = None
-        ends = functools.cache(ends)
+        ends, inputs = functools.cache(ends), functools.cache(inputs)
         if self.reward_fn is not None or self.termination_fn is not None:
             obs, next_obs = ends()
             if self.reward_fn is not None:
@@ -90,11 +94,11 @@ class Task:
                 given = functions.evaluate("termination_fn", self.termination_fn, self.codec, obs, action, next_obs)
                 terminated = th.as_tensor(given > 0, device=action.device)
         if reward is None or terminated is None:
-            learned_reward, terminated = self.heads(inputs(), terminated, draws=draws)
+            learned_reward, terminated = _predicted(self.heads, inputs(), terminated, mode)
             reward = learned_reward if reward is None else reward
         if self.residual_heads is not None and isinstance(self.reward_fn, GoalReward):
-            reward = reward + self.residual_heads(inputs())[0]
-        if draws and self.limits.are_set:
+            reward = reward + _predicted(self.residual_heads, inputs(), None, mode)[0]
+        if mode != "likeliest" and self.limits.are_set:
             obs, next_obs = ends()
             reward = reward - th.as_tensor(self.limits.costs(self.codec, obs, action, next_obs)).to(reward)
         return reward, terminated
@@ -129,3 +133,11 @@ class Task:
         assert self.reward_fn is not None
         ends = steps.obs, th.as_tensor(steps.action), steps.next_obs
         return functions.evaluate("reward_fn", self.reward_fn, self.codec, *ends) - self.limits.costs(self.codec, *ends)
+
+
+def _predicted(
+    heads: Heads, inputs: th.Tensor, terminated: th.Tensor | None, mode: Mode
+) -> tuple[th.Tensor, th.Tensor]:
+    return (
+        heads.expected(inputs, terminated) if mode == "expected" else heads(inputs, terminated, draws=mode == "drawn")
+    )

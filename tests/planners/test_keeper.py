@@ -8,7 +8,6 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.data.returns import Progress, Source
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from tests.envs import TINY_TRPO, Slider, tiny
 
 OBS = np.linspace(-1, 1, 5)[:, None]
@@ -58,7 +57,7 @@ def followed(reward, time, progress=None):
     steps = Transitions(obs, action, reward(obs[:, 0], action[:, 0]), obs, flags, flags, flags)
     balance = Balance(500)
     balance.follow(steps, steps.reward, np.ones(time), progress, time)
-    return balance.record["coef"], balance.record["share"]
+    return balance.coef, balance.share
 
 
 def test_the_bonus_grows_while_reward_is_only_a_cost_of_acting_and_yields_to_a_guide():
@@ -85,7 +84,7 @@ def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(mo
     steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
     balance = Balance(500)
     balance.follow_goals(steps, np.ones(400), slice(0, 1), slice(1, 2))
-    assert balance.record["share"] == pytest.approx(share)
+    assert balance.share == pytest.approx(share)
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])
@@ -105,17 +104,4 @@ def test_the_weight_is_a_number_that_can_be_fixed_and_freed():
     agent.bonus_coef *= 3
     assert agent.learn(20).bonus_coef == agent._bonus.coef == agent.settings.bonus_coef == 6.75
     agent.bonus_coef = "auto"
-    assert agent.learn(20)._bonus.coef == agent._balance.record["coef"] != 6.75
-
-
-@pytest.mark.parametrize(("prize", "is_found"), [(10.0, True), (2.0, False)])
-def test_a_few_large_rewards_beside_many_small_ones_restart_the_task_policy_without_values(
-    prize, is_found, monkeypatch
-):
-    agent, forgotten = tiny(Slider(), history=0), []
-    monkeypatch.setattr(TrpoLearner, "forget_values", lambda learner: forgotten.append(learner))
-    obs, action = np.random.default_rng(0).uniform(-1, 1, (2, 300, 1))
-    for rewards in (1.0 * (obs[:, 0] > 0.4), prize * (obs[:, 0] == obs.min())):
-        agent.add_transitions(obs, action, rewards, obs + 0.1 * action, rewards > 0, np.zeros(300))
-        agent.update()
-    assert forgotten == [agent._planner.task_learner] * is_found
+    assert agent.learn(20)._bonus.coef == agent._balance.coef != 6.75

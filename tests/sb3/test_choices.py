@@ -9,27 +9,27 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP, LearningWarning
-from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from tests.envs import AnySpaces, Slider, kinds, logged, tiny
 
 
 @pytest.mark.parametrize(
     ("space", "options", "expected"),
     [
-        (spaces.Box(-1, 1, (6,)), {}, ("trpo", "hybrid", 500)),
-        (spaces.Discrete(100), {}, ("trpo", "hybrid", 500)),
+        (spaces.Box(-1, 1, (2,)), {}, ("trpo-q", "hybrid", 250)),
+        (spaces.Discrete(100), {}, ("trpo-q", "hybrid", 250)),
         (spaces.Box(-1, 1, (17,)), {}, ("trpo-q", "hybrid", 250)),
         (
             spaces.Box(-1, 1, (17,)),
             {"planner_kwargs": {"horizon": 64}, "steps_per_iteration": 99},
-            ("trpo", "hybrid", 99),
+            ("trpo-q", "hybrid", 99),
         ),
-        (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"critic_steps": 5}}, ("trpo-q", "hybrid", 500)),
-        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo", "ensemble", 500)),
-        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"has_shortcut": True}}, ("trpo", "noisy", 500)),
+        (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"single_policy": True}}, ("trpo", "hybrid", 500)),
+        (spaces.Box(-1, 1, (2,)), {"planner": "trpo"}, ("trpo", "hybrid", 500)),
+        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo-q", "ensemble", 250)),
+        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"has_shortcut": True}}, ("trpo-q", "noisy", 250)),
     ],
 )
-def test_parts_follow_the_spaces_and_the_options_given(space, options, expected, tmp_path):
+def test_only_an_option_that_the_default_part_lacks_chooses_another(space, options, expected, tmp_path):
     agent = PCMLP("MlpPolicy", AnySpaces(space), buffer_size=10, **options)
     agent.save(tmp_path / "agent")
     for settings in (agent.settings, PCMLP.load(tmp_path / "agent").settings):
@@ -37,29 +37,13 @@ def test_parts_follow_the_spaces_and_the_options_given(space, options, expected,
 
 
 @pytest.mark.parametrize(
-    ("size", "expected"), [(6, (300, 0.01, (96, 96), 0.01)), (17, (250, 0.004, (160, 160, 160), None))]
+    ("size", "expected"), [(6, (0.6, 0.01, (96, 96), 0.01)), (17, (1.0, 0.004, (160, 160, 160), None))]
 )
 def test_the_noisy_model_keeps_the_defaults_that_it_was_released_with(size, expected):
     settings = PCMLP("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (size,))), buffer_size=10, dynamics="noisy").settings
     options = settings.dynamics_kwargs
-    assert (settings.gradient_steps, settings.learning_rate, options["net_arch"], options["weight_decay"]) == expected
-
-
-def test_a_wholly_discrete_world_gets_the_critic_of_actions():
-    settings = PCMLP("MlpPolicy", "FrozenLake-v1", buffer_size=10).settings
-    assert (settings.planner, settings.steps_per_iteration) == ("trpo-q", 500)
-
-
-def test_effort_follows_the_new_steps(monkeypatch):
-    counts = []
-    monkeypatch.setattr(TrpoLearner, "has_signal", True)
-    monkeypatch.setattr(TrpoLearner, "improve", lambda _, __, n, *___: counts.append(n) or {"skipped_updates": -1})
-    agent = PCMLP("MlpPolicy", Slider(), bonus_coef=0, dynamics_kwargs={"net_arch": [4]}, buffer_size=999, seed=0)
-    for _ in range(101):
-        agent.learn(1, reset_num_timesteps=False)
-    agent.learn(75, reset_num_timesteps=False)
-    # The first fit is a whole one. After that, 25 steps earn one of the 20 updates that 500 do.
-    assert counts == [20, 1, 1, 1, 1, 1, 3]
+    steps_per_real_step = settings.gradient_steps / settings.steps_per_iteration
+    assert (steps_per_real_step, settings.learning_rate, options["net_arch"], options["weight_decay"]) == expected
 
 
 def probed(env, **options):
@@ -136,14 +120,6 @@ def test_small_networks_train_on_one_thread_and_the_users_setting_stays(width, n
         assert (set(seen), th.get_num_threads()) == ({n_threads}, 2)
     finally:
         th.set_num_threads(1)
-
-
-@pytest.mark.parametrize(
-    ("n_columns", "reward_free", "start"), [(9, True, "last"), (9, False, "alternate"), (2, True, "alternate")]
-)
-def test_a_large_body_that_has_no_task_keeps_its_explorer(n_columns, reward_free, start):
-    agent = PCMLP("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (n_columns,))), reward_free=reward_free)
-    assert agent.settings.planner_kwargs["explorer_start"] == start
 
 
 @pytest.mark.parametrize(("start", "is_kept"), [("last", True), ("fresh", False)])

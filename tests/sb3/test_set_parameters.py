@@ -105,8 +105,11 @@ def test_parameters_from_before_and_after_the_networks_were_resized():
 @pytest.mark.parametrize("size", [2, 9])
 def test_parameters_from_the_defaults_of_0_2_0(size):
     env = AnySpaces(spaces.Box(-1, 1, (size,)))
-    old, new = (PCMLP("MlpPolicy", env, buffer_size=10, device="cpu", dynamics=name) for name in ("noisy", None))
-    new.set_parameters(old.get_parameters())
+    large = {"planner_kwargs": {"n_critics": 2}, "policy_kwargs": {"net_arch": {"pi": [128, 128], "vf": [32]}}}
+    former = {"dynamics": "noisy"} | (large if size > 6 else {"planner": "trpo"})
+    old, new = (PCMLP("MlpPolicy", env, buffer_size=10, device="cpu", **options) for options in (former, {}))
+    parameters = old.get_parameters()
+    new.set_parameters(parameters | {"_planner": parameters["_planner"] | {"reward_scale": th.zeros(())}})
     assert new.settings.dynamics == "noisy" and same_weights(weights(new), weights(old))
 
 

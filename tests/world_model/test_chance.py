@@ -64,7 +64,7 @@ def test_a_rare_reward_and_a_rare_termination_have_their_true_means(dynamics, wo
 
 
 @BOTH
-@pytest.mark.parametrize("action_space", [spaces.Discrete(2), spaces.Box(-1, 1, (2,))], ids=["precedents", "network"])
+@pytest.mark.parametrize("action_space", [spaces.Discrete(2), spaces.Box(-1, 1, (2,))], ids=["discrete", "continuous"])
 def test_categories_are_drawn_with_their_chances(dynamics, works, action_space, rng):
     obs, moves = rng.integers(4, size=N), rng.choice(3, N, p=[0.6, 0.3, 0.1])
     action = np.zeros(N, int) if action_space.shape == () else np.tile([1.0, 0.0], (N, 1))

@@ -19,6 +19,7 @@ from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
+from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 # A reward is sparse if this share of the steps get the same.
 _SPARSE_SHARE = 0.75
@@ -50,7 +51,7 @@ class Destination(NamedTuple):
     is_goal: bool = False
 
 
-class RoutedSimulator(Simulator):
+class RoutedSimulator(ShapedSimulator):
     """
     Confines steps to the map, and pays for progress towards the destination.
 
@@ -60,21 +61,23 @@ class RoutedSimulator(Simulator):
     def __init__(
         self, simulator: Simulator, routes: RouteMap, is_open: th.Tensor, destination: Destination | None
     ) -> None:
-        self.simulator, self.routes, self.is_open, self.destination = simulator, routes, is_open, destination
+        super().__init__(simulator)
+        self.routes, self.is_open, self.destination = routes, is_open, destination
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         next_state, drift = self.simulator.advance(state, action)
         return self.simulator.with_derived(state, action, self.routes.confine(state, next_state, self.is_open)), drift
 
-    def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        reward, terminated = self.simulator.outcome(state, action, next_state)
+    def shaped(
+        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
+    ) -> th.Tensor:
         if self.destination is None:
-            return reward, terminated
+            return reward
         lengths, leads_on = self.destination.lengths(state), self.destination.leads_on
         before, after = (self.routes.road_ahead(end, lengths, leads_on=leads_on) for end in (state, next_state))
         # Where no road leads to the destination, both are infinite.
         progress = (before - after).nan_to_num(0.0, 0.0, 0.0)
-        return reward + _PROGRESS_PAY * self.destination.prize * progress, terminated
+        return reward + _PROGRESS_PAY * self.destination.prize * progress
 
 
 class Router:
@@ -138,7 +141,7 @@ class Router:
 def _paid_by(simulator: Simulator, plain: Problem) -> RealSteps:
     assert plain.real is not None
     real = plain.real()
-    return real._replace(reward=simulator.outcome(real.state, real.action, real.next_state)[0])
+    return real._replace(reward=simulator.expected_outcome(real.state, real.action, real.next_state)[0])
 
 
 def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transitions) -> Destination | None:

@@ -10,6 +10,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from torch import nn
 
+from sb3_pcmlp.core import popart
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep
 from sb3_pcmlp.imagination.rollout import Rollout, rollout
@@ -50,8 +51,9 @@ def generalized_advantages(
     steps: ImaginedStep, values: th.Tensor, next_values: th.Tensor, gamma: float, gae_lambda: float
 ) -> th.Tensor:
     """GAE over ``(time, env)`` tensors. A truncated step is bootstrapped, and a terminated one is not."""
-    advantages = steps.reward + gamma * next_values * ~steps.terminated - values
-    carried = gamma * gae_lambda * ~(steps.terminated | steps.truncated)
+    discounts = gamma * (1 - steps.terminated.float())
+    advantages = steps.reward + discounts * next_values - values
+    carried = discounts * gae_lambda * ~steps.truncated
     for time in reversed(range(len(values) - 1)):
         advantages[time].addcmul_(carried[time], advantages[time + 1])
     return advantages
@@ -147,21 +149,11 @@ class FastTRPO(TRPO):
             return rollout(fast(episodes.advance), fast(act), episodes.state, n_steps)
 
     def _follow_returns(self, returns: th.Tensor) -> th.Tensor:
-        """Move the critic's scale towards that of ``returns`` while keeping its predictions (van Hasselt's PopArt)."""
-        scale = self.policy.get_buffer("value_scale")
-        old_mean, old_std = scale.tolist()
-        rate = _VALUE_SCALE_RATE if old_std > 0 else 1.0
-        mean = old_mean + rate * (returns.mean().item() - old_mean)
-        std = old_std + rate * ((returns - mean).double().square().mean().sqrt().item() - old_std)
-        std = max(std, 1e-4 * abs(mean), 1e-30)
-        if not th.tensor([mean, std]).isfinite().all():
-            return th.tensor([mean, std])
-        head = self.policy.value_net
-        # The first call zeroes a new critic's output, whose random slopes would mislead the policy.
-        if isinstance(head, nn.Linear) and head.bias is not None:
-            head.weight.mul_(old_std / std)
-            head.bias.mul_(old_std / std).add_((old_mean - mean) / std if old_std > 0 else 0.0)
-        return scale.copy_(th.tensor([mean, std]))
+        """Bring the mean and the standard deviation of the value network's output up to date, and return them."""
+        scale, layer = self.policy.get_buffer("value_scale"), self.policy.value_net
+        is_linear = isinstance(layer, nn.Linear) and layer.bias is not None
+        popart.follow(scale, returns, _VALUE_SCALE_RATE, (layer.weight, layer.bias) if is_linear else None)
+        return scale
 
     def _compute_actor_grad(
         self, kl_div: th.Tensor, policy_objective: th.Tensor

@@ -25,7 +25,7 @@ from sb3_pcmlp.policies import env_facing
 # Upstream's default, here for the KL summed over the action's dimensions.
 _CG_DAMPING = 0.1
 # Enough to bring a mean back inside the bounds, and too little to keep it from them.
-_SATURATION_WEIGHT = 0.05
+_SATURATION_WEIGHT = 1.0
 # Every TRPO step is of full size, however noisy. Shrinking the later half by this power lets the policy end settled.
 _SETTLING_POWER = 1.5
 # Planning stops if this many rounds of imagined steps have all been paid the same.
@@ -107,10 +107,6 @@ class TrpoLearner(Learner):
         policy = source.policy if source else trpo.policy_class(*spaces, trpo.lr_schedule, **self._policy_options)
         self.policy.load_state_dict({"value_scale": th.zeros(2)} | policy.state_dict(), strict=False)
         self.policy.optimizer.state.clear()
-
-    def forget_values(self) -> None:
-        # A scale of exactly 0 would mark the whole policy as new.
-        self.policy.value_scale.copy_(th.tensor([0.0, 1e-30]))
 
     def raise_noise(self, min_std: float) -> None:
         if hasattr(self.policy, "log_std"):

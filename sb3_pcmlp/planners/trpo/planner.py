@@ -1,4 +1,4 @@
-"""The planner for small tasks: the two-policy way of exploring, with TRPO as its learner."""
+"""The paper's planner: on-policy TRPO in the model, for the task policy and the explorer."""
 
 from sb3_contrib import TRPO
 
@@ -40,7 +40,7 @@ class TrpoPlanner(TwoPolicyPlanner):
         ``"last"`` explorer
     :param task_share: The most of an iteration's real steps that the task policy takes, so that the model errors
         which it exploits get corrected. With None, its share follows the evidence, in whole episodes.
-    :param keep_best: Whether ``predict`` keeps a policy that real episodes have vouched for, over a newer one
+    :param keep_best: Whether ``predict`` keeps a policy that did well in real episodes, over a newer one
     :param single_policy: Plan one policy on reward plus bonus, which also acts in ``predict``, as in the paper
     :param fast: False plans with sb3-contrib's unmodified TRPO, which has no ``ent_coef``
     :param follow_routes: In an env that is slow to cross, plan on a map of where real steps have led

@@ -19,19 +19,20 @@ from sb3_pcmlp.planners.two_policy import Learner
 from sb3_pcmlp.world_model.model import WorldModel
 
 # The states that an update tries two actions at.
-_N_STATES = 768
-# A drawn termination can make one difference far larger than the rest. They are cut at this many standard deviations.
+_N_STATES = 384
+# A step near a goal or a fall can matter far more than the rest. Differences are cut at this many standard deviations.
 _LARGEST_ADVANTAGE = 3.0
 # For each start that the problem offers, this many more come from the real steps, which favour the newest.
 _REAL_STARTS = 3
-_LOOKAHEAD = 2
+# The model steps that follow each of the two actions.
+_MODEL_STEPS = 2
 
 
 class QTRPO(FastTRPO):
     """
-    Two actions are tried at each of some states, and compared in two ways: by the critic, and by a few steps in the
-    model under the same luck, followed by the critic. The first misses much of what one action does, since that is
-    small beside the differences between states. The second follows the model's errors. Their mean is used.
+    Two actions are tried at each of some states, and compared in two ways: by the critic, and by a few model steps with
+    common random numbers, followed by the critic. The first misses much of what one action does, since that is small
+    beside the differences between states. The second follows the model's errors. Their mean is used.
     """
 
     critic: QCritic
@@ -44,7 +45,8 @@ class QTRPO(FastTRPO):
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self.policy.set_training_mode(False)
         with unchecked_distributions:
-            path = self._roll_out(env.episodes, n_rollout_steps)
+            episodes = env.episodes
+            path = rollout(episodes.advance, lambda _, state: (self._sample(state),), episodes.state, n_rollout_steps)
             n_imagined = path.actions.shape[0] * path.actions.shape[1]
             real = self.real.draw(round(n_imagined * self.real_share / (1 - self.real_share)))
             states = th.cat([path.states[:-1].flatten(0, 1), real.state])
@@ -57,14 +59,16 @@ class QTRPO(FastTRPO):
                     "train/critic_loss", self.critic.fit(inputs, targets, self.critic_steps, self.critic_batch_size)
                 )
             states = states[th.randperm(len(states), device=states.device)[:_N_STATES]]
-            rollout_buffer.fill(self._codec, self._compare_actions(env.episodes.problem.simulator, states))
+            rollout_buffer.fill(self._codec, self._compare_actions(episodes.problem.simulator, states))
         return True
 
     def _sample(self, state: th.Tensor) -> th.Tensor:
         return self._codec.action.to_vector(self.policy.get_distribution(self._codec.obs.for_policy(state)).sample())
 
     def _value(self, state: th.Tensor) -> th.Tensor:
-        return self.critic(state, self._sample(state))
+        """That of the policy's likeliest action, which is less noisy than that of a drawn one."""
+        mode = self.policy.get_distribution(self._codec.obs.for_policy(state)).mode()
+        return self.critic(state, self._codec.action.to_vector(mode))
 
     def _returns(self, path: Rollout) -> th.Tensor:
         """SARSA(λ)'s targets along imagined episodes."""
@@ -84,8 +88,8 @@ class QTRPO(FastTRPO):
             first,
             2 * modes - first if is_continuous else self._codec.action.random(len(first)).to(first).view_as(first),
         )
-        log_probs, luck = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
-        one, other = (self._outlook(simulator, states, action, luck) for action in pair)
+        log_probs, seed = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
+        one, other = (self._model_return(simulator, states, action, seed) for action in pair)
         first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a)) for a in (*pair, modes))
         difference = (one - other + first_q - second_q) / 4
         limit = _LARGEST_ADVANTAGE * difference.std()
@@ -101,16 +105,18 @@ class QTRPO(FastTRPO):
         values = (((one + other) / 2 - mean) / std).repeat(2)
         return RolloutBufferSamples(states.repeat(2, 1), actions.float(), values, log_probs, advantages, values)
 
-    def _outlook(self, simulator: Simulator, start: th.Tensor, first: th.Tensor, luck: int) -> th.Tensor:
+    def _model_return(self, simulator: Simulator, start: th.Tensor, first: th.Tensor, seed: int) -> th.Tensor:
+        """Of taking the ``first`` actions, and then following the policy."""
+
         def act(time: int, state: th.Tensor) -> tuple[th.Tensor]:
             return (self._sample(state) if time else self._codec.action.to_vector(first),)
 
-        with seeded(start.device, luck):
-            path = rollout(simulator.step, act, start, _LOOKAHEAD)
-            outlook = self._value(path.states[-1])
-        for reward, terminated in zip(path.effects[0].flip(0), path.effects[1].flip(0), strict=True):
-            outlook = reward + self.gamma * outlook * ~terminated
-        return outlook
+        with seeded(start.device, seed):
+            path = rollout(simulator.expected_step, act, start, _MODEL_STEPS)
+        value = self._value(path.states[-1])
+        for reward, end_probability in zip(path.effects[0].flip(0), path.effects[1].flip(0), strict=True):
+            value = reward + self.gamma * value * (1 - end_probability)
+        return value
 
 
 class QLearner(TrpoLearner):
@@ -149,7 +155,4 @@ class QLearner(TrpoLearner):
         if isinstance(source, QLearner):
             self.critic.load_state_dict(source.critic.state_dict())
         else:
-            self.critic.forget()
-
-    def forget_values(self) -> None:
-        self.critic.forget()
+            self.critic.reset()

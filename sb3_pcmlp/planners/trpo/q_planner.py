@@ -1,4 +1,4 @@
-"""The planner for large tasks: the two-policy way of exploring, with TRPO on a critic that learns from real steps."""
+"""The default planner: TRPO on a critic that learns from real steps too, for the task policy and the explorer."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,9 @@ class QTrpoPlanner(TwoPolicyPlanner):
     """
     :param target_kl: The trust region, for each dimension of a continuous action
     :param critic_steps: The critic's gradient steps for each TRPO update
-    :param critic_arch: The widths of its hidden layers
+    :param n_critics: The networks that it is the mean of
+    :param critic_arch: The widths of their hidden layers
+    :param critic_activation: ``"silu"``, or ``"relu"`` as in agents that 0.2.0 saved
     :param real_share: The share of its steps that are real
     :param ent_coef: With None, 0.1 for discrete actions and else 0
 
@@ -31,22 +33,24 @@ class QTrpoPlanner(TwoPolicyPlanner):
         self,
         context: PlannerContext,
         *,
-        n_updates: int = 20,
-        n_envs: int = 192,
-        n_steps: int = 8,
+        n_updates: int = 14,
+        n_envs: int = 64,
+        n_steps: int = 16,
         horizon: int = 32,
         max_drift: float = 4.0,
         target_kl: float = 0.03,
-        gae_lambda: float = 0.9,
+        gae_lambda: float = 0.95,
         cg_max_steps: int = 6,
-        learning_rate: float = 1e-3,
+        learning_rate: float = 4e-3,
         batch_size: int = 256,
-        critic_steps: int = 25,
+        critic_steps: int = 16,
+        n_critics: int = 1,
         critic_arch: Sequence[int] = (128, 128),
+        critic_activation: str = "silu",
         real_share: float = 0.25,
         ent_coef: float | None = None,
         min_std: float = 0.25,
-        explorer_start: str = "alternate",
+        explorer_start: str = "last",
         task_share: float | None = None,
         keep_best: bool = True,
         follow_routes: bool = True,
@@ -59,11 +63,15 @@ class QTrpoPlanner(TwoPolicyPlanner):
         n_dimensions = codec.action.size if codec.action.is_continuous else 1
 
         def new_learner() -> QLearner:
+            n_members = checks.integer("n_critics", n_critics, high=64)
             widths = checks.layer_widths("critic_arch", critic_arch)
+            activation = checks.choice("critic_activation", critic_activation, ["silu", "relu"])
             return QLearner(
                 context,
-                Episodes(n_envs, horizon, max_drift),
-                QCritic(codec.obs.size + codec.action.size, widths, learning_rate).to(context.device),
+                Episodes(n_envs, horizon, max_drift, expects_endings=True),
+                QCritic(codec.obs.size + codec.action.size, n_members, widths, activation, learning_rate).to(
+                    context.device
+                ),
                 real_share=checks.number("real_share", real_share, high=0.99),
                 critic_steps=checks.integer("critic_steps", critic_steps),
                 critic_batch_size=checks.integer("the planner's batch_size", batch_size, high=2**16),

@@ -7,8 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.fast_net import draw_in_bulk, take
-from sb3_pcmlp.core.nets import StackedMlp, minimize
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
 from sb3_pcmlp.core.waves import Waves
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
@@ -126,11 +125,7 @@ class HybridEnsemble(Dynamics):
         net.waves.place(data.change_scale)
         ids = th.arange(len(inputs), device=inputs.device) if data.groups is None else data.groups
         is_held_out = (ids - th.arange(net.n_members, device=ids.device)[:, None]) % _N_FOLDS == 0
-        net.requires_grad_(True)
-        try:
-            loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
-        finally:
-            net.requires_grad_(False)
+        loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
         self._calibrate(inputs, data.change, *_tested(is_held_out, ids))
         return {"dynamics_loss": loss}
 
@@ -153,11 +148,11 @@ class HybridEnsemble(Dynamics):
             # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
             slope = (1 - (distance.detach() + _LEAST_ERROR) / _error_size(log_error.detach())).clamp(min=-10)
             size_loss = ((log_error - log_error.detach()) * slope @ column_weights).sum()
-            return (loss + _SIZE_WEIGHT * size_loss) / size + (net.weights[0].norm(dim=1) @ input_costs).sum()
+            return (loss + _SIZE_WEIGHT * size_loss) / size + (net.input_norms() @ input_costs).sum()
 
         # Not quite 0, so that a network has steps to draw even if they are all in its fold.
         probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
-        batches = map(th.cat, zip(*(draw_in_bulk(row, n_steps, 1, size) for row in probabilities), strict=True))
+        batches = map(th.stack, zip(*(draw_batches(row, n_steps, (size,)) for row in probabilities), strict=True))
         decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
         loss = minimize(
             net, map(loss_on, batches), n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains]

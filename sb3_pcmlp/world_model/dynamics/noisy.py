@@ -1,12 +1,11 @@
-"""An ensemble of MLPs that learn the noise of a step as well as its mean."""
+"""An ensemble of MLPs that learn the noise of a step as well as its mean. It was the default of 0.2.0."""
 
 from collections.abc import Sequence
 
 import torch as th
 
-from sb3_pcmlp.core import checks, fast_net
-from sb3_pcmlp.core.fast_net import FastMlp, draw_in_bulk, take
-from sb3_pcmlp.core.nets import deal, gather
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.nets import StackedMlp, deal, draw_batches, gather, minimize, take
 from sb3_pcmlp.interfaces import Dynamics, FitData
 
 # A Gaussian's standard deviation over its mean absolute value.
@@ -51,7 +50,7 @@ class NoisyEnsemble(Dynamics):
         self.n_members = checks.integer("n_members", n_members, high=64)
         self.weight_decay = None if weight_decay is None else checks.number("weight_decay", weight_decay)
         widths = [state_size + action_size, *checks.layer_widths("net_arch", net_arch), 2 * state_size]
-        self.net = FastMlp(self.n_members, widths, has_shortcut=checks.flag("has_shortcut", has_shortcut))
+        self.net = StackedMlp(self.n_members, widths, has_shortcut=checks.flag("has_shortcut", has_shortcut))
         self.register_buffer("most_noise", th.zeros(state_size))
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
@@ -80,17 +79,17 @@ class NoisyEnsemble(Dynamics):
         is_learned = (data.change_scale > 0).float()
         weights, distances = is_learned / is_learned.sum().clamp(min=1).sqrt(), []
 
-        def slopes_at(outputs: th.Tensor, rows: th.Tensor) -> th.Tensor:
-            """Of the absolute errors of the change, and of the distance between the predicted and the real miss."""
-            change, error = outputs.chunk(2, dim=-1)
-            miss = (change - take(data.change, rows)).mul_(is_learned)
-            distances.append(th.linalg.vector_norm(miss, dim=-1, keepdim=True))
-            size_slopes = (_error_size(error) - miss.abs()).clamp_(-1, 1).mul_(is_learned)
-            return th.cat([miss.sign() * weights, _NOISE_WEIGHT * size_slopes], dim=-1)
+        def loss_on(rows: th.Tensor) -> th.Tensor:
+            change, error = self.net(take(inputs, rows)).chunk(2, dim=-1)
+            distance = (change - take(data.change, rows)).abs() * is_learned
+            distances.append(th.linalg.vector_norm(distance.detach(), dim=-1))
+            # This term's slope is the capped difference between the expected and the real error.
+            size_loss = (error - error.detach()) * (_error_size(error) - distance).detach().clamp(-1, 1)
+            return (distance @ weights + _NOISE_WEIGHT * size_loss @ is_learned).mean(dim=1).sum()
 
-        batches = draw_in_bulk(data.probability, gradient_steps, self.n_members, -(-batch_size // 2))
+        batches = draw_batches(data.probability, gradient_steps, (self.n_members, -(-batch_size // 2)))
         decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
-        fast_net.fit(self.net, inputs, slopes_at, batches, gradient_steps, learning_rate, weight_decay=decay)
+        minimize(self.net, map(loss_on, batches), gradient_steps, learning_rate, decay)
         # Far from the data the predicted error means nothing, and an explorer would count on it to get somewhere new.
         errors = _error_size(self.net(inputs[:: -(-len(inputs) // _MEASURED_ROWS)]).chunk(2, dim=-1)[1]).flatten(0, 1)
         self.most_noise.copy_(errors.amax(dim=0) * (errors.square().mean(dim=0).sqrt() > _LEAST_NOISE))

@@ -1,0 +1,70 @@
+"""How much training the real steps get, and when updates thin out."""
+
+import numpy as np
+import pytest
+
+from sb3_pcmlp import PCMLP
+from sb3_pcmlp.data.returns import Progress, Returns
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
+from sb3_pcmlp.world_model.model import WorldModel
+from tests.envs import Slider
+
+pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
+
+
+@pytest.fixture
+def updates(monkeypatch):
+    """In place of planning, the number of TRPO updates that each iteration asks for."""
+    counts = []
+    monkeypatch.setattr(TrpoLearner, "has_signal", True)
+    monkeypatch.setattr(TrpoLearner, "improve", lambda _, __, n, *___: counts.append(n) or {"skipped_updates": -1})
+    return counts
+
+
+def small(env=None, **options):
+    sizes = {"dynamics_kwargs": {"net_arch": [4], "n_waves": 0}, "feature_map_kwargs": {"n_features": 8}}
+    return PCMLP("MlpPolicy", env or Slider(), bonus_coef=0, history=0, buffer_size=9999, seed=0, **sizes | options)
+
+
+def test_training_is_in_proportion_to_the_new_steps(updates):
+    agent = small()
+    for _ in range(41):
+        agent.learn(1, reset_num_timesteps=False)
+    agent.learn(125, reset_num_timesteps=False)
+    # The first fit is a whole one. After that, 20 steps get 2 of the 14 updates that 250 do.
+    assert updates == [14, 2, 2, 7]
+
+
+@pytest.mark.parametrize(("effort", "expected"), [(0.5, (75, 7)), (2, (300, 28))])
+def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, expected, updates, monkeypatch):
+    fits, fit = [], WorldModel.fit
+    monkeypatch.setattr(
+        WorldModel, "fit", lambda model, *args: fits.append(args[2]) or fit(model, *args[:2], 1, 8, 0.1)
+    )
+    small(effort=effort).learn(250)
+    assert (fits[0], updates[0]) == expected
+
+
+class Drifting(Slider):
+    """It moves the other way once ``is_reversed`` is set."""
+
+    is_reversed = False
+
+    def step(self, action):
+        return super().step(-np.asarray(action) if self.is_reversed else action)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["none", "plant", "fall", "rise", "fixed iterations"])
+def test_updates_thin_out_while_the_model_is_right_and_the_return_is_level(change, updates, monkeypatch):
+    env = Drifting()
+    agent = small(env, **({"steps_per_iteration": 250} if change == "fixed iterations" else {})).learn(500)
+    # The return last rose long ago, unless it is rising now.
+    rise_time = 1000 if change == "rise" else -10_000
+    level = Progress(0.0 if change == "fall" else 1.0, 1.0, rise_time, 0.01, 0.0, False, rise_time)
+    monkeypatch.setattr(Returns, "progress", lambda _: level)
+    env.is_reversed = change == "plant"
+    updates.clear()
+    agent.learn(500, reset_num_timesteps=False)
+    # The last update of `learn` is never left out, and does not make up for those that were.
+    assert updates == ([14] if change == "none" else [14, 14])
