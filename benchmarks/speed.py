@@ -23,7 +23,6 @@ import numpy as np
 import psutil
 import torch as th
 from sb3_contrib import TRPO
-from sb3_pcmlp.core.fast_net import Descent
 from stable_baselines3.common.logger import Logger
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -136,14 +135,10 @@ def flops() -> dict[str, float]:
 
 
 def compiled() -> dict[str, float]:
-    """``torch.compile`` on an imagined step and on a step of the model's fit, with an empty cache."""
+    """``torch.compile`` on an imagined step, with an empty cache."""
     agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
-    state, action, descent = th.randn(256, 2), th.randn(256, 1), Descent(agent.world_model.dynamics.net, 0.0)
-    inputs = th.randn(2, 256, 3)
-    steps = {
-        "rollout": lambda: agent._exploring.step(state, action),
-        "fit": lambda: descent.step(descent.outputs(inputs), 0.0),
-    }
+    state, action = th.randn(256, 2), th.randn(256, 1)
+    steps = {"rollout": lambda: agent._exploring.step(state, action)}
     figures = {}
     with tempfile.TemporaryDirectory() as cache, th.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
