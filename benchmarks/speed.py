@@ -75,7 +75,7 @@ def planner() -> dict[str, float]:
     agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
     task = task_problem(agent.world_model, agent.cover)
     learner = agent._planner.explore_learner
-    learner.episodes.begin(exploration_problem(task, agent._exploring, agent.cover, agent._codec)[0])
+    learner.episodes.begin(exploration_problem(task, agent._exploring, agent.cover)[0])
     fast = learner.trpo
     fast.target_kl = learner.target_kl
     names = ("batch_size", "n_critic_updates", "cg_max_steps", "target_kl", "learning_rate", "policy_kwargs")

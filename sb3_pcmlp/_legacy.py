@@ -1,6 +1,7 @@
 """The import paths of earlier releases, which programs and pickles still use."""
 
 import importlib
+import importlib.util
 import sys
 from functools import partial
 from types import ModuleType
@@ -32,6 +33,7 @@ _MOVED = {
     "collection": ["data.collector", "data.outside_use"],
     "core.fast_net": ["core.nets"],
     "cover": ["cover.covariance"],
+    "cover.balance": ["exploration.balance"],
     "diagnosis.notes": ["diagnosis.monitor"],
     "diagnosis.watch": ["diagnosis.monitor"],
     "dynamics": ["world_model.dynamics"],
@@ -39,10 +41,15 @@ _MOVED = {
     "dynamics.gaussian": ["world_model.dynamics.gaussian"],
     "dynamics.knr": ["world_model.dynamics.knr"],
     "features": ["core.features"],
-    "goal_reward": ["world_model.goal_reward"],
+    "goal_reward": ["extensions.goals.reward"],
     "heads": ["world_model.heads"],
     "imagination": ["imagination.episodes"],
     "imagination.branches": ["baselines.branches"],
+    "imagination.contact": ["extensions.goals.contact"],
+    "imagination.hindsight": ["extensions.goals.hindsight"],
+    "imagination.routes": ["extensions.routes"],
+    "imagination.routes.map": ["extensions.routes.map"],
+    "imagination.routes.router": ["extensions.routes.router"],
     "linalg": ["core.linalg"],
     "logged_data": ["data.logged"],
     "loop": ["core.timing"],
@@ -54,23 +61,28 @@ _MOVED = {
     "planners.cem": ["planners.shooting.cem"],
     "planners.fast_trpo": ["planners.trpo.fast"],
     "planners.fisher": ["planners.trpo.fisher"],
+    "planners.from_logs": ["planners.imitation", "extensions.logs.pessimism"],
+    "planners.keeper": ["exploration.keeper"],
     "planners.mppi": ["planners.shooting.mppi"],
     "planners.policy_options": ["planners.trpo.policy_options"],
-    "planners.sharpening": ["planners.trpo.sharpening"],
+    "planners.sharpening": ["extensions.routes.sharpening"],
     "planners.shooter": ["planners.shooting.shooter"],
     "planners.shooting": ["planners.shooting.planner", "planners.shooting.policy"],
+    "planners.steering": ["extensions.routes.steering"],
     "planners.trpo": ["planners.trpo.planner"],
+    "planners.trpo.sharpening": ["extensions.routes.sharpening"],
     "problems": ["imagination.starts", "cover.sampling", "diagnosis.forecast"],
     "randomness": ["core.randomness"],
     "regression": ["core.regression"],
     "replay": ["data.replay"],
     "reservoir": ["data.reservoir"],
-    "route_map": ["imagination.routes.map"],
-    "routing": ["imagination.routes.router"],
+    "route_map": ["extensions.routes.map"],
+    "routing": ["extensions.routes.router"],
     "scaler": ["core.encoder"],
     "task_functions": ["world_model.functions"],
     "transitions": ["data.transitions"],
     "world_model": ["world_model.model"],
+    "world_model.goal_reward": ["extensions.goals.reward"],
 }
 _RENAMED = {
     "_CountedReset": "CountedReset",
@@ -86,12 +98,17 @@ def install() -> None:
     """Make every old path importable. Where a package has taken a module's name, it gains that module's names."""
     for path, homes in _MOVED.items():
         name = f"{__package__}.{path}"
-        modules = [importlib.import_module(f"{__package__}.{home}") for home in homes]
+        modules = [importlib.import_module(f"{__package__}.{home}") for home in homes if _is_present(home)]
         module = sys.modules.setdefault(name, ModuleType(name))
         vars(module)["__getattr__"] = partial(_find, name, modules)
         vars(module)["__all__"] = [key for home in modules for key in vars(home) if not key.startswith("_")]
         parent, _, child = name.rpartition(".")
         setattr(sys.modules[parent], child, module)
+
+
+def _is_present(home: str) -> bool:
+    """The folder of any extension may be deleted."""
+    return importlib.util.find_spec(".".join([str(__package__), *home.split(".")[:2]])) is not None
 
 
 def _find(old_path: str, homes: list[ModuleType], name: str) -> Any:

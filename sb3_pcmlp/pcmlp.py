@@ -19,6 +19,7 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_pcmlp.agent import assembly, reshaping
 from sb3_pcmlp.agent.behaviour import BehaviourPolicy
 from sb3_pcmlp.agent.bonus_weight import BonusWeight, coef_in_force
+from sb3_pcmlp.agent.extension import Extensions
 from sb3_pcmlp.agent.inputs import Architecture, InputSelector
 from sb3_pcmlp.agent.problems import ProblemBuilder
 from sb3_pcmlp.agent.recorder import StepRecorder
@@ -28,12 +29,11 @@ from sb3_pcmlp.agent.shield import Controller
 from sb3_pcmlp.agent.streams import Purpose, RandomStreams
 from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
 from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.core.timing import PhaseTimer
-from sb3_pcmlp.cover.balance import Balance
-from sb3_pcmlp.cover.sampling import fitting_set
 from sb3_pcmlp.data import datasets, logged, replay, tables
 from sb3_pcmlp.data.collector import Collector
 from sb3_pcmlp.data.columns import Columns
@@ -44,6 +44,8 @@ from sb3_pcmlp.diagnosis.forecast import forecast_errors
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import LearningWarning, Report
 from sb3_pcmlp.diagnosis.reporter import Reporter
+from sb3_pcmlp.exploration.balance import Balance
+from sb3_pcmlp.extensions import EXTENSIONS
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Planner
@@ -319,7 +321,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         # A model that cannot adapt must keep the scaling that it was fitted under.
         if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
             self.cover.rescale()
-            steps, probability = fitting_set(self._experience, self.cover, self.settings.recent_share)
+            steps, probability = self._problems.fitting_set(self.settings.recent_share)
             metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
         return {f"train/{name}": value for name, value in metrics.items()}
 
@@ -537,19 +539,23 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _build_parts(self, snapshots: Mapping[str, Snapshot]) -> None:
         """Build all that depends on the shapes of the networks, and give each part its earlier values."""
         settings, streams = self.settings, self._streams
-        self._codec = assembly.build_codec(settings, self.policy_class, self.observation_space, self.action_space)
+        plain = Codec(self.observation_space, self.action_space)
+        self._extensions = extensions = Extensions(EXTENSIONS, assembly.blueprint(settings, self.policy_class, plain))
+        self._codec = assembly.build_codec(settings, plain, extensions)
         self._experience = experience = Experience(self._codec, self.replay_buffer)
         self._balance = Balance(settings.steps_per_iteration)
         cover, world_model, exploring, planner = assembly.build_networks(
-            settings, self.policy_class, self.device, experience, self._inputs, self._balance
+            settings, self.policy_class, self.device, experience, self._inputs, self._balance, extensions
         )
         self.cover, self.world_model, self.policy = cover, world_model, planner.policy
         self._planner, self._exploring, self._bonus = planner, exploring, exploring.bonus
-        self._task_setup = TaskSetup(world_model, self._trials, settings)
-        self._behaviour = BehaviourPolicy(planner, world_model, experience, self._schedule, self._trials)
-        self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams)
-        self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience)
-        self._problems = ProblemBuilder(world_model, exploring, cover, experience, self._task_setup, streams)
+        self._task_setup = TaskSetup(world_model, self._trials, settings, extensions)
+        self._behaviour = BehaviourPolicy(planner, world_model, experience, self._schedule, self._trials, extensions)
+        self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams, extensions)
+        self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience, extensions)
+        self._problems = ProblemBuilder(
+            world_model, exploring, cover, experience, self._task_setup, streams, extensions
+        )
         self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
         self._reporter = Reporter(self._monitor, planner, self._inputs, self._behaviour, self._recorder)
         restore_parts(vars(self), snapshots)

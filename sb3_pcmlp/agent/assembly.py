@@ -3,21 +3,19 @@
 from typing import NamedTuple
 
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
 
+from sb3_pcmlp.agent.extension import Blueprint, Extension, Parts
 from sb3_pcmlp.agent.inputs import InputSelector
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.core.encoder import Encoder
-from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.front import Front
-from sb3_pcmlp.imagination.routes.router import Router
+from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.planners.base import Planner, PlannerContext
-from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PARTS, PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -37,14 +35,13 @@ def takes_any_inputs(settings: PcmlpSettings, policy_class: type) -> bool:
     return is_plain_policy and all(checks.is_ours(_class_of(settings, name)) for name in PARTS)
 
 
-def build_codec(
-    settings: PcmlpSettings, policy_class: type, observation_space: spaces.Space, action_space: spaces.Space
-) -> Codec:
-    """The layout of a state: the observation, its history and, for some planners, the gap to the goal."""
-    has_goals = Codec(observation_space, action_space).obs.has_comparable_goals
-    shows_gap = has_goals and _class_of(settings, "planner") is QTrpoPlanner
-    layout = Layout(settings.history, shows_gap and takes_any_inputs(settings, policy_class))
-    return Codec(observation_space, action_space, layout)
+def blueprint(settings: PcmlpSettings, policy_class: type, codec: Codec) -> Blueprint:
+    return Blueprint(settings, codec, _class_of(settings, "planner"), takes_any_inputs(settings, policy_class))
+
+
+def build_codec(settings: PcmlpSettings, plain: Codec, extensions: Extension) -> Codec:
+    """The layout of a state: the observation, its history, and whatever the extensions derive from it."""
+    return Codec(plain.obs.space, plain.action.space, extensions.layout(Layout(settings.history)))
 
 
 def build_networks(
@@ -54,12 +51,14 @@ def build_networks(
     experience: Experience,
     inputs: InputSelector,
     balance: Balance,
+    extensions: Extension,
 ) -> Networks:
     """Untrained ones. They share one encoder, and the order in which they are built decides their initial weights."""
     codec, size = experience.codec, settings.steps_per_iteration
     encoder = Encoder(codec)
     features = settings.build("feature_map", codec.obs.size + codec.action.size)
-    cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir).to(device)
+    focus = extensions.cover_focus(codec)
+    cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir, focus).to(device)
     inputs.apply_to(cover, codec)
     world_model = settings.build_world_model(codec, encoder).to(device)
     # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
@@ -67,6 +66,7 @@ def build_networks(
     # `BonusWeight` sets the coefficient.
     bonus = Bonus(cover, 0.0, settings.bonus_cap or horizon, settings.normalize_bonus)
     exploring = BonusSimulator(world_model, bonus, settings.reward_free)
+    extensions.attach(Parts(experience, cover, world_model, exploring))
     context = PlannerContext(
         Front(codec, encoder).to(device),
         policy_class,
@@ -76,12 +76,11 @@ def build_networks(
         device,
         world_model,
         exploring,
-        Router(world_model, exploring, cover),
-        experience,
+        experience=experience,
         # A user's subclass may count on an explorer being planned in every iteration.
-        balance if checks.is_ours(_class_of(settings, "planner")) else None,
+        balance=balance if checks.is_ours(_class_of(settings, "planner")) else None,
     )
-    return Networks(cover, world_model, exploring, settings.build("planner", context))
+    return Networks(cover, world_model, exploring, settings.build("planner", extensions.extend_context(context)))
 
 
 def _class_of(settings: PcmlpSettings, name: str) -> type:

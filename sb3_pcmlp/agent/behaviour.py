@@ -6,6 +6,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.noise import ActionNoise
 
+from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.agent.shield import Controller, Shield, first_actions
 from sb3_pcmlp.core.snapshots import Stateful
@@ -38,9 +39,10 @@ class BehaviourPolicy(Stateful):
         experience: Experience,
         schedule: TrainingSchedule,
         trials: FunctionTrials,
+        extensions: Extension,
     ) -> None:
         self._planner, self._world_model, self._experience, self._schedule = planner, world_model, experience, schedule
-        self._codec, self._trials = experience.codec, trials
+        self._codec, self._trials, self._extensions = experience.codec, trials, extensions
         #: What :meth:`act` carries from one step to the next: the planner's memory, and then the history.
         self.memory: Memory = None
         #: The actions that the shield has replaced.
@@ -120,7 +122,7 @@ class BehaviourPolicy(Stateful):
             sources[:] = np.where(self._planner.acted_for_task(memory), Source.TASK, Source.OTHER)
         if is_trained and settings.constraint_fn is not None:
             executed = self._shielded(flat, executed, fallback)
-        return executed, memory, sources
+        return self._extensions.screen_actions(flat, executed), memory, sources
 
     def _shielded(self, rows: np.ndarray, actions: np.ndarray, fallback: Controller | None) -> np.ndarray:
         shield = Shield(self._world_model, fallback, self._planner.actor())

@@ -1,9 +1,10 @@
 """Setting the coefficient of the exploration bonus."""
 
-from sb3_pcmlp.cover.balance import FULL_COEF, Balance
+from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.exploration.balance import FULL_COEF, Balance
 from sb3_pcmlp.imagination.starts import bonus_scale
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
@@ -20,9 +21,15 @@ class BonusWeight:
     """Shows the real steps to the :class:`Balance`, and hands the coefficient to the bonus."""
 
     def __init__(
-        self, balance: Balance, exploring: BonusSimulator, world_model: WorldModel, cover: Cover, experience: Experience
+        self,
+        balance: Balance,
+        exploring: BonusSimulator,
+        world_model: WorldModel,
+        cover: Cover,
+        experience: Experience,
+        extensions: Extension,
     ) -> None:
-        self._balance, self._exploring = balance, exploring
+        self._balance, self._exploring, self._extensions = balance, exploring, extensions
         self._world_model, self._cover, self._experience = world_model, cover, experience
 
     def update(self, settings: PcmlpSettings) -> None:
@@ -30,18 +37,13 @@ class BonusWeight:
         experience = self._experience
         if settings.bonus_coef != "auto" or settings.reward_free:
             self._balance.hold()
-        elif experience.codec.obs.layout.shows_gap and self._world_model.reward_fn is not None:
-            self._follow_goals()
+        elif (need := self._extensions.exploration_need()) is not None:
+            self._balance.meet(need)
         else:
             steps, weights = self._cover.reservoir.view()
             rewards = self._world_model.task_rewards(steps)
             self._balance.follow(steps, rewards, weights, experience.returns.progress(), experience.n_seen)
         self.apply(settings)
-
-    def _follow_goals(self) -> None:
-        fields = self._experience.codec.obs.fields
-        achieved, desired = (fields[f"{name}_goal"].columns for name in ("achieved", "desired"))
-        self._balance.follow_goals(*self._cover.reservoir.view(), achieved, desired)
 
     def apply(self, settings: PcmlpSettings) -> None:
         """Give the bonus its coefficient, which takes effect when it is next calibrated."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
+from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.agent.rollback import undone_on_failure
 from sb3_pcmlp.agent.streams import Purpose, RandomStreams
 from sb3_pcmlp.agent.task_setup import TaskSetup
@@ -47,9 +48,10 @@ class StepRecorder(Stateful):
         world_model: WorldModel,
         task_setup: TaskSetup,
         streams: RandomStreams,
+        extensions: Extension,
     ) -> None:
         self._experience, self._cover, self._world_model = experience, cover, world_model
-        self._task_setup, self._streams = task_setup, streams
+        self._task_setup, self._streams, self._extensions = task_setup, streams, extensions
         #: The real steps that ``constraint_fn`` forbids.
         self.n_violations = 0
         #: The steps of the last :meth:`add_collected`, until the world model has been fitted on them.
@@ -60,7 +62,7 @@ class StepRecorder(Stateful):
         """If the block fails or is interrupted, what it has counted is taken back, and so are ``n_stored`` steps."""
         with (
             replay.unwritten_on_failure(self._experience.buffer, n_stored),
-            undone_on_failure(self, self._experience, self._cover, self._task_setup),
+            undone_on_failure(self, self._experience, self._cover, self._task_setup, self._extensions),
         ):
             yield
 
@@ -160,7 +162,7 @@ class StepRecorder(Stateful):
 
     def _count(self, steps: Transitions, origins: Origins, time: int) -> None:
         """:param time: The agent's count of real steps, with these"""
-        self._task_setup.check_goal_reward(steps)
+        self._extensions.observe(steps)
         with self._streams.seeded(Purpose.COVER, self._experience.n_seen):
             self._screen_and_add(steps, origins, time)
 

@@ -1,15 +1,15 @@
-"""Giving the world model its task: the user's reward, termination and limits, or a goal env's own reward."""
+"""Giving the world model its task: the user's reward, termination and limits."""
 
 from collections.abc import Iterable
 
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.sb3.function_trials import FunctionTrials
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model import functions
-from sb3_pcmlp.world_model.goal_reward import GoalRecord
 from sb3_pcmlp.world_model.limits import Limits
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -20,11 +20,13 @@ _VIOLATION_COST = 30.0
 class TaskSetup(Stateful):
     """The user may assign new functions at any time, so the agent calls :meth:`bind` before it uses the task."""
 
-    saved = "is_planned", "violation_cost", "goal_record"
+    saved = "is_planned", "violation_cost"
 
-    def __init__(self, world_model: WorldModel, trials: FunctionTrials, settings: PcmlpSettings) -> None:
+    def __init__(
+        self, world_model: WorldModel, trials: FunctionTrials, settings: PcmlpSettings, extensions: Extension
+    ) -> None:
         self._world_model, self._trials, self._settings = world_model, trials, settings
-        self._env: VecEnv | None = None
+        self._extensions = extensions
         #: Whether ``plan`` has been called. Until then, a reward-free agent has no task.
         self.is_planned = False
         #: What planning pays for a forbidden step, in the units of rewards.
@@ -32,8 +34,9 @@ class TaskSetup(Stateful):
 
     def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
         """Use the functions of these settings and of this env from now on."""
-        self._settings, self._env = settings, env
-        self._world_model.task.bind(settings.reward_fn, settings.termination_fn, env)
+        self._settings = settings
+        self._extensions.bind(settings, env)
+        self._world_model.task.bind(settings.reward_fn, settings.termination_fn)
         self._bind_limits()
 
     @property
@@ -60,20 +63,3 @@ class TaskSetup(Stateful):
     def _bind_limits(self) -> None:
         constraint_fn = functions.resolve("constraint_fn", self._settings.constraint_fn)
         self._world_model.task.limits = Limits(constraint_fn, self.violation_cost, self._settings.action_change_cost)
-
-    # Goals.
-
-    @property
-    def goal_record(self) -> GoalRecord:
-        """Only the world model's ``Task`` writes it. It is saved from here, because a state dict cannot hold it."""
-        return self._world_model.task.goal_record
-
-    @goal_record.setter
-    def goal_record(self, record: GoalRecord) -> None:
-        self._world_model.task.goal_record = record
-
-    def check_goal_reward(self, steps: Transitions) -> None:
-        """Use the env's ``compute_reward`` for as long as it gives the rewards that real steps were paid."""
-        if not self.has_reward_fn and self._env is not None:
-            self._world_model.task.check_goal_reward(self._env, steps)
-            self.bind(self._settings, self._env)

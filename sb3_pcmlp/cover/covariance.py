@@ -21,19 +21,9 @@ _CHUNK_ROWS = 2048
 _SLOWEST_SPEED = 0.01
 # Any action can be tried at once, while a state has to be reached.
 _ACTION_WEIGHT = 0.5
-_GOAL_SHARPNESS = 2.0
 # Claims on the reservoir, against 1 for a fair sample. Leverage keeps Σ̂ₙ accurate, and few steps are surprising.
 _LEVERAGE_CLAIM = 2
 _SURPRISE_CLAIM = 0.2
-
-
-def _goal_weights(codec: Codec) -> th.Tensor | None:
-    """Among dozens of joints, where the block is would hardly count. So ``achieved_goal`` gets half of ``φ``."""
-    if not codec.obs.layout.shows_gap:
-        return None
-    weights = th.zeros(codec.obs.size + codec.action.size)
-    weights[codec.obs.fields["achieved_goal"].columns] = 1.0
-    return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
 
 
 class Cover(nn.Module):
@@ -45,6 +35,7 @@ class Cover(nn.Module):
     :param reg: λ
     :param steps_per_policy: K
     :param reservoir: Is kept up to date with the steps added, and saved with the cover; a new one if None
+    :param focus: A weight for each input. If given, ``φ`` has a second half, which sees the inputs under these weights.
     """
 
     gram: th.Tensor
@@ -61,6 +52,7 @@ class Cover(nn.Module):
         reg: float,
         steps_per_policy: int,
         reservoir: Reservoir | None = None,
+        focus: th.Tensor | None = None,
     ) -> None:
         super().__init__()
         self.scaler = scaler
@@ -69,8 +61,8 @@ class Cover(nn.Module):
         self.steps_per_policy = steps_per_policy
         self._codec = codec
         self.reservoir = reservoir or Reservoir(codec.obs.size, codec.action.size)
-        self.register_buffer("_goal_weights", _goal_weights(codec), persistent=False)
-        n_features = features.n_features * (1 if self._goal_weights is None else 2)
+        self.register_buffer("_focus", focus, persistent=False)
+        n_features = features.n_features * (1 if focus is None else 2)
         self.register_buffer("gram", th.zeros(n_features, n_features, dtype=th.float64))
         self.register_buffer("whitener", linalg.whitener(self.covariance), persistent=False)
         self.register_buffer("input_weights", th.ones(codec.obs.size + codec.action.size))
@@ -86,10 +78,10 @@ class Cover(nn.Module):
         """``φ(s, a)``."""
         inputs = th.cat([state, action], dim=-1)
         features = self.features(inputs * self.input_weights)
-        # Shooting policies of 0.1.0 hold a cover that has no such entry.
-        if (goal_weights := self._buffers.get("_goal_weights")) is None:
+        # Shooting policies that a release saved hold a cover that has no such entry.
+        if (focus := self._buffers.get("_focus")) is None:
             return features
-        return th.cat([features, self.features(inputs * goal_weights)], dim=-1).mul_(math.sqrt(0.5))
+        return th.cat([features, self.features(inputs * focus)], dim=-1).mul_(math.sqrt(0.5))
 
     def uncertainty(self, obs: np.ndarray, action: np.ndarray, dtype: th.dtype = th.float64) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)`` for flat observations and action vectors."""

@@ -12,8 +12,6 @@ from sb3_pcmlp.core.codec import Codec
 # A reward tells something if it is this many standard deviations from what the action alone explains.
 _TELLING = 0.25
 _RARE_REWARD = 3.0
-# As a share of the root mean square of all changes.
-_LEAST_MOVE = 0.5
 # On average, in `stretch_marks`.
 _STRETCH_LENGTH = 16
 
@@ -116,12 +114,6 @@ def surprise(data: Transitions) -> np.ndarray:
     deviation = (data.reward - np.median(data.reward)) ** 2
     parts = [part / part.sum() for part in (deviation, data.terminated.astype(np.float64)) if part.any()]
     return np.mean(parts, axis=0) if parts else np.full(data.size, 1 / data.size)
-
-
-def moves(changes: np.ndarray) -> np.ndarray:
-    """Whether each row of changes is a move, and not just a jitter."""
-    lengths = np.linalg.norm(changes, axis=1)
-    return lengths > _LEAST_MOVE * np.sqrt(np.mean(lengths**2))
 
 
 def telling_share(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:

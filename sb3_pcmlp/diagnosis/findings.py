@@ -13,7 +13,7 @@ from sb3_pcmlp.data.transitions import telling_share
 from sb3_pcmlp.diagnosis.forecast import Errors
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import Finding, Interval
-from sb3_pcmlp.planners.from_logs import LEAST_SPREAD
+from sb3_pcmlp.planners.imitation import LEAST_SPREAD
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 

@@ -126,7 +126,7 @@ class LearningMonitor(Stateful):
 
     def _copy_of_model(self) -> WorldModel:
         task = self.world_model.task
-        shared = task.reward_fn, task.termination_fn, task.limits, task.goal_record, self.experience.reservoir
+        shared = task.reward_fn, task.termination_fn, task.limits, task.env_reward, self.experience.reservoir
         return copy.deepcopy(self.world_model, {id(part): part for part in shared})
 
     def errors(self, gradient_steps: int, batch_size: int, learning_rate: float) -> Errors | None:

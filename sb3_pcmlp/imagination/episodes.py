@@ -44,12 +44,16 @@ class Problem(_Essentials):
 
     #: Gives the real steps of this problem, for a planner that learns from them too.
     real: Callable[[], RealSteps] | None = None
+    #: Likewise, without the steps that were made up from them, such as those with hindsight goals.
+    real_as_taken: Callable[[], RealSteps] | None = None
     #: How much planning it gets, as a multiple of that of a usual iteration.
     effort: float = 1.0
     #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
     follows_log: bool = False
     #: Whether it holds the bonus.
     explores: bool = False
+    #: Whether its rewards have been shaped to pay for progress towards a goal.
+    pays_progress: bool = False
 
     def _replace(self, **changes: Any) -> "Problem":
         problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))

@@ -6,15 +6,12 @@ from functools import partial
 import numpy as np
 import torch as th
 
-from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.cover.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import favouring_recent
 from sb3_pcmlp.data.experience import reservoir_ages
 from sb3_pcmlp.data.transitions import Transitions, surprise
-from sb3_pcmlp.imagination.contact import Contact, NearContact
 from sb3_pcmlp.imagination.episodes import Problem, RealSteps
-from sb3_pcmlp.imagination.hindsight import with_hindsight
 from sb3_pcmlp.world_model.model import WorldModel
 
 # Enough that the episodes of an update seldom share one.
@@ -24,26 +21,23 @@ _EPISODE_START_SHARE = 0.2
 # Of the other start states: the task policy has to practise near rare rewards, and the explorer at the frontier.
 _RARE_REWARD_SHARE = 0.1
 _FRONTIER_SHARE = 0.7
-# What an explorer pays for keeping away from an object, against the bonus of what was never seen.
-_CONTACT_WEIGHT = 0.2
 # Larger temporaries would cost page faults.
 _CHUNK_ROWS = 2048
 
+#: Changes the flat observations that have been drawn to start from.
+Vary = Callable[[np.ndarray], np.ndarray]
 
-def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0) -> Problem:
+
+def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0, vary: Vary | None = None) -> Problem:
     steps, weights = cover.reservoir.view()
     rewards = world_model.task_rewards(steps)
     focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
-    starts = _start_states(cover, world_model.codec, focus, _RARE_REWARD_SHARE, recent_share)
+    starts = _start_states(cover, focus, _RARE_REWARD_SHARE, recent_share, vary)
     return Problem(world_model, starts, reward_scale(rewards, weights))
 
 
-def real_steps(
-    world_model: WorldModel, steps: Transitions, probability: np.ndarray, *, has_hindsight: bool = True
-) -> RealSteps:
-    steps = steps._replace(reward=world_model.task.net_rewards(steps))
-    if has_hindsight and world_model.codec.obs.layout.shows_gap and world_model.reward_fn is not None:
-        steps, probability = with_hindsight(world_model, steps, probability)
+def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> RealSteps:
+    """:param steps: With what the task pays for them"""
     state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
     action, reward = (th.as_tensor(array).to(state) for array in (steps.action, steps.reward))
     terminated = th.as_tensor(steps.terminated, device=state.device)
@@ -64,21 +58,17 @@ def exploration_problem(
     task: Problem,
     simulator: BonusSimulator,
     cover: Cover,
-    codec: Codec,
     recent_share: float = 0.0,
-    contact: Contact | None = None,
+    vary: Vary | None = None,
 ) -> tuple[Problem, dict[str, float]]:
     """The task with the bonus brought up to date, starting mostly at the frontier; and the bonus's metrics."""
     scale = 1.0 if simulator.reward_free else task.reward_scale
     metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.view()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
-    starts = _start_states(cover, codec, frontier, _FRONTIER_SHARE, recent_share)
+    starts = _start_states(cover, frontier, _FRONTIER_SHARE, recent_share, vary)
     real = task.real and partial(_with_bonus, task.real, simulator)
     problem = Problem(simulator, starts, scale)._replace(real=real, effort=task.effort, explores=True)
-    if contact:
-        near = NearContact(simulator, contact, _CONTACT_WEIGHT * simulator.bonus.coef * scale)
-        problem = problem._replace(simulator=near, real=real and partial(_near_contact, real, near))
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
@@ -88,12 +78,7 @@ def _with_bonus(plain: Callable[[], RealSteps], simulator: BonusSimulator) -> Re
     return real._replace(reward=bonus if simulator.reward_free else real.reward + bonus)
 
 
-def _near_contact(plain: Callable[[], RealSteps], near: NearContact) -> RealSteps:
-    real = plain()
-    return real._replace(reward=real.reward - near.cost(real.next_state))
-
-
-def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, recent_share: float) -> th.Tensor:
+def _start_states(cover: Cover, focus: np.ndarray, share: float, recent_share: float, vary: Vary | None) -> th.Tensor:
     """Real states to imagine from: episode starts, a fair sample, and a ``share`` drawn by ``focus``."""
     steps, weights = cover.reservoir.view()
     probability = (1 - share) * weights / weights.sum() + share * focus / max(focus.sum(), 1e-300)
@@ -103,8 +88,4 @@ def _start_states(cover: Cover, codec: Codec, focus: np.ndarray, share: float, r
     if len(episode_starts):
         n_resets = int(_N_START_STATES * _EPISODE_START_SHARE * (1 - recent_share))
         obs[:n_resets] = episode_starts[th.randint(len(episode_starts), (n_resets,)).numpy()]
-    if codec.obs.has_goal:
-        # A goal does not affect the dynamics, so any goal that the env has set may go with any state. Half keep
-        # their own, since the env may choose goals by the state.
-        obs[::2] = codec.obs.with_goals(obs[::2], obs[th.randperm(len(obs)).numpy()][::2, codec.obs.is_goal])
-    return cover.scaler(obs)
+    return cover.scaler(vary(obs) if vary else obs)

@@ -1,5 +1,6 @@
 """What an algorithm expects of a planner."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,12 +8,11 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
-from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.front import Front, Memory
+from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor
-from sb3_pcmlp.imagination.routes.router import Router
 from sb3_pcmlp.interfaces import Simulator
 
 
@@ -26,12 +26,14 @@ class PlannerContext(NamedTuple):
     #: The simulators of the problems to come. They stay the same objects as the agent learns.
     task_simulator: Simulator
     exploration_simulator: Simulator
-    #: Puts them on a route map.
-    router: Router | None = None
+    #: Puts them on a route map: its ``simulator(explores=...)`` gives one in their place, or None.
+    router: Any = None
     #: The real steps, as they grow.
     experience: Experience | None = None
     #: Shares the real steps between the task policy and the explorer.
     balance: Balance | None = None
+    #: Called as ``around_improve(job, improve)`` in place of ``improve(job)``, so that extensions can step in.
+    around_improve: Callable[["Improvement", "Improve"], dict[str, float]] | None = None
 
 
 class Planner(nn.Module):
@@ -71,3 +73,60 @@ class Planner(nn.Module):
         :param is_collecting: As it takes real steps, which is the newest with its noise. Else as in ``predict``.
         """
         return None
+
+
+class Learner:
+    """Improves one policy network on the problems that it is given."""
+
+    policy: Any
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether some actions did better than others in the last problem."""
+        raise NotImplementedError
+
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the policy still has its initial weights."""
+        return False
+
+    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
+        """
+        Update the policy, with its noise held above ``min_std``, and return metrics.
+
+        :param pace: The size of its steps, against the usual. With 0, only the critic learns.
+        """
+        raise NotImplementedError
+
+    def restart(self, source: "Learner | None") -> None:
+        """Go on from a copy of another learner's policy, or from fresh weights."""
+        raise NotImplementedError
+
+    def raise_noise(self, min_std: float) -> None:
+        raise NotImplementedError
+
+    def sample(self, state: th.Tensor) -> th.Tensor:
+        """Actions in policy form, with the policy's noise."""
+        raise NotImplementedError
+
+
+class Improvement(NamedTuple):
+    """One call of :meth:`Learner.improve` that a planner is about to make, and what led to it."""
+
+    learner: Learner
+    problem: Problem
+    n_updates: int
+    min_std: float
+    #: Whether the policy is being planned to explore.
+    explores: bool
+    #: The task that is being planned for, if there is one. It differs from the ``problem`` of a policy that explores.
+    task: Problem | None
+    #: Whether this is ``plan``, after which no real step may come to correct the policy.
+    is_final: bool
+    #: The ``TwoPolicyPlanner``, and what it was built with.
+    planner: Any
+    context: PlannerContext
+    pace: float = 1.0
+
+
+Improve = Callable[[Improvement], dict[str, float]]

@@ -2,19 +2,15 @@
 
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 import torch as th
 
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.exploration.keeper import Keeper
 from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
-from sb3_pcmlp.imagination.routes.map import RouteMap
-from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
-from sb3_pcmlp.planners.from_logs import LEAST_SPREAD, RANDOM_SPREAD, NearLog, imitate
-from sb3_pcmlp.planners.keeper import Keeper
-from sb3_pcmlp.planners.steering import can_steer, steer
+from sb3_pcmlp.imagination.rollout import Actor
+from sb3_pcmlp.planners.base import Improvement, Learner, Memory, Planner, PlannerContext
 
 # `plan` starts from nothing, so by default it gets the updates of this many iterations.
 _ITERATIONS_IN_A_PLAN = 10
@@ -23,43 +19,6 @@ _EXPLORER_START_NOISE = 2.5
 _EXPLORER_NOISE = 1.5
 # Where nothing measures it.
 _TASK_SHARE = 0.25
-# A long log takes longer to imitate. Planning then goes on in small steps, and is kept only if the model approves.
-_STEPS_FOR_A_FIT = 8000
-_PACE_AFTER_EXAMPLES, _EFFORT_AFTER_EXAMPLES = 0.2, 0.25
-_JUDGED_STARTS, _JUDGED_STEPS = 256, 200
-
-
-class Learner:
-    """Improves one policy network on the problems that it is given."""
-
-    policy: Any
-
-    @property
-    def has_signal(self) -> bool:
-        """Whether some actions did better than others in the last problem."""
-        raise NotImplementedError
-
-    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
-        """
-        Update the policy, with its noise held above ``min_std``, and return metrics.
-
-        :param pace: The size of its steps, against the usual. With 0, only the critic learns.
-        """
-        raise NotImplementedError
-
-    def restart(self, source: "Learner | None") -> None:
-        """Go on from a copy of another learner's policy, or from fresh weights."""
-        raise NotImplementedError
-
-    def raise_noise(self, min_std: float) -> None:
-        raise NotImplementedError
-
-    def prepare_for(self, routes: RouteMap) -> None:
-        """The next problem is set on this map."""
-
-    def sample(self, state: th.Tensor) -> th.Tensor:
-        """Actions in policy form, with the policy's noise."""
-        raise NotImplementedError
 
 
 class TwoPolicyPlanner(Planner):
@@ -95,7 +54,7 @@ class TwoPolicyPlanner(Planner):
         self._balance = context.balance if task_share is None else None
         self.task_share = _TASK_SHARE if task_share is None else checks.number("task_share", task_share, high=1)
         self.single_policy = checks.flag("single_policy", single_policy)
-        self._router = context.router if checks.flag("follow_routes", follow_routes) else None
+        self._context = context if checks.flag("follow_routes", follow_routes) else context._replace(router=None)
         self._task_steps = self.task_share * context.steps_per_iteration
         self.register_buffer("task_steps_left", th.zeros(()))
         self.register_buffer("n_explorers", th.zeros(()))
@@ -117,20 +76,18 @@ class TwoPolicyPlanner(Planner):
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         metrics: dict[str, float] = {}
-        if task is not None and task.follows_log:
-            self._start_from_log(task)
         if task is not None and not (self.single_policy and exploration):
-            metrics |= self._improve(self.task_learner, task, self._n_updates(task))
+            metrics |= self._improve(self.task_learner, task, self._n_updates(task), task)
             self.task_steps_left.fill_(self._task_steps * self.task_learner.has_signal)
         if self._balance and not (task and self.task_learner.has_signal):
             self._balance.give_all_to_explorer()
         if exploration is None:
             self.explore_learner.restart(self.task_learner)
         elif self.single_policy:
-            metrics |= self._improve(self.task_learner, exploration, self._n_updates(exploration), explores=True)
+            metrics |= self._improve(self.task_learner, exploration, self._n_updates(exploration), task, explores=True)
             self.explore_learner.restart(self.task_learner)
         elif not self._balance or self._balance.needs_explorer():
-            metrics |= self._plan_explorer(exploration, has_task=task is not None)
+            metrics |= self._plan_explorer(exploration, task)
             if task is None:
                 self.task_learner.restart(self.explore_learner)
         elif self.explorer_start != "last" or self._balance.share == 0:
@@ -147,10 +104,7 @@ class TwoPolicyPlanner(Planner):
         if is_new:
             self.task_learner.restart(None)
         n_updates = _ITERATIONS_IN_A_PLAN * self._n_updates(task) if n_updates is None else n_updates
-        if task.follows_log:
-            metrics = self._plan_near_log(task, n_updates)
-        else:
-            metrics = self._improve(self.task_learner, task, n_updates)
+        metrics = self._improve(self.task_learner, task, n_updates, task, is_final=True)
         if self.keeper and (is_new or n_updates or task.follows_log):
             self._forget_returns(keeps_baseline=not is_new)
             self.keeper.publish()
@@ -191,55 +145,22 @@ class TwoPolicyPlanner(Planner):
 
         return act
 
-    def _start_from_log(self, task: Problem) -> float:
-        """
-        Start the task policy from the behaviour in the real steps, unless that is about random.
-
-        :return: How much it varies. The explorer, which has nothing to do yet, is left holding it.
-        """
-        assert task.real is not None
-        real = task.real()
-        spread = imitate(self.explorer, self._codec, real, 1 + min(len(real.state) // _STEPS_FOR_A_FIT, 4))
-        if spread < RANDOM_SPREAD:
-            self.task_learner.restart(self.explore_learner)
-            self.task_learner.improve(task, self.n_updates, LEAST_SPREAD, pace=0.0)
-        return spread
-
-    def _plan_near_log(self, task: Problem, n_updates: int) -> dict[str, float]:
-        learner = self.task_learner
-        metrics = {"log/action_spread": self._start_from_log(task)}
-        if metrics["log/action_spread"] < LEAST_SPREAD or not n_updates:
-            return metrics
-        cautious = NearLog(task.simulator, self.explorer, self._codec, task.reward_scale)
-        if metrics["log/action_spread"] >= RANDOM_SPREAD:
-            return metrics | self._improve(learner, task._replace(simulator=cautious), n_updates)
-
-        def imagined_return() -> float:
-            act = self.actor(is_collecting=True)
-            return episode_rewards(cautious, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
-
-        logged_return, least_noise = imagined_return(), min(self.min_std, metrics["log/action_spread"] / 2)
-        metrics |= learner.improve(task._replace(simulator=cautious), n_updates, least_noise, _PACE_AFTER_EXAMPLES)
-        if not imagined_return() > logged_return:
-            learner.restart(self.explore_learner)
-        return metrics
-
     def _n_updates(self, problem: Problem) -> int:
         return math.ceil(self.n_updates * problem.effort - 1e-9)
 
-    def _plan_explorer(self, exploration: Problem, *, has_task: bool) -> dict[str, float]:
+    def _plan_explorer(self, exploration: Problem, task: Problem | None) -> dict[str, float]:
         # An explorer lasts for one usual iteration, however that is cut up.
         is_first, number = self.n_explorers.item() == 0, math.floor(self.n_explorers.item() + 1e-3)
         self.n_explorers += min(exploration.effort, 1.0)
         is_over = is_first or math.floor(self.n_explorers.item() + 1e-3) > number
         if is_over and self.explorer_start != "last":
             from_task = self.explorer_start == "task" or (self.explorer_start == "alternate" and number % 2 == 1)
-            self.explore_learner.restart(self.task_learner if has_task and from_task else None)
+            self.explore_learner.restart(self.task_learner if task and from_task else None)
             self.explore_learner.raise_noise(_EXPLORER_START_NOISE * self.min_std)
         else:
             # Its optimiser is not saved, so it must not matter.
             self.explore_learner.restart(self.explore_learner)
-        return self._improve(self.explore_learner, exploration, self._n_updates(exploration), explores=True)
+        return self._improve(self.explore_learner, exploration, self._n_updates(exploration), task, explores=True)
 
     def _forget_returns(self, *, keeps_baseline: bool) -> None:
         if self._returns:
@@ -248,22 +169,32 @@ class TwoPolicyPlanner(Planner):
             self.keeper.forget()
 
     def _improve(
-        self, learner: Learner, problem: Problem, n_updates: int, *, explores: bool = False
+        self,
+        learner: Learner,
+        problem: Problem,
+        n_updates: int,
+        task: Problem | None,
+        *,
+        explores: bool = False,
+        is_final: bool = False,
     ) -> dict[str, float]:
-        routed = self._router.simulator(explores=explores) if self._router and n_updates else None
-        if self._router and routed:
-            problem = self._router.problem(problem, routed)
-            learner.prepare_for(routed.routes)
         name, min_std = ("explore", _EXPLORER_NOISE * self.min_std) if explores else ("task", self.min_std)
-        pace = 1.0
-        if can_steer(problem, self._codec):
-            steer(learner.policy, self.actor(is_collecting=True), problem, self._codec)
-            pace, n_updates = _PACE_AFTER_EXAMPLES, math.ceil(_EFFORT_AFTER_EXAMPLES * n_updates)
-        metrics = learner.improve(problem, n_updates, min_std, pace) | {"follows_routes": int(routed is not None)}
-        if n_updates and metrics["skipped_updates"] == n_updates:
-            warnings.warn(
-                f"Every update of the {name} policy was skipped, because imagined rewards or values were NaN or "
-                "infinite. If you gave a `reward_fn`, make it finite for all inputs.",
-                stacklevel=2,
-            )
-        return {f"{name}/{key}": value for key, value in metrics.items()}
+        job = Improvement(learner, problem, n_updates, min_std, explores, task, is_final, self, self._context)
+
+        def improve(job: Improvement) -> dict[str, float]:
+            metrics = job.learner.improve(job.problem, job.n_updates, job.min_std, job.pace)
+            if job.n_updates and metrics["skipped_updates"] == job.n_updates:
+                _warn_of_skipped_updates(name)
+            return metrics
+
+        around = self._context.around_improve
+        metrics = around(job, improve) if around else improve(job)
+        return {key if "/" in key else f"{name}/{key}": value for key, value in metrics.items()}
+
+
+def _warn_of_skipped_updates(name: str) -> None:
+    warnings.warn(
+        f"Every update of the {name} policy was skipped, because imagined rewards or values were NaN or "
+        "infinite. If you gave a `reward_fn`, make it finite for all inputs.",
+        stacklevel=2,
+    )

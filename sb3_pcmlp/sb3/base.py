@@ -101,7 +101,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
             self.logger.record(name, value)
 
     def _bind_task(self) -> None:
-        self.world_model.task.bind(self.settings.reward_fn, self.settings.termination_fn, self.env)
+        self.world_model.task.bind(self.settings.reward_fn, self.settings.termination_fn)
 
     def _require_model(self) -> None:
         if not self.world_model.is_fitted:

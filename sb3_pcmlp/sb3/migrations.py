@@ -134,8 +134,8 @@ def _from_pcmlp_4(attributes: Attributes) -> None:
         "schedule": taken(attributes, n_updates="_n_updates", batch_progress="_batch_progress"),
         "streams": taken(attributes, seed="_stream_seed"),
         "inputs": taken(notes, "probed_at", "ignored", "inert", verdict_fields="verdict"),
-        "task_setup": taken(attributes, goal_record="_goal_record", is_planned="_has_planned_task")
-        | taken(notes, "violation_cost"),
+        "task_setup": taken(attributes, is_planned="_has_planned_task") | taken(notes, "violation_cost"),
+        "extensions": taken(attributes, goals="_goal_record"),
         "behaviour": taken(attributes, memory="_explorer_memory") | taken(notes, n_replaced="n_hand_backs"),
         "recorder": taken(notes, "n_violations"),
         "monitor": taken(notes, "error_ratios", "action_spread", "time_limit", error_fields="errors")

@@ -18,8 +18,8 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.core.history import MAX_HISTORY
-from sb3_pcmlp.cover.balance import FULL_COEF
 from sb3_pcmlp.data import replay
+from sb3_pcmlp.exploration.balance import FULL_COEF
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
 from sb3_pcmlp.sb3.choices import CHOSEN, choose

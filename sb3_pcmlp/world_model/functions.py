@@ -79,6 +79,17 @@ def _env_action(codec: Codec, action: th.Tensor) -> np.ndarray:
     return codec.action.to_env(codec.action.from_vector(action).cpu().numpy())
 
 
+class EnvReward:
+    """A reward function that the env itself offers. It may leave out a little of what the env pays."""
+
+    def __call__(self, obs: Any, action: np.ndarray, next_obs: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def residuals(self, steps: Transitions, codec: Codec) -> np.ndarray:
+        """What real steps were paid on top of it; exactly 0 where the difference is rounding."""
+        raise NotImplementedError
+
+
 class LostFunction:
     """Stands in for a saved function that could not be restored, so that nothing silently takes its place."""
 

@@ -5,9 +5,10 @@ import pytest
 import torch as th
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.cover.balance import Balance
 from sb3_pcmlp.data.returns import Progress, Source
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.exploration.balance import Balance
+from sb3_pcmlp.extensions.goals.moves import exploration_need
 from tests.envs import TINY_TRPO, Slider, tiny
 
 OBS = np.linspace(-1, 1, 5)[:, None]
@@ -83,7 +84,7 @@ def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(mo
     next_obs = obs + np.c_[0.1 * (np.arange(400) < 400 * moving), np.zeros(400)]
     steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
     balance = Balance(500)
-    balance.follow_goals(steps, np.ones(400), slice(0, 1), slice(1, 2))
+    balance.meet(exploration_need(steps, np.ones(400), slice(0, 1), slice(1, 2)))
     assert balance.share == pytest.approx(share)
 
 

@@ -11,7 +11,6 @@ from stable_baselines3.common.utils import get_device
 from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import is_reset_result
 from sb3_pcmlp.core.randomness import seeded
-from sb3_pcmlp.imagination.routes.router import RoutedSimulator
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Memory, PlannerContext
 from sb3_pcmlp.planners.shooting.shooter import Shooter
@@ -28,7 +27,7 @@ class ShootingPolicy(BasePolicy):
         # In a tuple, the simulators stay out of the state dict: the agent saves them itself.
         self.simulators = context.task_simulator, context.exploration_simulator
         self._router = context.router
-        self._routed: dict[bool, RoutedSimulator | None] = {}
+        self._routed: dict[bool, Any] = {}
         self.register_load_state_dict_post_hook(ShootingPolicy.forget_routes)
         self.register_buffer("acts_on_bonus", th.zeros(()))
         self.optimizer = th.optim.SGD([th.zeros(1)]) if critic is None else critic.optimizer

@@ -13,13 +13,10 @@ from stable_baselines3.common.logger import Logger
 from sb3_pcmlp.core import progress
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.imagination.episodes import Episodes, Problem
-from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.imagination.vec_env import ModelEnv
-from sb3_pcmlp.planners.base import PlannerContext
+from sb3_pcmlp.planners.base import Learner, PlannerContext
 from sb3_pcmlp.planners.trpo.fast import FastTRPO
 from sb3_pcmlp.planners.trpo.policy_options import policy_options
-from sb3_pcmlp.planners.trpo.sharpening import sharpen
-from sb3_pcmlp.planners.two_policy import Learner
 from sb3_pcmlp.policies import env_facing
 
 # Upstream's default, here for the KL summed over the action's dimensions.
@@ -71,6 +68,11 @@ class TrpoLearner(Learner):
     def has_signal(self) -> bool:
         return self.episodes.has_signal
 
+    @property
+    def is_untrained(self) -> bool:
+        # The critic's scale is 0 until a policy's first update. With `fast=False`, 0.1.0 left it so.
+        return bool(self.policy.value_scale[1] == 0) and not self.policy.optimizer.state
+
     def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         self.episodes.begin(problem)
         _, callback = self.trpo._setup_learn(1)
@@ -112,11 +114,6 @@ class TrpoLearner(Learner):
         if hasattr(self.policy, "log_std"):
             least = math.log(min_std)
             self.policy.log_std.data.clamp_(least, max(least, self.policy.log_std_init, 0.0))
-
-    def prepare_for(self, routes: RouteMap) -> None:
-        # The critic's scale is 0 until a policy's first update. With `fast=False`, 0.1.0 left it so.
-        if self.policy.value_scale[1] == 0 and not self.policy.optimizer.state:
-            sharpen(self.policy, routes)
 
     def sample(self, state: th.Tensor) -> th.Tensor:
         self.policy.set_training_mode(False)

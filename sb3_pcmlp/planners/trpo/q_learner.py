@@ -7,16 +7,12 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep, Problem, RealSteps
-from sb3_pcmlp.imagination.hindsight import pulled
 from sb3_pcmlp.imagination.rollout import Rollout, rollout
-from sb3_pcmlp.imagination.routes.router import RoutedSimulator
 from sb3_pcmlp.interfaces import Simulator
-from sb3_pcmlp.planners.base import PlannerContext
+from sb3_pcmlp.planners.base import Learner, PlannerContext
 from sb3_pcmlp.planners.trpo.fast import FastTRPO, generalized_advantages, unchecked_distributions
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.planners.trpo.q_critic import QCritic
-from sb3_pcmlp.planners.two_policy import Learner
-from sb3_pcmlp.world_model.model import WorldModel
 
 # The states that an update tries two actions at.
 _N_STATES = 384
@@ -134,18 +130,13 @@ class QLearner(TrpoLearner):
         **options: Any,
     ) -> None:
         super().__init__(context, episodes, QTRPO, batch_size=2 * _N_STATES, n_critic_updates=1, **options)
-        self._context = context
         self.critic = self.trpo.critic = critic
         self.trpo.real_share, self.trpo.critic_steps = real_share, critic_steps
         self.trpo.critic_batch_size = critic_batch_size
 
     def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         assert problem.real is not None
-        world = self._context.task_simulator
-        if isinstance(world, WorldModel) and world.codec.obs.layout.shows_gap and world.reward_fn is not None:
-            is_routed = isinstance(problem.simulator, RoutedSimulator) and problem.simulator.destination
-            problem = problem if is_routed or problem.explores else pulled(problem, world, self._context.gamma)
-        self.trpo.real = real = problem.real()  # type: ignore[misc]
+        self.trpo.real = real = problem.real()
         self.critic.begin()
         starts = th.cat([problem.starts, real.draw(_REAL_STARTS * len(problem.starts)).state])
         return super().improve(problem._replace(starts=starts), n_updates, min_std, pace)

@@ -1,4 +1,4 @@
-"""For goal envs: goals that were reached stand in for those that were set, and a pull leads towards the goal."""
+"""Goals that were reached stand in for those that were set, and a pull leads towards the goal."""
 
 import numpy as np
 import torch as th
@@ -30,7 +30,7 @@ def with_hindsight(
     action = th.as_tensor(steps.action).to(state)
     _, ends = world_model.outcome(state, action, world_model.scaler(next_obs), (obs, next_obs))
     twins = steps._replace(obs=obs, next_obs=next_obs, terminated=ends.cpu().numpy())
-    twins = twins._replace(reward=world_model.task.net_rewards_of_any_goal(twins))
+    twins = twins._replace(reward=world_model.task.net_rewards_of_made_up(twins))
     shares = [(1 - _HINDSIGHT_SHARE) * probability, _HINDSIGHT_SHARE * probability]
     return transitions.concatenate([steps, twins]), np.concatenate(shares)
 

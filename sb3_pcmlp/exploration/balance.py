@@ -4,7 +4,7 @@ import numpy as np
 
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.returns import Progress
-from sb3_pcmlp.data.transitions import Transitions, moves, telling_share
+from sb3_pcmlp.data.transitions import Transitions, telling_share
 
 #: While rewards are rare, or the task policy has stalled.
 FULL_COEF, FULL_SHARE = 15.0, 0.75
@@ -20,8 +20,6 @@ _RARE, _COMMON = 0.02, 0.15
 # While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
 _DOUBLING_STEPS = 500
 _MAX_DOUBLINGS = 4
-# With hindsight: between these shares, moves of `achieved_goal`, or goals beyond its range, turn from few to many.
-_FEW, _MANY = 0.1, 0.4
 
 
 class Balance(Stateful):
@@ -56,13 +54,9 @@ class Balance(Stateful):
         self.coef = float(FULL_COEF * max(need, _LEAST_WEIGHT) * _STALLED_GROWTH ** (rarity * stall))
         self.share = FULL_SHARE * need
 
-    def follow_goals(self, steps: Transitions, weights: np.ndarray, achieved: slice, desired: slice) -> None:
-        """Hindsight pays for every move, so explore only for as long as moves are rare or goals lie beyond them."""
-        reached, goals = steps.next_obs[:, achieved], steps.obs[:, desired]
-        is_move = moves(reached - steps.obs[:, achieved])
-        is_beyond = ((goals < reached.min(axis=0)) | (goals > reached.max(axis=0))).any(axis=1)
-        moving, beyond = np.interp(np.average([is_move, is_beyond], axis=1, weights=weights), (_FEW, _MANY), (0, 1))
-        need = float(max(1 - moving, beyond, _LEAST_WEIGHT))
+    def meet(self, need: float) -> None:
+        """Explore as much as something other than the rewards asks for, from 0 to 1."""
+        need = max(need, _LEAST_WEIGHT)
         self.coef, self.share = FULL_COEF * need, FULL_SHARE * need
 
     def hold(self) -> None:

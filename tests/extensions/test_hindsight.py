@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_pcmlp.imagination.hindsight import Pulled, with_hindsight
+from sb3_pcmlp.extensions.goals.hindsight import Pulled, with_hindsight
 from sb3_pcmlp.imagination.rollout import open_loop, outcomes
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from tests.envs import VARIANTS, Reach, tiny

@@ -15,8 +15,8 @@ import torch as th
 from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.extensions.routes.map import RouteMap
 from sb3_pcmlp.imagination.episodes import Problem, RealSteps
-from sb3_pcmlp.imagination.routes.map import RouteMap
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
@@ -134,7 +134,8 @@ class Router:
             goals = scaler.restore(plain.starts)[:, codec.is_goal]
         starts = codec.with_goals(starts, goals)
         real = plain.real and partial(_paid_by, simulator, plain)
-        return plain._replace(simulator=simulator, starts=scaler(starts), real=real)
+        pays_progress = simulator.destination is not None
+        return plain._replace(simulator=simulator, starts=scaler(starts), real=real, pays_progress=pays_progress)
 
 
 @th.no_grad()

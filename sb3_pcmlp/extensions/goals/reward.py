@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, TypedDict
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -19,16 +19,7 @@ _TOLERATED_MISMATCHES = 0.02
 _FEW_MISMATCHES = 5
 
 
-class GoalRecord(TypedDict):
-    """What is known of the env's ``compute_reward``. It is saved in the agent's zip as plain data."""
-
-    #: Whether it gives the rewards that were paid; None until there are steps to tell.
-    is_true: bool | None
-    #: For an agent that is loaded without its env.
-    pickled: bytes
-
-
-class GoalReward:
+class GoalReward(functions.EnvReward):
     """Calls ``compute_reward(achieved_goal, desired_goal, infos)`` on batches."""
 
     def __init__(self, compute_reward: Callable[..., np.ndarray]) -> None:
@@ -39,8 +30,8 @@ class GoalReward:
         return self.compute_reward(next_obs["achieved_goal"], obs["desired_goal"], infos)
 
     @classmethod
-    def of_env(cls, env: VecEnv, codec: Codec) -> "GoalReward | None":
-        if not (codec.obs.has_goal and env.has_attr("compute_reward")):
+    def of_env(cls, env: VecEnv) -> "GoalReward | None":
+        if not env.has_attr("compute_reward"):
             return None
         return cls(lambda *arguments: env.env_method("compute_reward", *arguments, indices=[0])[0])
 
@@ -57,7 +48,6 @@ class GoalReward:
             return None
 
     def residuals(self, steps: Transitions, codec: Codec) -> np.ndarray:
-        """What real steps were paid on top of it; exactly 0 where the difference is rounding."""
         rewards = functions.evaluate(
             "compute_reward", self, codec, steps.obs, th.as_tensor(steps.action), steps.next_obs
         )

@@ -6,9 +6,9 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.cover.sampling import favouring_moves
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.imagination.contact import NearContact
+from sb3_pcmlp.extensions.goals.contact import NearContact
+from sb3_pcmlp.extensions.goals.moves import favouring_moves
 from tests.envs import TINY, VARIANTS
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch as th
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.extensions.routes.router import RoutedSimulator
 from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards, open_loop
-from sb3_pcmlp.imagination.routes.router import RoutedSimulator
-from sb3_pcmlp.planners.from_logs import imitate
+from sb3_pcmlp.planners.imitation import imitate
 
 # With more, it is a body that has to walk, and no one action that is held takes it anywhere.
 _MOST_ACTIONS = 4

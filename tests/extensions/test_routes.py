@@ -7,8 +7,8 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.imagination.routes.map import RouteMap
-from sb3_pcmlp.imagination.routes.router import Router
+from sb3_pcmlp.extensions.routes.map import RouteMap
+from sb3_pcmlp.extensions.routes.router import Router
 from sb3_pcmlp.imagination.starts import task_problem
 from tests.envs import modelling
 
@@ -170,7 +170,9 @@ def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_the
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
     sharpened = []
-    monkeypatch.setattr("sb3_pcmlp.planners.trpo.learner.sharpen", lambda policy, routes: sharpened.append(policy))
+    monkeypatch.setattr(
+        "sb3_pcmlp.extensions.routes.extension.sharpen", lambda policy, routes: sharpened.append(policy)
+    )
     agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
     agent.plan(n_updates=1).plan(n_updates=1)
     assert sharpened == [agent._planner.task_learner.policy]
@@ -196,7 +198,7 @@ def test_an_agent_that_is_mostly_at_its_goals_keeps_its_map():
 @pytest.mark.slow
 def test_examples_teach_the_way_round_the_wall_to_either_end(steers, monkeypatch):
     if not steers:
-        monkeypatch.setattr("sb3_pcmlp.planners.two_policy.can_steer", lambda *_: False)
+        monkeypatch.setattr("sb3_pcmlp.extensions.routes.extension.can_steer", lambda *_: False)
     agent = goal_agent(lambda obs: obs[::-1], n_envs=64).plan(n_updates=8).plan(n_updates=8)
     position, goals = np.array([START, GOAL]), np.array([GOAL, START])
     for _ in range(400):

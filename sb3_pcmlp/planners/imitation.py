@@ -1,4 +1,4 @@
-"""Planning with no real step to correct it: from the logged behaviour, and near it."""
+"""Behaviour cloning: fitting a policy to given actions."""
 
 import copy
 from collections.abc import Callable
@@ -10,17 +10,13 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.nets import rate_share
 from sb3_pcmlp.imagination.episodes import RealSteps
-from sb3_pcmlp.interfaces import Simulator, Step
-from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 256, 1e-2
 _MEASURED_STEPS = 4096
 #: Actions that vary by less than this, on their scale of [-1, 1], do not show what they do.
 LEAST_SPREAD = 0.03
-#: From here on they are about random: uniform ones vary by 0.58, and a tossed coin by 0.5.
-RANDOM_SPREAD = 0.48
-# The log vouches for actions within this many spreads of its own, or at least this likely. Others cost reward scales.
-_VOUCHED_SPREADS, _VOUCHED_CHANCE = 2.0, 0.02
+#: A policy that has imitated is planned on in steps of this size, against the usual, or it would forget.
+PACE_AFTER_IMITATION = 0.2
 
 
 def imitate(policy: Any, codec: Codec, real: RealSteps, n_fits: int = 1) -> float:
@@ -71,32 +67,3 @@ def _fit(policy: Any, codec: Codec, real: RealSteps, shown: Callable[[th.Tensor]
     if isinstance(policy.action_dist, DiagGaussianDistribution):
         policy.log_std.data.copy_(spreads.clamp(min=LEAST_SPREAD).log())
     return spreads.mean().item()
-
-
-class NearLog(ShapedSimulator):
-    """
-    Pessimism: it charges for the model's doubt, and for actions that the logged controller would not have taken.
-
-    :param behaviour: A policy that imitates the log, and stays as it is
-    :param scale: The size of a typical difference between rewards
-    """
-
-    def __init__(self, simulator: Simulator, behaviour: Any, codec: Codec, scale: float) -> None:
-        super().__init__(simulator)
-        self.behaviour, self.codec, self.scale = behaviour, codec, scale
-
-    @th.no_grad()
-    def shaped(
-        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
-    ) -> th.Tensor:
-        distribution, codec = self.behaviour.get_distribution(self.codec.obs.for_policy(state)), self.codec.action
-        if codec.is_continuous:
-            distances = (action - distribution.mode().clamp(-1, 1)).abs() / distribution.distribution.stddev
-            excess = (distances - _VOUCHED_SPREADS).clamp(0, _VOUCHED_SPREADS).square().mean(dim=1)
-        else:
-            excess = distribution.log_prob(codec.from_vector(action).view(-1, *codec.shape)).exp() < _VOUCHED_CHANCE
-        return reward - self.scale * excess
-
-    def _step(self, state: th.Tensor, action: th.Tensor, outcome: Callable[..., tuple[th.Tensor, th.Tensor]]) -> Step:
-        step = super()._step(state, action, outcome)
-        return step._replace(reward=step.reward - self.scale * step.drift.clamp(max=1))

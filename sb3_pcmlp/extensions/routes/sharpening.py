@@ -4,7 +4,7 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_pcmlp.imagination.routes.map import RouteMap
+from sb3_pcmlp.extensions.routes.map import RouteMap
 
 # A unit's input changes by 1 over this many steps.
 _EDGE_WIDTH = 12.0

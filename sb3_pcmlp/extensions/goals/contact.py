@@ -12,7 +12,9 @@ import torch as th
 
 from sb3_pcmlp.core.codec import ObservationCodec
 from sb3_pcmlp.core.encoder import Scaler
-from sb3_pcmlp.data.transitions import Transitions, moves
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.extensions.goals.moves import moves
+from sb3_pcmlp.imagination.episodes import Problem, RealSteps
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
@@ -24,6 +26,8 @@ _QUANTILES = 0.2, 0.5, 0.8
 _TELLING_WIDTH, _LEAST_WIDTH = 0.4, 0.1
 # In widths: how far from the middle contact is still likely.
 _REACH = 1.5
+# What an explorer pays for keeping away from the object, against the bonus of what was never seen.
+_WEIGHT = 0.2
 
 
 class Contact(NamedTuple):
@@ -78,3 +82,14 @@ class NearContact(ShapedSimulator):
 
     def cost(self, next_state: th.Tensor) -> th.Tensor:
         return self.weight * self.contact.offsets(next_state).norm(dim=1).log1p()
+
+
+def near_contact(problem: Problem, contact: Contact, bonus_coef: float) -> Problem:
+    near, plain = NearContact(problem.simulator, contact, _WEIGHT * bonus_coef * problem.reward_scale), problem.real
+    assert plain is not None
+
+    def real() -> RealSteps:
+        steps = plain()
+        return steps._replace(reward=steps.reward - near.cost(steps.next_state))
+
+    return problem._replace(simulator=near, real=real)

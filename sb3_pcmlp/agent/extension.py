@@ -1,0 +1,193 @@
+"""The one interface between the core and the special cases in ``extensions/``."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_pcmlp.core.codec import Codec, Layout
+from sb3_pcmlp.core.snapshots import Snapshot, Stateful
+from sb3_pcmlp.cover.bonus import BonusSimulator
+from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.data.experience import Experience
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.planners.base import Improve, Improvement, PlannerContext
+from sb3_pcmlp.sb3.settings import PcmlpSettings
+from sb3_pcmlp.world_model.model import WorldModel
+
+#: Real steps, and how often each should be drawn.
+WeightedSteps = tuple[Transitions, np.ndarray]
+
+
+class Blueprint(NamedTuple):
+    """What is known of an agent before its networks are built."""
+
+    settings: PcmlpSettings
+    #: Of the env's spaces, with no derived columns.
+    codec: Codec
+    planner_class: type
+    #: False if any part is the user's own class, since that was written for the env's observations as they are.
+    takes_any_inputs: bool
+
+
+class Parts(NamedTuple):
+    """What an extension works with. They stay the same objects for as long as it lives."""
+
+    experience: Experience
+    cover: Cover
+    world_model: WorldModel
+    #: The world model with the bonus added to its reward.
+    exploring: BonusSimulator
+
+
+class Extension(Stateful):
+    """
+    A special case. It overrides the hooks that it needs; by default each changes nothing.
+
+    It is built anew whenever the networks are. The values that it names in ``saved`` outlast that, and are saved.
+    """
+
+    parts: Parts
+
+    # Building, in this order.
+
+    @classmethod
+    def for_agent(cls, blueprint: Blueprint) -> "Extension | None":
+        """The extension, or None if this agent can have no use for it."""
+        return cls()
+
+    def layout(self, layout: Layout) -> Layout:
+        """Choose the columns that are derived from an observation."""
+        return layout
+
+    def cover_focus(self, codec: Codec) -> th.Tensor | None:
+        """A weight for each input of ``φ``. Half of the cover's features then see the inputs under these weights."""
+        return None
+
+    def attach(self, parts: Parts) -> None:
+        self.parts = parts
+
+    def extend_context(self, context: PlannerContext) -> PlannerContext:
+        """Add to what the planner is built with."""
+        return context
+
+    # Real steps.
+
+    def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
+        """Take up the settings and the env in force. It is called before the task is used, since both may change."""
+
+    def screen_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Have the last word on the actions of real steps, which are in policy form, for these flat observations."""
+        return actions
+
+    def observe(self, steps: Transitions) -> None:
+        """See new real steps, before they are counted."""
+
+    # An iteration, in this order.
+
+    def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
+        """Change how often the world model and the critics draw each real step."""
+        return probability
+
+    def vary_starts(self, rows: np.ndarray) -> np.ndarray:
+        """Change the flat observations that imagined episodes start from."""
+        return rows
+
+    def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
+        """Change the real steps that the task's critic learns from. They carry what the task pays."""
+        return steps, probability
+
+    def exploration_need(self) -> float | None:
+        """From 0 to 1, how much to explore under ``bonus_coef="auto"``. With None, the rewards decide."""
+        return None
+
+    def shape(self, problem: Problem) -> Problem:
+        """Change the task, or the explorer's problem, which ``problem.explores`` tells apart."""
+        return problem
+
+    def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
+        """Wrap the improvement of one policy network: ``proceed`` does it, and returns its metrics."""
+        return proceed(job)
+
+
+class Extensions(Extension):
+    """
+    All that an agent has, as one. Each hook goes through them in order, so the first one's ``improve`` is outermost.
+
+    :param classes: By the names that their values are saved under
+    """
+
+    def __init__(self, classes: Mapping[str, type[Extension]], blueprint: Blueprint) -> None:
+        built = {name: cls.for_agent(blueprint) for name, cls in classes.items()}
+        self.by_name = {name: extension for name, extension in built.items() if extension is not None}
+
+    def snapshot(self) -> Snapshot:
+        return {name: extension.snapshot() for name, extension in self.by_name.items()}
+
+    def restore(self, snapshot: Mapping[str, Any]) -> None:
+        for name, extension in self.by_name.items():
+            extension.restore(snapshot.get(name, {}))
+
+    def layout(self, layout: Layout) -> Layout:
+        for extension in self.by_name.values():
+            layout = extension.layout(layout)
+        return layout
+
+    def cover_focus(self, codec: Codec) -> th.Tensor | None:
+        answers = (extension.cover_focus(codec) for extension in self.by_name.values())
+        return next((answer for answer in answers if answer is not None), None)
+
+    def attach(self, parts: Parts) -> None:
+        for extension in self.by_name.values():
+            extension.attach(parts)
+
+    def extend_context(self, context: PlannerContext) -> PlannerContext:
+        for extension in self.by_name.values():
+            context = extension.extend_context(context)
+        return context._replace(around_improve=self.improve)
+
+    def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
+        for extension in self.by_name.values():
+            extension.bind(settings, env)
+
+    def screen_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        for extension in self.by_name.values():
+            actions = extension.screen_actions(rows, actions)
+        return actions
+
+    def observe(self, steps: Transitions) -> None:
+        for extension in self.by_name.values():
+            extension.observe(steps)
+
+    def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
+        for extension in self.by_name.values():
+            probability = extension.weigh_steps(steps, probability)
+        return probability
+
+    def vary_starts(self, rows: np.ndarray) -> np.ndarray:
+        for extension in self.by_name.values():
+            rows = extension.vary_starts(rows)
+        return rows
+
+    def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
+        for extension in self.by_name.values():
+            steps, probability = extension.relabel(steps, probability)
+        return steps, probability
+
+    def exploration_need(self) -> float | None:
+        answers = (extension.exploration_need() for extension in self.by_name.values())
+        return max((answer for answer in answers if answer is not None), default=None)
+
+    def shape(self, problem: Problem) -> Problem:
+        for extension in self.by_name.values():
+            problem = extension.shape(problem)
+        return problem
+
+    def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
+        for extension in reversed(self.by_name.values()):
+            proceed = functools.partial(extension.improve, proceed=proceed)
+        return proceed(job)

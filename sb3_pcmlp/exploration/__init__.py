@@ -1,0 +1,1 @@
+"""How the real steps are shared between the task policy and the explorer, and which task policy is kept."""

@@ -1,0 +1,14 @@
+"""Special cases, one folder each, behind :class:`~sb3_pcmlp.agent.extension.Extension`."""
+
+from sb3_pcmlp.agent.extension import Extension
+from sb3_pcmlp.extensions.goals import Goals
+from sb3_pcmlp.extensions.logs import Logs
+from sb3_pcmlp.extensions.routes import Routes
+
+#: In the order in which their hooks are called. Saved agents hold these names.
+EXTENSIONS: dict[str, type[Extension]] = {
+    "logs": Logs,
+    "routes": Routes,
+    # After the routes, whose pay for progress makes the pull towards a goal needless.
+    "goals": Goals,
+}

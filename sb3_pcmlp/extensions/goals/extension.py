@@ -1,0 +1,113 @@
+"""What an agent does differently in a goal env."""
+
+import math
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.vec_env import VecEnv
+
+from sb3_pcmlp.agent.extension import Blueprint, Extension, WeightedSteps
+from sb3_pcmlp.core.codec import GOAL_KEYS, Codec, Layout
+from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.extensions.goals.contact import Contact, near_contact
+from sb3_pcmlp.extensions.goals.hindsight import pulled, with_hindsight
+from sb3_pcmlp.extensions.goals.moves import exploration_need, favouring_moves
+from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
+from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.planners.base import Improve, Improvement
+from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
+from sb3_pcmlp.sb3.settings import PcmlpSettings
+
+_GOAL_SHARPNESS = 2.0
+
+
+class Goals(Extension):
+    """Plans on the env's own ``compute_reward``, and from any state towards any goal that the env has set."""
+
+    saved = "is_true", "pickled"
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._settings = blueprint.settings
+        self._env: VecEnv | None = None
+        self._achieved, self._desired = (blueprint.codec.obs.fields[key].columns for key in GOAL_KEYS)
+        #: Whether ``compute_reward`` gives the rewards that were paid; None until there are steps to tell.
+        self.is_true: bool | None = None
+        #: ``compute_reward``, for an agent that is loaded without its env.
+        self.pickled = b""
+
+    @classmethod
+    def for_agent(cls, blueprint: Blueprint) -> Extension | None:
+        obs = blueprint.codec.obs
+        # Only this planner learns from real steps, which is where hindsight comes in.
+        if obs.has_comparable_goals and blueprint.planner_class is QTrpoPlanner and blueprint.takes_any_inputs:
+            return HindsightGoals(blueprint)
+        return Goals(blueprint) if obs.has_goal else None
+
+    def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
+        self._settings, self._env = settings, env
+        task = self.parts.world_model.task
+        if not self.is_true:
+            task.env_reward = None
+        elif settings.reward_fn is None:
+            live = None if env is None else GoalReward.of_env(env)
+            task.env_reward = live or task.env_reward or GoalReward.of_pickle(self.pickled)
+
+    def observe(self, steps: Transitions) -> None:
+        """Use ``compute_reward`` for as long as it gives the rewards that real steps were paid."""
+        settings, env, world_model = self._settings, self._env, self.parts.world_model
+        if settings.reward_fn is not None or env is None:
+            return
+        if self.is_true is not False and (steps := steps.with_outcomes()).size:
+            reward = GoalReward.of_env(env)
+            self.is_true = reward is not None and reward.explains(steps, world_model.codec)
+            if self.is_true and not self.pickled:
+                self.pickled = pickle_compute_reward(env)
+        self.bind(settings, env)
+        world_model.set_task(None, settings.termination_fn)
+
+    def vary_starts(self, rows: np.ndarray) -> np.ndarray:
+        # A goal does not affect the dynamics, so any goal that the env has set may go with any state. Half keep
+        # their own, since the env may choose goals by the state.
+        goals = rows[th.randperm(len(rows)).numpy()][::2, self._desired]
+        rows[::2] = self.parts.world_model.codec.obs.with_goals(rows[::2], goals)
+        return rows
+
+
+class HindsightGoals(Goals):
+    """Also learns from the goals that were reached, and looks for the steps that move ``achieved_goal``."""
+
+    def layout(self, layout: Layout) -> Layout:
+        return layout._replace(shows_gap=True)
+
+    def cover_focus(self, codec: Codec) -> th.Tensor:
+        """Among dozens of joints, where the block is would hardly count."""
+        weights = th.zeros(codec.obs.size + codec.action.size)
+        weights[self._achieved] = 1.0
+        return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
+
+    def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
+        return favouring_moves(probability, steps, self._achieved)
+
+    def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
+        if not self._can_judge_any_goal:
+            return steps, probability
+        return with_hindsight(self.parts.world_model, steps, probability)
+
+    def exploration_need(self) -> float | None:
+        if not self._can_judge_any_goal:
+            return None
+        return exploration_need(*self.parts.cover.reservoir.view(), self._achieved, self._desired)
+
+    def shape(self, problem: Problem) -> Problem:
+        experience, cover, _, exploring = self.parts
+        contact = Contact.of(experience.steps(), experience.codec.obs, cover.scaler) if problem.explores else None
+        return near_contact(problem, contact, exploring.bonus.coef) if contact else problem
+
+    def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
+        if self._can_judge_any_goal and not (job.problem.explores or job.problem.pays_progress):
+            job = job._replace(problem=pulled(job.problem, self.parts.world_model, job.context.gamma))
+        return proceed(job)
+
+    @property
+    def _can_judge_any_goal(self) -> bool:
+        return self.parts.world_model.reward_fn is not None
