@@ -34,6 +34,7 @@ _MOVED = {
     "core.fast_net": ["core.nets"],
     "cover": ["cover.covariance"],
     "cover.balance": ["exploration.balance"],
+    "data.front": ["data.adapter"],
     "diagnosis.notes": ["diagnosis.monitor"],
     "diagnosis.watch": ["diagnosis.monitor"],
     "dynamics": ["world_model.dynamics"],
@@ -89,9 +90,15 @@ _RENAMED = {
     "FastMlp": "StackedMlp",
     "RawSteps": "ReplayRows",
     "RealStep": "EnvStep",
+    "Front": "ObservationAdapter",
+    "Moment": "PolicyInput",
+    "surprise": "rare_outcome_weights",
+    "RealSteps": "TransitionBatch",
     "Intake": "StepRecorder",
     "Watch": "LearningMonitor",
 }
+#: Modules that have stayed where they were, and also offer the old names of what they hold.
+_WITH_OLD_NAMES = "data.transitions", "imagination.episodes", "planners.base", "policies"
 
 
 def install() -> None:
@@ -104,6 +111,9 @@ def install() -> None:
         vars(module)["__all__"] = [key for home in modules for key in vars(home) if not key.startswith("_")]
         parent, _, child = name.rpartition(".")
         setattr(sys.modules[parent], child, module)
+    for path in _WITH_OLD_NAMES:
+        names = vars(importlib.import_module(f"{__package__}.{path}"))
+        names.update({old: names[new] for old, new in _RENAMED.items() if new in names})
 
 
 def _is_present(home: str) -> bool:

@@ -6,7 +6,7 @@ learns or draws at random belongs in its state dict, as floating-point tensors o
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import nn
@@ -49,8 +49,23 @@ class FitData(_FitFields):
 class Dynamics(nn.Module):
     """Predicts the normalised change of state. Built as ``cls(state_size, action_size, **dynamics_kwargs)``."""
 
-    #: Whether the world is taken to hold chance, so that categories and terminations are drawn from distributions too.
-    has_chance = False
+    #: Whether the env is modelled as random, so that categories and terminations are drawn from distributions too.
+    is_stochastic = False
+
+    # 0.2.0 called it `has_chance`, which users' models may read or set.
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "has_chance" in vars(cls):
+            cls.is_stochastic = vars(cls)["has_chance"]
+
+    @property
+    def has_chance(self) -> bool:
+        return self.is_stochastic
+
+    @has_chance.setter
+    def has_chance(self, value: bool) -> None:
+        self.is_stochastic = value
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """The mean change."""

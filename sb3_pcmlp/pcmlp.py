@@ -35,10 +35,10 @@ from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
 from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.core.timing import PhaseTimer
 from sb3_pcmlp.data import datasets, logged, replay, tables
+from sb3_pcmlp.data.adapter import Memory
 from sb3_pcmlp.data.collector import Collector
 from sb3_pcmlp.data.columns import Columns
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.front import Memory
 from sb3_pcmlp.diagnosis.findings import FEWEST_STEPS
 from sb3_pcmlp.diagnosis.forecast import forecast_errors
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
@@ -302,7 +302,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _review_new_steps(self) -> None:
         """Test the model, the policy and the choice of inputs on the new steps, before anything is trained on them."""
         settings, experience, world_model = self.settings, self._experience, self.world_model
-        if (change := self._monitor.measure_new_steps()) and world_model.dynamics.has_chance:
+        if (change := self._monitor.measure_new_steps()) and world_model.dynamics.is_stochastic:
             self._recorder.switch_plant(change)
         self._planner.review()
         self._monitor.check_returns(self._planner.actor(is_collecting=True))

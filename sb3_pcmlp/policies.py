@@ -1,4 +1,4 @@
-"""Policies that act on standardised states, with a front that speaks the env's own formats."""
+"""Policies that act on standardised states, with an adapter, ``front``, that speaks the env's own formats."""
 
 import functools
 from typing import Any
@@ -14,7 +14,7 @@ from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.extractors import AnyKeyExtractor
-from sb3_pcmlp.data.front import Front, PolicyInput
+from sb3_pcmlp.data.adapter import ObservationAdapter, PolicyInput
 
 
 class EnvFacing(BasePolicy):
@@ -24,12 +24,12 @@ class EnvFacing(BasePolicy):
     ``observation_space`` and ``action_space`` are those of the networks.
     """
 
-    front: Front
+    front: ObservationAdapter
     network_class: type[BasePolicy]
     #: Set while a planner trains the policy, and shows it states in place of the env's observations.
     is_planning = False
 
-    def attach(self, front: Front) -> None:
+    def attach(self, front: ObservationAdapter) -> None:
         self.front = front
         # The mean and the standard deviation of the critic's output. The latter is 0 until the first update.
         self.register_buffer("value_scale", th.zeros(2, device=self.device))
@@ -74,7 +74,7 @@ class EnvFacing(BasePolicy):
         env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
         codec = Codec(*env_spaces, Layout(*saved["data"].pop("layout", ())))
         policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
-        policy.attach(Front(codec, Encoder(codec)))
+        policy.attach(ObservationAdapter(codec, Encoder(codec)))
         policy.load_state_dict(saved["state_dict"])
         return policy.to(get_device(device))
 

@@ -124,3 +124,13 @@ def test_what_pickles_of_0_2_0_may_name_is_still_there():
         "pets": "_WorldWithGivenDynamics",
     }
     assert all(hasattr(importlib.import_module(f"sb3_pcmlp.{path}"), name) for path, name in names.items())
+
+
+def test_a_users_dynamics_still_declare_chance_by_its_old_name():
+    class ByClass(Linear):
+        has_chance = True
+
+    by_instance = Linear(1, 1)
+    assert not by_instance.is_stochastic
+    by_instance.has_chance = True
+    assert by_instance.is_stochastic and ByClass(1, 1).is_stochastic

@@ -12,8 +12,8 @@ from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.data.adapter import ObservationAdapter
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.front import Front
 from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.planners.base import Planner, PlannerContext
 from sb3_pcmlp.sb3.settings import PARTS, PcmlpSettings
@@ -68,7 +68,7 @@ def build_networks(
     exploring = BonusSimulator(world_model, bonus, settings.reward_free)
     extensions.attach(Parts(experience, cover, world_model, exploring))
     context = PlannerContext(
-        Front(codec, encoder).to(device),
+        ObservationAdapter(codec, encoder).to(device),
         policy_class,
         dict(settings.policy_kwargs),
         settings.gamma,

@@ -11,9 +11,9 @@ from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.agent.shield import Controller, Shield, first_actions
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import collector, replay
+from sb3_pcmlp.data.adapter import Memory, ObservationAdapter, recalled, remembered
 from sb3_pcmlp.data.collector import EnvStep
 from sb3_pcmlp.data.experience import Experience, Origins
-from sb3_pcmlp.data.front import Front, Memory, recalled, remembered
 from sb3_pcmlp.data.returns import Source
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.planners.base import Planner
@@ -72,7 +72,12 @@ class BehaviourPolicy(Stateful):
         return steps, Origins(step.variables["dones"].copy(), self._sources, np.arange(steps.size), success)
 
     def propose(
-        self, front: Front, obs: Any, state: Memory, episode_start: np.ndarray | None, settings: PcmlpSettings
+        self,
+        front: ObservationAdapter,
+        obs: Any,
+        state: Memory,
+        episode_start: np.ndarray | None,
+        settings: PcmlpSettings,
     ) -> tuple[np.ndarray, Memory]:
         """The actions for a user's own loop. It takes and returns what ``predict`` does."""
         inputs = front.recall(obs, state, episode_start)

@@ -63,7 +63,7 @@ class InputSelector(Stateful):
         verdict = probe.examine(steps, world_model.task_rewards(steps), codec, model_errors)
         self.probed_at, self.verdict_fields = experience.n_seen, tuple(verdict)
         # The paper's model takes the observations as they come, and a frozen model cannot adapt to other inputs.
-        return bool(world_model.dynamics.has_chance and settings.gradient_steps)
+        return bool(world_model.dynamics.is_stochastic and settings.gradient_steps)
 
     def adopt(
         self, settings: PcmlpSettings, experience: Experience, cover: Cover, can_reshape: bool

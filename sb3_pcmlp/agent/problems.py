@@ -11,7 +11,7 @@ from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import fitting_set
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.imagination.episodes import Episodes, Problem, RealSteps
+from sb3_pcmlp.imagination.episodes import Episodes, Problem, TransitionBatch
 from sb3_pcmlp.imagination.starts import exploration_problem, real_steps, task_problem
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.world_model.model import WorldModel
@@ -42,7 +42,7 @@ class ProblemBuilder:
         task = task_problem(self._world_model, self._cover, recent_share, self._extensions.vary_starts)
         self._task_setup.price_violations(bonus_coef, task.reward_scale)
         # The paper's presets do not imitate the log. They are known by their deterministic model.
-        follows_log = follows_log and self._world_model.dynamics.has_chance
+        follows_log = follows_log and self._world_model.dynamics.is_stochastic
         real, real_as_taken = self._real_steps(recent_share)
         task = task._replace(real=real, real_as_taken=real_as_taken, follows_log=follows_log)
         return self._extensions.shape(task)
@@ -73,12 +73,12 @@ class ProblemBuilder:
         episodes.begin(problem)
         return ModelEnv(episodes, codec, cover.scaler)
 
-    def _real_steps(self, recent_share: float) -> tuple[Callable[[], RealSteps], Callable[[], RealSteps]]:
+    def _real_steps(self, recent_share: float) -> tuple[Callable[[], TransitionBatch], Callable[[], TransitionBatch]]:
         """As the extensions relabel them, and as they were taken. They are prepared only if a planner asks."""
         world_model = self._world_model
 
         @functools.cache
-        def both() -> tuple[RealSteps, RealSteps]:
+        def both() -> tuple[TransitionBatch, TransitionBatch]:
             # A stream of their own makes them the same whichever policy asks first.
             with self._streams.seeded(Purpose.REAL_STEPS, self._experience.n_seen):
                 steps, probability = self.fitting_set(recent_share)

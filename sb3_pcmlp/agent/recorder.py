@@ -20,7 +20,7 @@ from sb3_pcmlp.data.glitches import FEWEST_STEPS
 from sb3_pcmlp.data.plants import FormerPlant, PlantChange
 from sb3_pcmlp.data.reservoir import thin
 from sb3_pcmlp.data.rigs import checked_names
-from sb3_pcmlp.data.transitions import Transitions, surprise
+from sb3_pcmlp.data.transitions import Transitions, rare_outcome_weights
 from sb3_pcmlp.world_model.model import WorldModel
 
 # After a change of the plant, old steps are kept to this share of the new ones: enough to remember a rare reward.
@@ -149,7 +149,7 @@ class StepRecorder(Stateful):
             self._cover.keep(Transitions(*back["steps"]), back["weights"])
             self._cover.add(new, weights[~is_old])
         elif (n_kept := max(int(_OLD_SHARE * change.n_steps_since), 1)) < old.size:
-            rows = np.append(thin(1 / old.size + surprise(old), n_kept)[0], np.flatnonzero(~is_old))
+            rows = np.append(thin(1 / old.size + rare_outcome_weights(old), n_kept)[0], np.flatnonzero(~is_old))
             self._cover.keep(steps.take(rows), np.where(is_old, 1.0, weights)[rows])
         model = {key: tensor.cpu().numpy().copy() for key, tensor in self._world_model.state_dict().items()}
         left = FormerPlant(steps=old.arrays(), weights=weights[is_old], model=model, most_error=change.most_error)

@@ -12,8 +12,8 @@ from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 
 # Once learning has settled, an update waits for this share of the real steps since the return last rose.
 _WAITING_SHARE = 0.2
-# The model is surprised if it errs more on new steps than on fitted ones: by this factor, plus this share of a change.
-_SURPRISE_FACTOR, _LEAST_SURPRISE = 1.1, 0.02
+# The model needs a fit if it errs more on new steps than on fitted ones: by this factor, plus this share of a change.
+_ERROR_FACTOR, _ERROR_MARGIN = 1.1, 0.02
 _COMPARED_STEPS = 1000
 
 
@@ -56,7 +56,7 @@ class TrainingSchedule(Stateful):
         is_free = _is_proportional(settings) and not {"steps_per_iteration", "train_freq"} & settings.given
         if not (is_free and progress and progress.has_gained and not progress.has_fallen and world_model.is_fitted):
             return False
-        if n_new >= _WAITING_SHARE * (experience.n_seen - progress.rise_time) or _is_surprised(world_model, experience):
+        if n_new >= _WAITING_SHARE * (experience.n_seen - progress.rise_time) or _mispredicts(world_model, experience):
             return False
         self.n_skipped = n_new
         return True
@@ -85,7 +85,7 @@ def _is_proportional(settings: PcmlpSettings) -> bool:
     return bool(settings.effort_steps) and "gradient_steps" not in settings.given
 
 
-def _is_surprised(world_model: WorldModel, experience: Experience) -> bool:
+def _mispredicts(world_model: WorldModel, experience: Experience) -> bool:
     """Whether it predicts the states or the rewards of new steps clearly worse than those that it was fitted on."""
     new, held = experience.newest(min(experience.n_unfitted, _COMPARED_STEPS)), experience.reservoir.view()[0]
     old = held.take(np.linspace(0, max(held.size - experience.n_unfitted, 1) - 1, _COMPARED_STEPS, dtype=int))
@@ -93,4 +93,4 @@ def _is_surprised(world_model: WorldModel, experience: Experience) -> bool:
         return True
     now, before = (world_model.errors(steps.with_outcomes()) for steps in (new, old))
     units = {"dynamics_error": 1.0, "reward_error": float(old.reward.std())}
-    return any(now[key] > _SURPRISE_FACTOR * before[key] + _LEAST_SURPRISE * unit for key, unit in units.items())
+    return any(now[key] > _ERROR_FACTOR * before[key] + _ERROR_MARGIN * unit for key, unit in units.items())

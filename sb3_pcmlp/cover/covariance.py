@@ -12,7 +12,7 @@ from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.data.reservoir import Reservoir, thin
-from sb3_pcmlp.data.transitions import Transitions, concatenate, surprise
+from sb3_pcmlp.data.transitions import Transitions, concatenate, rare_outcome_weights
 from sb3_pcmlp.interfaces import FeatureMap
 
 # Bounds the temporaries, which would otherwise cost page faults.
@@ -21,9 +21,9 @@ _CHUNK_ROWS = 2048
 _SLOWEST_SPEED = 0.01
 # Any action can be tried at once, while a state has to be reached.
 _ACTION_WEIGHT = 0.5
-# Claims on the reservoir, against 1 for a fair sample. Leverage keeps Σ̂ₙ accurate, and few steps are surprising.
+# Claims on the reservoir, against 1 for a fair sample. Leverage keeps Σ̂ₙ accurate, and few outcomes are rare.
 _LEVERAGE_CLAIM = 2
-_SURPRISE_CLAIM = 0.2
+_RARE_OUTCOME_CLAIM = 0.2
 
 
 class Cover(nn.Module):
@@ -115,7 +115,7 @@ class Cover(nn.Module):
             importance = _LEVERAGE_CLAIM * leverage / leverage.sum() + weights / weights.sum()
             outcomes = [part._replace(obs=part.obs[:, :0], next_obs=part.obs[:, :0]) for part in (held, steps)]
             rows, probability = thin(
-                importance + _SURPRISE_CLAIM * surprise(concatenate(outcomes)), self.reservoir.capacity
+                importance + _RARE_OUTCOME_CLAIM * rare_outcome_weights(concatenate(outcomes)), self.reservoir.capacity
             )
             kept_weights = weights[rows] / probability
             weights = kept_weights * (weights.sum() / kept_weights.sum())

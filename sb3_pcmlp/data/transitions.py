@@ -109,7 +109,7 @@ def first_non_finite(fields: dict[str, np.ndarray]) -> tuple[str, int] | None:
     return None
 
 
-def surprise(data: Transitions) -> np.ndarray:
+def rare_outcome_weights(data: Transitions) -> np.ndarray:
     """A distribution over the rows that favours terminations and unusual rewards, however rare they are."""
     deviation = (data.reward - np.median(data.reward)) ** 2
     parts = [part / part.sum() for part in (deviation, data.terminated.astype(np.float64)) if part.any()]

@@ -119,7 +119,7 @@ class LearningMonitor(Stateful):
         """Return the number of real steps since the change."""
         experience, n_before = self.experience, round(unchanged_share * n_tested)
         n_since = n_tested - n_before if n_before else experience.n_unfitted
-        adapts = self.world_model.dynamics.has_chance
+        adapts = self.world_model.dynamics.is_stochastic
         self.plant_changes.append((experience.n_seen - n_since, error_before, error_after, adapts))
         self.forget_comparisons()
         return n_since

@@ -12,7 +12,7 @@ HORIZON = 100
 MAX_DRIFT = 1.0
 
 
-class RealSteps(NamedTuple):
+class TransitionBatch(NamedTuple):
     """Real steps as a planner sees them: in states, and with the rewards of its problem."""
 
     state: th.Tensor
@@ -23,12 +23,17 @@ class RealSteps(NamedTuple):
     #: The running sum of how often each should be drawn.
     cumulative: th.Tensor
     #: By how much the best of the task's rewards exceeds a poor one.
-    prize: float
+    reward_range: float
 
-    def draw(self, n_steps: int) -> "RealSteps":
+    @property
+    def prize(self) -> float:
+        """The name of ``reward_range`` in 0.2.0."""
+        return self.reward_range
+
+    def draw(self, n_steps: int) -> "TransitionBatch":
         points = th.rand(n_steps, dtype=th.float64, device=self.state.device) * self.cumulative[-1]
         rows = th.searchsorted(self.cumulative, points)
-        return RealSteps._make([*(field[rows] for field in self[:-1]), self.prize])
+        return TransitionBatch._make([*(field[rows] for field in self[:-1]), self.reward_range])
 
 
 class _Essentials(NamedTuple):
@@ -43,9 +48,9 @@ class Problem(_Essentials):
     """Something to plan for. Users' planners unpack it as three values, so the rest are attributes."""
 
     #: Gives the real steps of this problem, for a planner that learns from them too.
-    real: Callable[[], RealSteps] | None = None
+    real: Callable[[], TransitionBatch] | None = None
     #: Likewise, without the steps that were made up from them, such as those with hindsight goals.
-    real_as_taken: Callable[[], RealSteps] | None = None
+    real_as_taken: Callable[[], TransitionBatch] | None = None
     #: How much planning it gets, as a multiple of that of a usual iteration.
     effort: float = 1.0
     #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.

@@ -10,8 +10,8 @@ from sb3_pcmlp.cover.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import favouring_recent
 from sb3_pcmlp.data.experience import reservoir_ages
-from sb3_pcmlp.data.transitions import Transitions, surprise
-from sb3_pcmlp.imagination.episodes import Problem, RealSteps
+from sb3_pcmlp.data.transitions import Transitions, rare_outcome_weights
+from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
 from sb3_pcmlp.world_model.model import WorldModel
 
 # Enough that the episodes of an update seldom share one.
@@ -31,21 +31,21 @@ Vary = Callable[[np.ndarray], np.ndarray]
 def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0, vary: Vary | None = None) -> Problem:
     steps, weights = cover.reservoir.view()
     rewards = world_model.task_rewards(steps)
-    focus = surprise(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
+    focus = rare_outcome_weights(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
     starts = _start_states(cover, focus, _RARE_REWARD_SHARE, recent_share, vary)
     return Problem(world_model, starts, reward_scale(rewards, weights))
 
 
-def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> RealSteps:
+def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> TransitionBatch:
     """:param steps: With what the task pays for them"""
     state, next_state = world_model.scaler(steps.obs), world_model.scaler(steps.next_obs)
     action, reward = (th.as_tensor(array).to(state) for array in (steps.action, steps.reward))
     terminated = th.as_tensor(steps.terminated, device=state.device)
-    cumulative, prize = (
+    cumulative, reward_range = (
         th.as_tensor(probability).cumsum(0).to(state.device),
         np.ptp(np.quantile(steps.reward, [0.1, 1])),
     )
-    return RealSteps(state, action, reward, next_state, terminated, cumulative, float(prize))
+    return TransitionBatch(state, action, reward, next_state, terminated, cumulative, float(reward_range))
 
 
 def bonus_scale(simulator: BonusSimulator, world_model: WorldModel, cover: Cover) -> float:
@@ -72,7 +72,7 @@ def exploration_problem(
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
 
 
-def _with_bonus(plain: Callable[[], RealSteps], simulator: BonusSimulator) -> RealSteps:
+def _with_bonus(plain: Callable[[], TransitionBatch], simulator: BonusSimulator) -> TransitionBatch:
     real = plain()
     bonus = th.cat(list(map(simulator.bonus, real.state.split(_CHUNK_ROWS), real.action.split(_CHUNK_ROWS))))
     return real._replace(reward=bonus if simulator.reward_free else real.reward + bonus)

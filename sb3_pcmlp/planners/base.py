@@ -8,8 +8,8 @@ import torch as th
 from stable_baselines3.common.policies import BasePolicy
 from torch import nn
 
+from sb3_pcmlp.data.adapter import Memory, ObservationAdapter
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.front import Front, Memory
 from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor
@@ -17,7 +17,8 @@ from sb3_pcmlp.interfaces import Simulator
 
 
 class PlannerContext(NamedTuple):
-    front: Front
+    #: From the env's formats to states and back.
+    front: ObservationAdapter
     policy_class: type[BasePolicy]
     policy_kwargs: dict[str, Any]
     gamma: float

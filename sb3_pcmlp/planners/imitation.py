@@ -9,7 +9,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.nets import rate_share
-from sb3_pcmlp.imagination.episodes import RealSteps
+from sb3_pcmlp.imagination.episodes import TransitionBatch
 
 _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 256, 1e-2
 _MEASURED_STEPS = 4096
@@ -19,7 +19,7 @@ LEAST_SPREAD = 0.03
 PACE_AFTER_IMITATION = 0.2
 
 
-def imitate(policy: Any, codec: Codec, real: RealSteps, n_fits: int = 1) -> float:
+def imitate(policy: Any, codec: Codec, real: TransitionBatch, n_fits: int = 1) -> float:
     """
     Fit the policy to the actions in real steps.
 
@@ -42,7 +42,9 @@ def _without_history(codec: Codec) -> Callable[[th.Tensor], th.Tensor]:
 
 
 @th.enable_grad()
-def _fit(policy: Any, codec: Codec, real: RealSteps, shown: Callable[[th.Tensor], th.Tensor], n_fits: int) -> float:
+def _fit(
+    policy: Any, codec: Codec, real: TransitionBatch, shown: Callable[[th.Tensor], th.Tensor], n_fits: int
+) -> float:
     def misses(n_steps: int) -> th.Tensor:
         steps = real.draw(n_steps)
         distribution = policy.get_distribution(codec.obs.for_policy(shown(steps.state)))

@@ -5,7 +5,7 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize
-from sb3_pcmlp.data.transitions import Transitions, surprise
+from sb3_pcmlp.data.transitions import Transitions, rare_outcome_weights
 
 # Rewards are far simpler than dynamics, and these run at every imagined step.
 _HIDDEN_WIDTHS = (64, 64)
@@ -80,7 +80,7 @@ class Heads(nn.Module):
     def fit(
         self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
     ) -> dict[str, float]:
-        probability = (1 - _RARE_SHARE) / steps.size + _RARE_SHARE * surprise(steps)
+        probability = (1 - _RARE_SHARE) / steps.size + _RARE_SHARE * rare_outcome_weights(steps)
         self._measure(steps, probability)
         terminated = th.as_tensor(steps.terminated, device=inputs.device)
         centre, scale = self.reward_stats[:2, terminated.long()]

@@ -41,7 +41,7 @@ class WorldModel(nn.Module, Simulator):
         self.codec = codec
         self.scaler = scaler
         self.dynamics = dynamics
-        heads_class = ChanceHeads if dynamics.has_chance else Heads
+        heads_class = ChanceHeads if dynamics.is_stochastic else Heads
         self.heads = heads_class(codec.obs.size, codec.action.size)
         #: Learns what a goal env pays on top of its ``compute_reward``, such as the cost of a crash.
         self.residual_heads = heads_class(codec.obs.size, codec.action.size) if codec.obs.has_goal else None
@@ -52,7 +52,7 @@ class WorldModel(nn.Module, Simulator):
         self.register_buffer("is_fitted", th.zeros(()))
         # The goal is hidden from the dynamics, which would only overfit to it.
         self.register_buffer("is_physical", _is_physical(codec), persistent=False)
-        found = variables(codec.obs) if dynamics.has_chance else []
+        found = variables(codec.obs) if dynamics.is_stochastic else []
         self.categories = Categories(found, codec.obs.size + codec.action.size) if found else None
         is_regressed = th.as_tensor(codec.obs.is_dynamic).float()
         if self.categories:

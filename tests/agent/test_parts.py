@@ -57,11 +57,16 @@ def test_every_value_of_the_shared_records_of_older_formats_finds_its_owner(path
     data = load_from_zip_file(FIXTURES / path)[0]
     agent = PCMLP.load(FIXTURES / path, device="cpu")
     held = [repr(value) for part in snapshots(agent).values() for value in part.values()]
-    for value in [*data["_notes"].values(), *data["_balance_record"].values(), data["_goal_record"]]:
+    for value in [*data["_notes"].values(), *data["_balance_record"].values()]:
         held.remove(repr(value))
     assert agent._n_updates == data["_n_updates"] and not {"_notes", "_ledger", "_n_updates"} & vars(agent).keys()
     experience = agent._experience
     assert (experience.n_seen, experience.returns.ended) == (50, data["_ledger"]["returns"]["ended"])
+
+
+def test_an_older_formats_goal_reward_goes_to_its_extension():
+    agent = PCMLP.load(FIXTURES / "879ff4c/goal", device="cpu")
+    assert snapshots(agent)["extensions"]["goals"]["is_true"] and agent.world_model.reward_fn is not None
 
 
 def test_a_diagnosis_changes_nothing(variant):

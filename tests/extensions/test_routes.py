@@ -136,7 +136,7 @@ def test_a_dense_reward_or_one_that_depends_on_a_context_has_no_destination():
     def destination(reward_fn):
         return routed_task(logged_agent(*steps, reward_fn)).simulator.destination
 
-    assert destination(at_goal).prize == 1
+    assert destination(at_goal).reward_range == 1
     assert destination(lambda o, a, n: -n[:, 0]) is None
     assert destination(lambda o, a, n: np.abs(n[:, 0] - n[:, 2]) < 0.2) is None
 
@@ -191,7 +191,7 @@ def goal_agent(goals_of, **planner_kwargs):
 def test_an_agent_that_is_mostly_at_its_goals_keeps_its_map():
     agent = goal_agent(lambda obs: np.where(np.arange(len(obs))[:, None] % 3, obs, obs[::-1]))
     destination = routed_task(agent).simulator.destination
-    assert (destination.is_goal, destination.prize) == (True, 1)
+    assert (destination.is_goal, destination.reward_range) == (True, 1)
 
 
 @pytest.mark.parametrize("steers", [True, False], ids=["examples", "control"])

@@ -14,7 +14,7 @@ from sb3_pcmlp.core.codec import ObservationCodec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.moves import moves
-from sb3_pcmlp.imagination.episodes import Problem, RealSteps
+from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
@@ -88,7 +88,7 @@ def near_contact(problem: Problem, contact: Contact, bonus_coef: float) -> Probl
     near, plain = NearContact(problem.simulator, contact, _WEIGHT * bonus_coef * problem.reward_scale), problem.real
     assert plain is not None
 
-    def real() -> RealSteps:
+    def real() -> TransitionBatch:
         steps = plain()
         return steps._replace(reward=steps.reward - near.cost(steps.next_state))
 

@@ -11,7 +11,7 @@ from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 _HINDSIGHT_SHARE = 0.5
-# The potential of being one standard deviation from the goal, in prizes: about the steps that it takes to get there.
+# The potential of being one standard deviation from the goal, in reward ranges: about the steps to get there.
 _PULL = 10.0
 
 
@@ -38,9 +38,9 @@ def with_hindsight(
 class Pulled(ShapedSimulator):
     """Adds the change of a potential (Ng et al., 1999), which leaves the order of all policies as it is."""
 
-    def __init__(self, simulator: Simulator, world_model: WorldModel, gamma: float, prize: float) -> None:
+    def __init__(self, simulator: Simulator, world_model: WorldModel, gamma: float, reward_range: float) -> None:
         super().__init__(simulator)
-        self.gamma, self._weight = gamma, _PULL * prize
+        self.gamma, self._weight = gamma, _PULL * reward_range
         self._gap, scaler = world_model.codec.obs.gap, world_model.scaler
         self._closed = scaler(np.zeros(len(scaler.mean)))[self._gap]
 
@@ -57,6 +57,6 @@ class Pulled(ShapedSimulator):
 def pulled(problem: Problem, world_model: WorldModel, gamma: float) -> Problem:
     assert problem.real is not None
     real = problem.real()
-    simulator = Pulled(problem.simulator, world_model, gamma, real.prize)
+    simulator = Pulled(problem.simulator, world_model, gamma, real.reward_range)
     real = real._replace(reward=real.reward + simulator.pull(real.state, real.next_state, real.terminated))
     return problem._replace(simulator=simulator, real=lambda: real)

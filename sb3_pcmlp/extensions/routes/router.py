@@ -16,7 +16,7 @@ from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.routes.map import RouteMap
-from sb3_pcmlp.imagination.episodes import Problem, RealSteps
+from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
@@ -27,7 +27,7 @@ _SPARSE_SHARE = 0.75
 _USUAL_WITH_GOALS = 0.1
 # A reward belongs to a place if this share of its steps keep it in other contexts.
 _PAID_SHARE = 0.75
-# The pay for a step of progress at full speed, as a share of the prize.
+# The pay for a step of progress at full speed, as a share of the reward range.
 _PROGRESS_PAY = 0.3
 # With fewer real steps than this near a landmark, the explorer may leave the map there.
 _KNOWN_VISITS = 40
@@ -44,7 +44,7 @@ class Destination(NamedTuple):
     #: From states to the length of the road from each landmark: one row, or one for each state.
     lengths: Callable[[th.Tensor], th.Tensor]
     #: By how much the reward there exceeds the usual one.
-    prize: float
+    reward_range: float
     #: Whether the way goes on from there, off the map.
     leads_on: bool = False
     #: Whether it is each state's ``desired_goal``.
@@ -77,7 +77,7 @@ class RoutedSimulator(ShapedSimulator):
         before, after = (self.routes.road_ahead(end, lengths, leads_on=leads_on) for end in (state, next_state))
         # Where no road leads to the destination, both are infinite.
         progress = (before - after).nan_to_num(0.0, 0.0, 0.0)
-        return reward + _PROGRESS_PAY * self.destination.prize * progress
+        return reward + _PROGRESS_PAY * self.destination.reward_range * progress
 
 
 class Router:
@@ -139,7 +139,7 @@ class Router:
 
 
 @th.no_grad()
-def _paid_by(simulator: Simulator, plain: Problem) -> RealSteps:
+def _paid_by(simulator: Simulator, plain: Problem) -> TransitionBatch:
     assert plain.real is not None
     real = plain.real()
     return real._replace(reward=simulator.expected_outcome(real.state, real.action, real.next_state)[0])
@@ -152,14 +152,14 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
     has_goal = world_model.codec.obs.has_goal
     usual = float(np.quantile(rewards, _USUAL_WITH_GOALS if has_goal else 0.5))
     gains = np.nan_to_num(rewards - usual, posinf=0, neginf=0)
-    prize = float(gains.max())
-    if ((rewards == usual) | (has_goal & (gains == prize))).mean() < _SPARSE_SHARE or prize <= 0:
+    reward_range = float(gains.max())
+    if ((rewards == usual) | (has_goal & (gains == reward_range))).mean() < _SPARSE_SHARE or reward_range <= 0:
         return None
-    if _is_paid_in_any_context(world_model, steps, np.flatnonzero(gains >= prize / 2), usual + prize / 2):
+    if _is_paid_in_any_context(world_model, steps, np.flatnonzero(gains >= reward_range / 2), usual + reward_range / 2):
         next_state = world_model.scaler(steps.next_obs)
         means = _landmark_means(routes, routes.locate(next_state), th.as_tensor(gains.clip(min=0)).to(next_state))
         lengths = routes.distances[:, means >= means.max() / 2].amin(dim=1)
-        return Destination(lambda _: lengths, prize)
+        return Destination(lambda _: lengths, reward_range)
     codec, scaler = world_model.codec.obs, world_model.scaler
     if not has_goal:
         return None
@@ -172,7 +172,7 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
         gaps = th.cdist(scaler.unscale(state)[:, desired.columns], goals)
         return routes.distances[gaps.min(dim=1).indices]
 
-    return Destination(lengths_to_goal, prize, is_goal=True)
+    return Destination(lengths_to_goal, reward_range, is_goal=True)
 
 
 def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: np.ndarray, least: float) -> bool:

@@ -12,7 +12,7 @@ import torch as th
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.extensions.routes.router import RoutedSimulator
-from sb3_pcmlp.imagination.episodes import Problem, RealSteps
+from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards, open_loop
 from sb3_pcmlp.planners.imitation import imitate
 
@@ -40,7 +40,9 @@ def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
     before, weights = imagined_return(), copy.deepcopy(policy.state_dict())
     actions = th.cat([_downhill(simulator, states, codec.action.size) for states in starts.split(_CHUNK_ROWS)])
     nothing = starts.new_zeros(len(starts))
-    imitate(policy, codec, RealSteps(starts, actions, nothing, starts, nothing, (nothing.double() + 1).cumsum(0), 0.0))
+    imitate(
+        policy, codec, TransitionBatch(starts, actions, nothing, starts, nothing, (nothing.double() + 1).cumsum(0), 0.0)
+    )
     if not imagined_return() > before:
         policy.load_state_dict(weights)
 

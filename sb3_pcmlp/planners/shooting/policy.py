@@ -59,12 +59,12 @@ class ShootingPolicy(BasePolicy):
     ) -> tuple[np.ndarray, Memory]:
         if is_reset_result(observation):
             super().predict(observation)  # Raises SB3's own error.
-        states, batched, _, state = moment = self.front.recall(observation, state, episode_start)
+        states, batched, _, state = inputs = self.front.recall(observation, state, episode_start)
         simulator, critic = self.guidance(bool(self.acts_on_bonus), self.critic)
         with seeded(states.device, 0 if deterministic else int(th.randint(2**31, ()))):
             actions, state = self.shooter.act(simulator, critic, states, state, episode_start, deterministic)
         env_actions = self.front.env_action((actions if batched else actions[0]).cpu().numpy(), batched)
-        return env_actions, self.front.remember(moment, env_actions, state)
+        return env_actions, self.front.remember(inputs, env_actions, state)
 
     def save(self, path: str) -> None:
         """Save the policy together with the world model that it plans in."""

@@ -6,7 +6,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import RolloutBufferSamples
 
 from sb3_pcmlp.core.randomness import seeded
-from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep, Problem, RealSteps
+from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep, Problem, TransitionBatch
 from sb3_pcmlp.imagination.rollout import Rollout, rollout
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Learner, PlannerContext
@@ -32,7 +32,7 @@ class QTRPO(FastTRPO):
     """
 
     critic: QCritic
-    real: RealSteps
+    real: TransitionBatch
     real_share: float
     critic_steps: int
     critic_batch_size: int

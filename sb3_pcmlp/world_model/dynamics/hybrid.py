@@ -75,7 +75,7 @@ class HybridEnsemble(Dynamics):
     :param weight_decay: AdamW's. With None, it falls as the steps grow in number.
     """
 
-    has_chance = True
+    is_stochastic = True
     #: For each column: the networks' weight against least squares, and the real errors over those that they expect.
     blend: th.Tensor
     error_factor: th.Tensor

@@ -32,7 +32,7 @@ class NoisyEnsemble(Dynamics):
     :param has_shortcut: Whether a linear map of the inputs is added to the outputs
     """
 
-    has_chance = True
+    is_stochastic = True
     #: For each column, the largest error that is drawn as noise.
     most_noise: th.Tensor
 

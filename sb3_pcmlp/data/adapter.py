@@ -47,10 +47,6 @@ class PolicyInput(NamedTuple):
     memory: Memory
 
 
-#: The name under which 0.2.0 handed it to users' policies.
-Moment = PolicyInput
-
-
 def recalled(
     codec: Codec, rows: th.Tensor, memory: Memory, episode_start: np.ndarray | None
 ) -> tuple[th.Tensor, Memory]:
@@ -79,7 +75,7 @@ def remembered(codec: Codec, rows: th.Tensor, actions: th.Tensor, memory: Memory
     return *(memory or ()), rows.cpu().numpy(), codec.action.to_vector(actions).cpu().numpy()
 
 
-class Front(nn.Module):
+class ObservationAdapter(nn.Module):
     """
     Turns what ``predict`` is given into states. It keeps a copy of ``VecNormalize``'s statistics, to undo them.
 
