@@ -18,6 +18,9 @@ quick:
   Tutor: {id: pcmlp/Tutor-v0, steps: 3000, scale: [1.25, 10]}
   # A plain thermostat.
   House: {id: pcmlp/House-v0, steps: 2000, eval_episodes: 30, scale: [-4.7, -2.0]}
+  # Its PI controller. The plant never ends an episode by itself. Random actions earn -938, which would hide every
+  # difference that matters, so 0 is five times the PI's cost.
+  FourTanks: {id: pcmlp/FourTanks-v0, env_kwargs: {max_episode_steps: 240}, steps: 3000, eval_episodes: 5, scale: [-180, -36]}
 
 # These run beside the quick ones. Locomotion's references are the best published returns at 50,000 steps.
 full:

@@ -21,6 +21,7 @@ from sb3_pcmlp.agent.behaviour import BehaviourPolicy
 from sb3_pcmlp.agent.bonus_weight import BonusWeight, coef_in_force
 from sb3_pcmlp.agent.extension import Extensions
 from sb3_pcmlp.agent.inputs import Architecture, InputSelector
+from sb3_pcmlp.agent.lookahead import LookaheadControl, predict_ahead
 from sb3_pcmlp.agent.problems import ProblemBuilder
 from sb3_pcmlp.agent.recorder import StepRecorder
 from sb3_pcmlp.agent.rollback import undone_on_failure
@@ -85,6 +86,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param fallback_policy: ``f(obs) -> action`` on NumPy batches: a controller that you trust
     :param action_change_cost: What planning pays for the squared change between two actions, on their scale of [-1, 1]
     :param history: How many past steps the state holds; ``"auto"`` adds them if they lower the model's error
+    :param lookahead: How many steps ``predict`` and ``explore`` plan ahead in the model, from the policy's own actions
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
         ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
@@ -127,6 +129,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         fallback_policy: Controller | str | None = None,
         action_change_cost: float | None = None,
         history: int | str | None = None,
+        lookahead: int | None = None,
         dynamics: str | type[Dynamics] | None = None,
         dynamics_kwargs: dict[str, Any] | None = None,
         feature_map: str | type[FeatureMap] | None = None,
@@ -322,7 +325,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
             self.cover.rescale()
             steps, probability = self._problems.fitting_set(self.settings.recent_share)
-            metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
+            with self._lookahead.fitting(self.settings):
+                metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def _plan_policies(self, is_first: bool) -> dict[str, float]:
@@ -413,6 +417,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """
         names = tables.Names(obs, action, reward, episode, terminated, truncated, time)
         self._add(tables.from_table(frame, self._codec, names, clip_actions), rig=0)
+        self._experience.labels.adopt(obs, action)
 
     def _add(self, fields: dict[str, Any], rig: Any) -> None:
         self._bind_task()
@@ -480,6 +485,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """Act for the task, with no bonus. Under ``reward_free`` it explores until :meth:`plan` is called."""
         self._copy_wrapper_statistics()
+        if lookahead := self._lookahead.build(self.settings):
+            self._bind_task()
+            return predict_ahead(lookahead, observation, state, episode_start, deterministic)
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def uncertainty(self, obs: Any, action: np.ndarray) -> np.ndarray:
@@ -550,14 +558,19 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self.cover, self.world_model, self.policy = cover, world_model, planner.policy
         self._planner, self._exploring, self._bonus = planner, exploring, exploring.bonus
         self._task_setup = TaskSetup(world_model, self._trials, settings, extensions)
-        self._behaviour = BehaviourPolicy(planner, world_model, experience, self._schedule, self._trials, extensions)
+        self._lookahead = LookaheadControl(world_model, planner, experience, self._task_setup)
+        self._behaviour = BehaviourPolicy(
+            planner, self._lookahead, world_model, experience, self._schedule, self._trials, extensions
+        )
         self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams, extensions)
         self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience, extensions)
         self._problems = ProblemBuilder(
             world_model, exploring, cover, experience, self._task_setup, streams, extensions
         )
         self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
-        self._reporter = Reporter(self._monitor, planner, self._inputs, self._behaviour, self._recorder)
+        self._reporter = Reporter(
+            self._monitor, planner, self._lookahead, self._inputs, self._behaviour, self._recorder
+        )
         restore_parts(vars(self), snapshots)
         self._bonus_weight.apply(settings)
 
@@ -596,8 +609,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._task_setup.bind(self.settings, self.env)
 
     def _bind_limits(self) -> None:
-        """Acting needs the task only for the shield. Binding it may query the env, which is slow for every step."""
-        if self.settings.constraint_fn is not None:
+        """Acting needs the task only to look ahead. Binding it may query the env, which is slow for every step."""
+        if self.settings.constraint_fn is not None or self.settings.lookahead:
             self._bind_task()
 
     def _copy_wrapper_statistics(self) -> None:

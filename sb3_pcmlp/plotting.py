@@ -6,6 +6,7 @@ Dimensions index the flattened observation: a Dict's entries in the order of the
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -24,9 +25,17 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.diagnosis.step_responses import step_responses
 from sb3_pcmlp.imagination.rollout import replayed
 
-__all__ = ["plot_coverage", "plot_diagnostics", "plot_model_error", "plot_rollouts", "plot_signals"]
+__all__ = [
+    "plot_coverage",
+    "plot_diagnostics",
+    "plot_model_error",
+    "plot_rollouts",
+    "plot_signals",
+    "plot_step_responses",
+]
 
 _GRID_SIZE = 60
 _NEIGHBOURS = 8
@@ -114,7 +123,7 @@ def plot_signals(
         moving = np.flatnonzero(np.nanmax(real[newest], axis=0) > np.nanmin(real[newest], axis=0))
         dims = moving[moving < codec.n_read][:_SIGNALS_SHOWN].tolist() or [0]
     dims = [checks.integer("dims", dim, 0, codec.n_read - 1) for dim in dims]
-    names = [codec.names()[dim] for dim in dims] if names is None else names
+    names = [_names(model)[dim] for dim in dims] if names is None else names
     if isinstance(names, str) or len(names) != len(dims):
         raise ValueError(f"`names` must hold one name for each of the dimensions {dims}, got {names!r}.")
     size = 8, 1 + 1.5 * len(dims)
@@ -128,6 +137,43 @@ def plot_signals(
     return figure
 
 
+def plot_step_responses(
+    model: PCMLP, obs: Any, dims: Sequence[int] | None = None, length: int = 30, size: float = 0.05
+) -> Figure:
+    """
+    What the model expects of each reading after a step in each action, with a band of twice its doubt.
+
+    :param obs: One observation in the env's own units. The step is from the policy's action there.
+    :param dims: The dimensions to show; by default the first eight that move
+    :param size: The step, as a share of the action's range. It goes down where there is no room above.
+    """
+    model._require_model()
+    codec, labels = model.world_model.codec, model._experience.labels
+    if not codec.action.is_continuous:
+        raise ValueError("Step responses need a Box action space. Compare discrete actions with `model.imagine`.")
+    batch = codec.obs.as_batch(obs)[0]
+    codec.obs.refuse_non_finite(batch)
+    if len(rows := codec.obs.encode(batch)) != 1:
+        raise ValueError(f"`obs` must be one observation, got a batch of {len(rows)}.")
+    length, size = checks.integer("length", length), checks.number("size", size, high=0.5, exclusive=True)
+    with seeded(model.device, 0):
+        found = step_responses(model.world_model, model._experience.steps(), model._planner.actor(), rows, length, size)
+    if dims is None:
+        dims = np.flatnonzero(found.mean.any(axis=(0, 1)))[:_SIGNALS_SHOWN].tolist() or [0]
+    dims = [checks.integer("dims", dim, 0, codec.obs.n_read - 1) for dim in dims]
+    shape = len(dims), min(codec.action.size, _SIGNALS_SHOWN)
+    options: dict[str, Any] = {"layout": "constrained", "sharex": True, "sharey": "row", "squeeze": False}
+    figure, axes = plt.subplots(*shape, figsize=(1 + 3 * shape[1], 1 + 1.5 * shape[0]), **options)
+    for (row, column), ax in np.ndenumerate(axes):
+        mean, doubt = found.mean[:, column, dims[row]], 2 * found.std[:, column, dims[row]]
+        ax.plot(mean, color="tab:red")
+        ax.fill_between(range(len(mean)), mean - doubt, mean + doubt, color="tab:red", alpha=0.2)
+        axes[row, 0].set_ylabel(labels.obs[dims[row]], parse_math=False)
+        axes[0, column].set_title(f"{labels.action[column]} {found.sizes[column]:+.3g}", parse_math=False)
+        axes[-1, column].set_xlabel("step")
+    return figure
+
+
 def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figure:
     """The plots side by side. The last two need steps in the replay buffer, and MBPO has no cover for the first."""
     plots: list[Callable[..., Axes]] = [] if isinstance(model, MBPO) else [partial(plot_coverage, model, dims)]
@@ -137,6 +183,10 @@ def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figur
     for plot, ax in zip(plots, axes[0], strict=True):
         plot(ax=ax)
     return figure
+
+
+def _names(model: PCMLP | MBPO) -> list[str]:
+    return model._experience.labels.obs if isinstance(model, PCMLP) else model.world_model.codec.obs.names()
 
 
 def _plane(model: PCMLP | MBPO, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, list[int]]:

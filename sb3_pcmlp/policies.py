@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy, MultiInputActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy, MultiInputActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from stable_baselines3.common.utils import get_device
 
@@ -89,6 +89,19 @@ class MultiInputPolicy(EnvFacing, MultiInputActorCriticPolicy):
     """The task policy for ``"MultiInputPolicy"``."""
 
     network_class = MultiInputActorCriticPolicy
+
+
+def action_outputs(policy: Any, state: th.Tensor) -> th.Tensor:
+    """The means or the logits of a policy's actions. SB3's distributions are slow, and cannot be traced."""
+    observation = policy.front.codec.obs.for_policy(state)
+    features = BaseModel.extract_features(policy, observation, policy.pi_features_extractor)
+    return policy.action_net(policy.mlp_extractor.forward_actor(features))
+
+
+def overridden_method(policy_class: type) -> str | None:
+    """The name of a method by which a class may act otherwise than :func:`action_outputs` says."""
+    names = "get_distribution", "_get_action_dist_from_latent", "_predict"
+    return next((name for name in names if getattr(policy_class, name) is not getattr(ActorCriticPolicy, name)), None)
 
 
 @functools.cache

@@ -43,7 +43,16 @@ def quick(monkeypatch, tmp_path):
         "README.md",
         *(
             f"docs/{name}.md"
-            for name in ("own-env", "rig", "troubleshooting", "saving", "using-the-model", "method", "baselines")
+            for name in (
+                "own-env",
+                "rig",
+                "plant",
+                "troubleshooting",
+                "saving",
+                "using-the-model",
+                "method",
+                "baselines",
+            )
         ),
     ],
 )
@@ -52,7 +61,7 @@ def test_the_code_on_a_page_runs(name, quick):
     blocks = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
     namespace = {}
     exec("\n".join(blocks), namespace)
-    assert namespace["model"].num_timesteps > 0
+    assert namespace["model"].num_timesteps > 0 or namespace["model"]._n_updates > 0
 
 
 @pytest.mark.parametrize(

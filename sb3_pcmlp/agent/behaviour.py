@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.noise import ActionNoise
 
 from sb3_pcmlp.agent.extension import Extension
+from sb3_pcmlp.agent.lookahead import LookaheadControl, split_carry, with_noise
 from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.agent.shield import Controller, Shield, first_actions
 from sb3_pcmlp.core.snapshots import Stateful
@@ -35,6 +36,7 @@ class BehaviourPolicy(Stateful):
     def __init__(
         self,
         planner: Planner,
+        lookahead: LookaheadControl,
         world_model: WorldModel,
         experience: Experience,
         schedule: TrainingSchedule,
@@ -43,7 +45,8 @@ class BehaviourPolicy(Stateful):
     ) -> None:
         self._planner, self._world_model, self._experience, self._schedule = planner, world_model, experience, schedule
         self._codec, self._trials, self._extensions = experience.codec, trials, extensions
-        #: What :meth:`act` carries from one step to the next: the planner's memory, and then the history.
+        self._lookahead = lookahead
+        #: What :meth:`act` carries from one step to the next: the planner's memory, the lookahead's, and the history.
         self.memory: Memory = None
         #: The actions that the shield has replaced.
         self.n_replaced = 0
@@ -102,6 +105,7 @@ class BehaviourPolicy(Stateful):
         self.memory = (newest.obs, newest.action) if has_history else None
         self._dropped_memory = previous._dropped_memory
 
+    @th.no_grad()
     def _choose(
         self,
         rows: th.Tensor,
@@ -116,18 +120,30 @@ class BehaviourPolicy(Stateful):
         is_warming_up = self._experience.n_seen < settings.learning_starts
         is_trained = self._schedule.n_updates > 0 and not is_warming_up
         sources = np.full(len(rows), Source.UNTRAINED)
+        if lookahead := self._lookahead.build(settings, is_collecting=True) if is_trained else None:
+            carry, memory = split_carry(lookahead, rows, memory, episode_start)
+            carry = lookahead(rows.to(carry.rows), carry)
         if fallback and not is_trained:
-            actions, sources = first_actions(fallback, codec, flat), np.full(len(rows), Source.OTHER)
+            actions, sources = first_actions(fallback, codec, flat), np.full(len(rows), Source.FALLBACK)
         elif is_warming_up:
             actions = codec.action.random(len(rows))
         else:
             actions, memory = self._planner.explore(self._world_model.scaler(rows), memory, episode_start)
-        executed = collector.executed(codec, actions.cpu(), noise)
         if is_trained:
             sources[:] = np.where(self._planner.acted_for_task(memory), Source.TASK, Source.OTHER)
+        if lookahead:
+            # The explorer's actions stay as they are, since the lookahead knows nothing of the bonus.
+            improved = codec.action.from_vector(with_noise(lookahead, carry, rows, actions))
+            is_tasks = th.as_tensor(sources == Source.TASK, device=actions.device)
+            actions = th.where(is_tasks[:, None], improved, actions.view_as(improved))
+        executed = collector.executed(codec, actions.cpu(), noise)
         if is_trained and settings.constraint_fn is not None:
             executed = self._shielded(flat, executed, fallback)
-        return self._extensions.screen_actions(flat, executed), memory, sources
+        executed = self._extensions.screen_actions(flat, executed)
+        if lookahead:
+            taken = codec.action.to_vector(th.as_tensor(executed))
+            memory = *(memory or ()), carry._replace(action=taken).packed().cpu().numpy()
+        return executed, memory, sources
 
     def _shielded(self, rows: np.ndarray, actions: np.ndarray, fallback: Controller | None) -> np.ndarray:
         shield = Shield(self._world_model, fallback, self._planner.actor())

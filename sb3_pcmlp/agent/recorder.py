@@ -170,6 +170,7 @@ class StepRecorder(Stateful):
         experience, task = self._experience, self._world_model.task
         # The user's functions come first, so that nothing has changed if one raises.
         rewards, n_violations = task.net_rewards(steps), int(task.is_forbidden(steps).sum())
+        paid = task.rewards(steps)
         self._cover.add(steps)
         shown = steps
         if steps.lacks_outcome.any():
@@ -177,6 +178,8 @@ class StepRecorder(Stateful):
             shown = steps.with_stand_ins(np.median(steps.obs, axis=0))
         experience.glitches.observe(shown, time - steps.size, self._cover.reservoir.view()[0])
         is_sound = experience.glitches.is_sound(steps)
+        is_counted = is_sound & np.isfinite(paid)
+        experience.returns.step_rewards.add(paid[is_counted], origins.source[is_counted])
         rewards = np.where(is_sound, np.nan_to_num(rewards, posinf=0, neginf=0), 0.0)
         experience.count_episodes(steps, rewards, origins, time)
         self._clean_cover(is_suspect=not is_sound.all() or time - steps.size < FEWEST_STEPS)

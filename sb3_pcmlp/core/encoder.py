@@ -47,7 +47,7 @@ class Scaler(nn.Module):
 
     def unscale(self, state: th.Tensor) -> th.Tensor:
         """:meth:`restore` on the device."""
-        return state.double() * self.scale + self.mean
+        return state.to(self.mean.dtype) * self.scale + self.mean
 
     def follow(self, obs: np.ndarray, weights: np.ndarray) -> bool:
         """Adopt the weighted statistics of ``obs`` if they have drifted from the current ones, and say so."""

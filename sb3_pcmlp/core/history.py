@@ -1,9 +1,12 @@
 """The columns of a flat observation that hold its recent past."""
 
+from typing import TypeVar
+
 import numpy as np
 import torch as th
 
 MAX_HISTORY = 64
+_Rows = TypeVar("_Rows", np.ndarray, th.Tensor)
 
 
 class History:
@@ -59,7 +62,7 @@ class History:
         """A view of shape ``(rows, length, block)``."""
         return rows[:, self.offset :].reshape(len(rows), self.length, self.block_size)
 
-    def last_action(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def last_action(self, rows: _Rows) -> tuple[_Rows, _Rows]:
         """The action vector that led to each row, and whether there was one."""
         block = rows[:, self._block(0)]
         return block[:, self.n_read : -1], block[:, -1] > 0.5

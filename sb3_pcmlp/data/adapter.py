@@ -156,19 +156,20 @@ class ObservationAdapter(nn.Module):
 
     def observe(self, observation: Any) -> tuple[th.Tensor, bool]:
         """The states of one observation or a batch, and whether it was a batch."""
-        rows, batched = self._checked_rows(observation)
+        rows, batched = self.checked_rows(observation)
         return self.scaler(rows), batched
 
-    def _checked_rows(self, observation: Any) -> tuple[th.Tensor, bool]:
+    def checked_rows(self, observation: Any) -> tuple[th.Tensor, bool]:
+        """:meth:`observe`, with flat observations in the env's units in place of states."""
         batch, batched = self.codec.obs.as_batch(observation)
         self.codec.obs.refuse_non_finite(batch)
         return self.in_env_units(self.codec.obs.encode(batch)), batched
 
     def recall(self, observation: Any, memory: Memory, episode_start: np.ndarray | None) -> PolicyInput:
         """:meth:`observe`, with the past that ``predict``'s ``state`` carries."""
-        rows, batched = self._checked_rows(observation)
+        rows, batched = self.checked_rows(observation)
         if self.codec.obs.history.length:
-            self._warn_if_dropped(memory, episode_start)
+            self.warn_if_dropped(memory, episode_start, f"acts on its last {self.codec.obs.history.length} steps")
             rows, memory = recalled(self.codec, rows, memory, episode_start)
         return PolicyInput(self.scaler(rows), batched, rows, memory)
 
@@ -179,13 +180,14 @@ class ObservationAdapter(nn.Module):
         actions = self.codec.action.from_env(env_actions if inputs.batched else env_actions[None])
         return remembered(self.codec, inputs.rows, th.as_tensor(actions), memory)
 
-    def _warn_if_dropped(self, memory: Memory, episode_start: np.ndarray | None) -> None:
+    def warn_if_dropped(self, memory: Memory, episode_start: np.ndarray | None, need: str) -> None:
+        """:param need: What the agent does with its ``state``"""
         # Without `episode_start`, one call with no state may be an episode's first.
         is_mid_episode = self._had_no_state if episode_start is None else not np.all(episode_start)
         self._had_no_state = memory is None
         if memory is None and is_mid_episode:
             warnings.warn(
-                f"This agent acts on its last {self.codec.obs.history.length} steps, and takes each call without "
+                f"This agent {need}, and takes each call without "
                 "`state` for the start of an episode. Pass it on: `action, state = model.predict(obs, state)`, "
                 "with `state=None` after a reset.",
                 stacklevel=5,

@@ -11,6 +11,7 @@ from sb3_pcmlp.core.snapshots import Snapshot, Stateful
 from sb3_pcmlp.data import logged, replay, transitions
 from sb3_pcmlp.data.clock import Clock
 from sb3_pcmlp.data.glitches import Glitches
+from sb3_pcmlp.data.labels import Labels
 from sb3_pcmlp.data.plants import Plants
 from sb3_pcmlp.data.reservoir import Reservoir
 from sb3_pcmlp.data.returns import Endings, EpisodeSummary, Returns, Source, summarise
@@ -46,7 +47,7 @@ class Experience(Stateful):
 
     saved = (
         *("lineage", "n_seen", "n_logged", "has_new_logs", "n_unfitted", "pending", "pending_origins"),
-        *("buffers_counted", "proposals", "n_proposals", "rigs", "returns", "glitches", "clock", "plants"),
+        *("buffers_counted", "proposals", "n_proposals", "rigs", "returns", "glitches", "clock", "plants", "labels"),
     )
 
     def __init__(self, codec: Codec, buffer: ReplayBuffer) -> None:
@@ -71,6 +72,7 @@ class Experience(Stateful):
         self.n_proposals = 0
         self.rigs, self.returns, self.plants = Rigs(codec), Returns(), Plants()
         self.glitches, self.clock = Glitches(codec), Clock(codec.obs.n_read)
+        self.labels = Labels(codec)
 
     @property
     def ledger(self) -> Snapshot:

@@ -99,6 +99,12 @@ class Glitches(Stateful):
     def is_sound_start(self, obs: np.ndarray) -> np.ndarray:
         return self._is_outside(obs[:, : self._obs.n_read], _ROOM).sum(axis=1) == 0
 
+    def plausible_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and the highest reading of each column that would not count as bad. They are finite."""
+        largest = np.finfo(np.float32).max
+        low, high = self._limits(_ROOM)
+        return low.clip(min=-largest), high.clip(max=largest)
+
     def _readings(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
         return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]
 

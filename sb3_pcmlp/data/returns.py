@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_pcmlp.core.snapshots import Stateful
+from sb3_pcmlp.data.step_rewards import StepRewards
 
 # Of the episodes that have ended, the first and the latest are kept.
 _FIRST_KEPT, _LATEST_KEPT = 100, 2000
@@ -26,7 +27,7 @@ _SETBACK_SHARE = 0.15
 class Source(IntEnum):
     """Who chose the action of a step, or all those of an episode."""
 
-    UNTRAINED, TASK, OTHER, LOG = range(4)
+    UNTRAINED, TASK, OTHER, LOG, FALLBACK = range(5)
 
 
 class Episode(NamedTuple):
@@ -84,7 +85,7 @@ class Progress(NamedTuple):
 class Returns(Stateful):
     """The real episodes, each held as the fields of an :class:`Episode`."""
 
-    saved = "ended", "running", "untrained", "valid_after", "baseline_after"
+    saved = "ended", "running", "untrained", "valid_after", "baseline_after", "step_rewards"
 
     def __init__(self) -> None:
         self.ended: list[tuple] = []
@@ -96,12 +97,13 @@ class Returns(Stateful):
         self.valid_after = 0
         #: Episodes up to this time were for another task, or on another plant.
         self.baseline_after = 0
+        self.step_rewards = StepRewards()
 
     def add(
         self, stream: int, rewards: np.ndarray, first: np.ndarray, endings: Endings, sources: np.ndarray, time: int
     ) -> dict[int, Episode]:
         """Count one stream's steps, in order, and return the episodes that they end, by their last rows."""
-        ended, done = {}, endings.done
+        ended, done, sources = {}, endings.done, np.where(sources == Source.FALLBACK, Source.OTHER, sources)
         untrained = rewards[sources == Source.UNTRAINED]
         self.untrained = self.untrained[0] + float(untrained.sum()), self.untrained[1] + len(untrained)
         starts = np.flatnonzero(np.append(True, first[1:] | done[:-1]))
@@ -138,6 +140,7 @@ class Returns(Stateful):
         self.valid_after = max(times, default=0)
         if not keeps_baseline:
             self.baseline_after, self.untrained = self.valid_after, (0.0, 0)
+            self.step_rewards.forget()
 
     def baseline(self, length: float) -> float:
         """The mean return before any training. If no episode ended by then, that of ``length`` such steps."""

@@ -66,6 +66,11 @@ class Transitions(NamedTuple):
         linked = self._replace(continues=self.continues & np.append(is_kept[1:], False))
         return Transitions(*(field[is_kept] for field in linked.arrays()))
 
+    def relinked(self) -> "Transitions":
+        """For steps that are in order but lack ``continues``: it is set where the next row starts as this one ends."""
+        is_joined = (self.next_obs[:-1] == self.obs[1:]).all(axis=1) & (self.has_outcome & ~self.terminated)[:-1]
+        return self._replace(continues=np.append(is_joined, False)[: self.size])
+
     def stretches(self, rows: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
         """The ``(length, len(rows))`` rows that follow on from each, and whether its episode has lasted so far."""
         followed, lasts = [rows], [np.ones(len(rows), dtype=bool)]

@@ -31,7 +31,7 @@ def about_the_env(
     experience: Experience, monitor: LearningMonitor, inputs: InputSelector, settings: PcmlpSettings
 ) -> Iterator[Finding]:
     """What is certain as soon as it is seen."""
-    names = experience.codec.obs.names()
+    names = experience.labels.obs
     if glitches := experience.glitches.found():
         named = ", ".join(
             f"{'the reward' if column == REWARD else names[column]} was {value:.4g} at step {step}"
@@ -68,7 +68,9 @@ def about_the_env(
             f"Nothing predicts {_some(names, verdict.useless)}, and nothing depends on them. Remove them from the "
             "observation, or use the default `dynamics`, which ignores them.",
         )
-    if monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and experience.is_all_logged:
+    # A lookahead departs from the imitation, and the report says whether the log shows a gain from that.
+    is_imitation = experience.is_all_logged and not settings.lookahead
+    if monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and is_imitation:
         yield Finding(
             "narrow_log",
             f"Given the state, the logged actions vary by only {monitor.action_spread / 2:.1%} of their range, so the "
@@ -153,7 +155,7 @@ def adaptations(experience: Experience, inputs: InputSelector, settings: PcmlpSe
             "`predict`'s state on: `action, state = model.predict(obs, state)`."
         )
     if inputs.ignored:
-        names = _some(experience.codec.obs.names(), inputs.ignored)
+        names = _some(experience.labels.obs, inputs.ignored)
         yield f"Nothing predicts {names}, and nothing depends on them, so they are ignored."
 
 

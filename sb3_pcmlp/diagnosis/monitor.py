@@ -139,7 +139,7 @@ class LearningMonitor(Stateful):
             return None
         model = self._copy_of_model()
         for name, parameter in model.named_parameters():
-            parameter.data.normal_(0, 0.1 if "bias" in name else parameter.shape[-1] ** -0.5)
+            parameter.data.normal_(0, 0.1 if "bias" in name else max(parameter.shape[-1], 1) ** -0.5)
         model.dynamics = self._new_world_model(model.codec, model.scaler).dynamics.to(model.change_scale.device)
         fitted = steps.kept(~is_held_out)
         model.fit(fitted, np.full(fitted.size, 1 / fitted.size), gradient_steps, batch_size, learning_rate)

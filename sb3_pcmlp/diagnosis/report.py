@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sb3_pcmlp.diagnosis.forecast import SEVERAL_STEPS, Errors
@@ -58,11 +58,18 @@ class Report:
     episode_length: float = math.nan
     terminated_share: float = math.nan
     success_rate: float = math.nan
+    #: With 95% intervals, as far as known: of the real steps of the ``"log"``, the ``"fallback"`` and the ``"policy"``,
+    #: and what is ``"expected"`` of ``predict`` under the noise and the disturbances that the real steps met.
+    reward_per_step: dict[str, Interval] = field(default_factory=dict)
+    #: What each of those, and the expected return, was measured over.
+    _horizons: dict[str, str] = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         low, mean, high = self.expected_return
-        lines = [f"Expected return: {mean:.4g} ({low:.4g} to {high:.4g})"]
-        lines += [f"Real return, {name}: {value:.4g}" for name, value in self.real_returns.items()]
+        lines = [f"Expected return: {mean:.4g} ({low:.4g} to {high:.4g}){self._over('expected_return')}"]
+        lines += [f"Real return, {name}: {value:.4g}, over whole episodes" for name, value in self.real_returns.items()]
+        for name, (low, mean, high) in self.reward_per_step.items():
+            lines.append(f"Reward per step, {name}: {mean:.4g} ({low:.4g} to {high:.4g}){self._over(name)}")
         lines += [self._episodes(), *self.notes]
         if self.errors:
             width = max(map(len, self.errors))
@@ -76,6 +83,9 @@ class Report:
         lines += ["", "Findings:" if self.findings else "No findings."]
         lines += [textwrap.fill(f"- {kind}: {message}", 116, subsequent_indent="  ") for kind, message in self.findings]
         return "\n".join(lines)
+
+    def _over(self, name: str) -> str:
+        return f", over {self._horizons[name]}" if name in self._horizons else ""
 
     def _episodes(self) -> str:
         if math.isnan(self.episode_length):

@@ -8,9 +8,11 @@ from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_pcmlp.agent.behaviour import BehaviourPolicy
 from sb3_pcmlp.agent.inputs import InputSelector
+from sb3_pcmlp.agent.lookahead import LookaheadControl
 from sb3_pcmlp.agent.recorder import StepRecorder
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.diagnosis import findings
+from sb3_pcmlp.diagnosis.deployment import reward_per_step
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import Finding, Report, by_column
 from sb3_pcmlp.imagination.rollout import Actor
@@ -34,12 +36,13 @@ class Reporter(Stateful):
         self,
         monitor: LearningMonitor,
         planner: Planner,
+        lookahead: LookaheadControl,
         inputs: InputSelector,
         behaviour: BehaviourPolicy,
         recorder: StepRecorder,
     ) -> None:
         self._monitor, self._planner, self._inputs = monitor, planner, inputs
-        self._behaviour, self._recorder = behaviour, recorder
+        self._behaviour, self._recorder, self._lookahead = behaviour, recorder, lookahead
         #: The kinds of finding that have been given as a warning.
         self.warned: list[str] = []
         #: The count of real steps when every kind of finding was last looked for.
@@ -61,8 +64,18 @@ class Reporter(Stateful):
         if world_model.is_fitted:
             found += findings.about_learning(experience, world_model, monitor, settings, errors, expected)
         notes = [*findings.adaptations(experience, self._inputs, settings), *self._limit_notes(settings)]
-        column_errors = by_column(experience.codec.obs.names(), errors)
-        return Report(found, expected, column_errors, monitor.real_returns(), notes, *experience.latest_episodes())
+        if hidden := [experience.labels.obs[column] for column in self._lookahead.set_points]:
+            notes.append(f"Taken for set points, which act on the plant only through the actions: {', '.join(hidden)}.")
+        is_replayed = is_thorough and world_model.is_fitted
+        controller = (self._lookahead.build(settings) or self._planner.actor()) if is_replayed else None
+        per_step = reward_per_step(experience, world_model, controller)
+        horizon = f"up to {monitor.episode_length()} steps" + ", without the lookahead" * bool(settings.lookahead)
+        return Report(
+            *(found, expected, by_column(experience.labels.obs, errors), monitor.real_returns(), notes),
+            *experience.latest_episodes(),
+            reward_per_step=per_step.rewards,
+            _horizons=per_step.horizons | {"expected_return": horizon},
+        )
 
     def findings_to_warn_of(self, settings: PcmlpSettings, lr_schedule: Schedule, *, is_final: bool) -> list[Finding]:
         """

@@ -9,10 +9,15 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_pcmlp.core import checks, files
+from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.export._legacy import _PlainPolicy, _PlainPolicyWithHistory  # noqa: F401 (0.2.0's files look here)
+from sb3_pcmlp.export.guards import Guarded
+from sb3_pcmlp.export.lookahead import PlainLookahead
 from sb3_pcmlp.export.modules import PlainPolicy, PlainPolicyWithHistory
 from sb3_pcmlp.export.precision import choose_dtypes
+from sb3_pcmlp.export.stand_in import fit_stand_in
 from sb3_pcmlp.pcmlp import PCMLP
+from sb3_pcmlp.policies import overridden_method
 
 __all__ = ["export_onnx", "export_policy"]
 
@@ -22,8 +27,9 @@ def export_policy(model: PCMLP, *, raw_observations: bool | None = None, float32
     A module on the CPU that equals ``model.predict(obs, deterministic=True)``.
 
     It takes a batch of observations as a tensor, or a dict of them, and passes through ``torch.export`` and ONNX.
-    If the agent has a history, it is ``action, state = module(obs, state)``, and an episode starts with
-    ``torch.zeros(batch, module.state_size)``. There ``module(obs)`` warns, and acts as at the start of an episode.
+    With a history or a lookahead, it is ``action, state = module(obs, state)``, and an episode starts with
+    ``torch.zeros(batch, module.state_size)``. With a history alone, ``module(obs)`` warns,
+    and acts as at the start of an episode.
 
     The other arguments are those of :func:`export_onnx`.
     """
@@ -38,13 +44,16 @@ def export_onnx(
     raw_observations: bool | None = None,
     float32: bool | None = None,
     opset: int | None = None,
+    guards: bool = False,
 ) -> None:
     """
     Write one ONNX file that equals ``model.predict(obs, deterministic=True)`` on a batch of any size.
 
     Its input is named ``obs``, or it has one for each key of a Dict. Its output is named ``action``, so a
-    key of that name becomes ``obs.action``. If the agent has a history, there is also a float64 input ``state``, which
-    is all zeros at an episode's start, and after that the last step's output ``next_state``.
+    key of that name becomes ``obs.action``. With a history or a lookahead, there is also a float64 input ``state``,
+    which is all zeros at an episode's start, and after that the last step's output ``next_state``.
+
+    In a lookahead, a network stands in for the user's functions. A warning says by how much the actions then differ.
 
     :param explore: Write the current explorer instead, which draws its actions at random as collection does. It does
         not check them against ``constraint_fn``.
@@ -53,12 +62,17 @@ def export_onnx(
     :param float32: True leaves no float64 in the file, its inputs and outputs included, and raises if that would
         change the actions. None computes in float32 where that gives the same actions. False scales in float64.
     :param opset: The version of ONNX's operator set; by default torch's
+    :param guards: Add an output ``ok``, which is false for readings that are not finite or far from all real steps.
+        The last action is then held, so the file always has a ``state``.
     """
     if importlib.util.find_spec("onnxscript") is None:
         raise ModuleNotFoundError("export_onnx needs the 'onnx' extra: pip install 'PATH/TO/sb3_pcmlp[onnx]'")
     from sb3_pcmlp.export.onnx_file import serialized
 
-    content = serialized(_plain(model, explore, raw_observations, float32), bool(float32), opset)
+    if checks.flag("guards", guards):
+        model._require_data()
+    module, steps = _plain(model, explore, raw_observations, float32), model.cover.reservoir.view()[0]
+    content = serialized(Guarded(module, steps.obs) if guards else module, bool(float32), opset)
     files.save_atomically(Path(path), None, lambda file: file.write(content))
 
 
@@ -69,9 +83,13 @@ def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: 
     policy = getattr(model._planner, "explorer", None) if explore else model.policy
     if not isinstance(policy, ActorCriticPolicy):
         raise ValueError("A shooting planner has no policy network to export. Use planner='trpo'.")
-    for name in ("get_distribution", "_get_action_dist_from_latent", "_predict"):
-        if getattr(type(policy), name) is not getattr(ActorCriticPolicy, name):
-            raise ValueError(f"The policy class overrides `{name}`, which the export would ignore. Export it by hand.")
+    if method := overridden_method(type(policy)):
+        raise ValueError(f"The policy class overrides `{method}`, which the export would ignore. Export it by hand.")
+    lookahead = None if explore else model._lookahead.build(model.settings)
+    if lookahead and lookahead.codec.obs.has_discrete:
+        raise ValueError(
+            "A lookahead on discrete observations cannot be exported. Export `PCMLP.load(path, lookahead=0)`."
+        )
     model._copy_wrapper_statistics()
     if raw_observations is None and model.policy.front.has_wrapper:
         warnings.warn(
@@ -80,4 +98,10 @@ def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: 
             stacklevel=3,
         )
     plain_class, takes_raw = PlainPolicyWithHistory if model.settings.history else PlainPolicy, bool(raw_observations)
+    if lookahead:
+        model._bind_task()
+        with seeded(model.device, 0), model._threads():
+            outcome = fit_stand_in(lookahead, model.cover.reservoir.view()[0])
+        dtypes = choose_dtypes(policy, takes_raw, bool(float32))
+        return PlainLookahead(lookahead, outcome, takes_raw=takes_raw, **dtypes)
     return plain_class(policy, is_noisy=explore, takes_raw=takes_raw, **choose_dtypes(policy, takes_raw, float32))

@@ -5,10 +5,10 @@ import warnings
 from typing import Any
 
 import torch as th
-from stable_baselines3.common.policies import BaseModel
 from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.policies import action_outputs
 
 Observation = th.Tensor | dict[str, th.Tensor]
 
@@ -53,10 +53,18 @@ class PlainPolicy(nn.Module):
     def forward(self, obs: Observation) -> th.Tensor:
         return self.codec.action.to_env_tensor(self._act(self.rows(obs)), self.action_dtype)
 
-    def rows(self, obs: Observation) -> th.Tensor:
-        """Flat observations in the env's units, with an empty history."""
+    def step(self, rows: th.Tensor, state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """From :meth:`rows` to the env's actions and the next ``state``, which here has no columns."""
+        return self.codec.action.to_env_tensor(self._act(rows), self.action_dtype), state
+
+    def rows(self, obs: Observation, *, clips: bool = True) -> th.Tensor:
+        """
+        Flat observations in the env's units, with an empty history.
+
+        :param clips: Whether raw readings are clipped as ``VecNormalize`` would have
+        """
         front, rows = self.policy.front, self.codec.obs.encode_tensor(obs, self.dtype)
-        if not self.has_wrapper:
+        if not self.has_wrapper or (self.takes_raw and not clips):
             return self.codec.obs.widened(rows)
         return front.from_raw(rows) if self.takes_raw else front.in_env_units(rows)
 
@@ -67,10 +75,7 @@ class PlainPolicy(nn.Module):
     def _act(self, rows: th.Tensor) -> th.Tensor:
         """From whole flat observations to actions in policy form."""
         policy, codec = self.policy, self.codec
-        observation = codec.obs.for_policy(self.standardised(rows))
-        # SB3's distributions check their arguments, which cannot be traced. They are simple to do without.
-        features = BaseModel.extract_features(policy, observation, policy.pi_features_extractor)
-        outputs = policy.action_net(policy.mlp_extractor.forward_actor(features))
+        outputs = action_outputs(policy, self.standardised(rows))
         if self.is_noisy and codec.action.is_continuous:
             outputs = outputs + policy.log_std.exp() * th.randn_like(outputs)
         elif self.is_noisy:
@@ -96,7 +101,10 @@ class PlainPolicyWithHistory(PlainPolicy):
                 stacklevel=2,
             )
             return super().forward(obs)
-        rows = self.rows(obs)
+        return self.step(self.rows(obs), state)
+
+    def step(self, rows: th.Tensor, state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        codec = self.codec
         state, size = state.to(self.dtype), codec.obs.size
         last_rows, last_action, goes_on = state[:, :size], state[:, size:-1], state[:, -1:]
         rows = th.where(goes_on > 0, codec.obs.history.pushed(last_rows, last_action, rows), rows)

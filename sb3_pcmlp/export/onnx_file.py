@@ -7,12 +7,13 @@ import onnx
 import torch as th
 
 from sb3_pcmlp.core import checks
+from sb3_pcmlp.export.guards import Guarded
 from sb3_pcmlp.export.modules import PlainPolicy, PlainPolicyWithHistory
 
 _OLDEST_OPSET_OF_TORCH = 18
 
 
-def serialized(module: PlainPolicy, float32: bool, opset: int | None) -> bytes:
+def serialized(module: PlainPolicy | Guarded, float32: bool, opset: int | None) -> bytes:
     """:param float32: Whether float64 observations become float32 inputs"""
     if opset is not None:
         opset = checks.integer("opset", opset, low=9, high=onnx.defs.onnx_opset_version())
@@ -21,9 +22,9 @@ def serialized(module: PlainPolicy, float32: bool, opset: int | None) -> bytes:
     example = {key: th.as_tensor(np.zeros((2, *f.shape), f.space.dtype)) for key, f in codec.fields.items()}
     example = {key: array.float() if float32 and array.dtype == th.float64 else array for key, array in example.items()}
     memory = {}
-    if isinstance(module, PlainPolicyWithHistory):
+    if isinstance(module, PlainPolicyWithHistory | Guarded):
         memory["state"] = th.zeros(2, module.state_size, dtype=module.state_dtype)
-    outputs = ["action", *(f"next_{name}" for name in memory)]
+    outputs = ["action", *(f"next_{name}" for name in memory), *["ok"] * isinstance(module, Guarded)]
     taken = "", *outputs, *memory
     inputs = [f"obs.{key}" if key in taken else str(key) for key in example] if codec.is_dict else ["obs"]
     batch = th.export.Dim("batch")

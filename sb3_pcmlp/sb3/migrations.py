@@ -143,6 +143,7 @@ def _from_pcmlp_4(attributes: Attributes) -> None:
         "reporter": taken(notes, "warned", "judged_at"),
     }
     attributes["_snapshots"] = snapshots
+    attributes.setdefault("lookahead", 0)
     if "QTrpoPlanner" in attributes["_part_defaults"]:
         attributes["_part_defaults"]["QTrpoPlanner"] |= {"n_critics": 2, "critic_activation": "relu"}
 

@@ -21,6 +21,7 @@ from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.exploration.balance import FULL_COEF
 from sb3_pcmlp.planners import PLANNERS
+from sb3_pcmlp.planners.shooting.lookahead import MAX_LOOKAHEAD, check_parts
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
 from sb3_pcmlp.sb3.choices import CHOSEN, choose
 from sb3_pcmlp.sb3.frozen import FrozenDict
@@ -228,6 +229,7 @@ class PcmlpSettings(Settings):
     planner: str | type = setting("trpo")
     planner_kwargs: dict[str, Any] = setting({}, _options)
     history: int = setting(0, partial(checks.integer, low=0, high=MAX_HISTORY))
+    lookahead: int = setting(0, partial(checks.integer, low=0, high=MAX_LOOKAHEAD))
     constraint_fn: TaskFunction | str | None = setting(None, function, live=True)
     fallback_policy: Callable[[Any], np.ndarray] | str | None = setting(None, function, live=True)
     action_change_cost: float = setting(0.0, checks.number)
@@ -253,6 +255,8 @@ class PcmlpSettings(Settings):
         if values["steps_per_iteration"] < FEW_STEPS and not values["effort_steps"]:
             _warn_of_few_steps(values["steps_per_iteration"])
         planner_class = checks.part_class("planner", values["planner"], PLANNERS)
+        if values["lookahead"]:
+            check_parts(planner_class, setup.policy_class)
         if checks.is_ours(planner_class) and values["planner_kwargs"].get("terminal_value", True):
             defaults = policy_defaults(setup.policy_class, values["policy_kwargs"])
             # A user's class has no defaults of ours.

@@ -69,3 +69,7 @@ class TankController:
         is_unsaturated = (volts > 0) & (volts < MAX_VOLTS)
         self.integral = self.integral + is_unsaturated * proportional * SECONDS_IN_A_STEP / self.RESET_SECONDS
         return np.clip(volts, 0, MAX_VOLTS).astype(np.float32)
+
+
+def tank_reward(obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    return -np.abs(next_obs[:, :2] - obs[:, 4:]).sum(axis=1)

@@ -30,6 +30,9 @@ class Limits(NamedTuple):
     def costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> np.ndarray:
         costs = self.violation_cost * self.is_forbidden(codec, obs, action, next_obs)
         if self.action_change_cost > 0:
-            last, has_last = codec.obs.history.last_action(obs)
-            costs += self.action_change_cost * has_last * ((action.cpu().numpy() - last) ** 2).sum(axis=1)
+            costs += self.change_costs(codec, th.as_tensor(obs), action.cpu()).numpy()
         return costs
+
+    def change_costs(self, codec: Codec, obs: th.Tensor, action: th.Tensor) -> th.Tensor:
+        last, has_last = codec.obs.history.last_action(obs)
+        return self.action_change_cost * has_last.to(obs) * (action - last).square().sum(dim=1)

@@ -157,6 +157,17 @@ class WorldModel(nn.Module, Simulator):
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self._apply_change(state, action, self.dynamics(state * self.is_physical, action), draws=False)[0]
 
+    def biased_next_state(self, state: th.Tensor, action: th.Tensor, bias: th.Tensor) -> th.Tensor:
+        """:meth:`mean_next_state`, with a correction in the units of states."""
+        change = self.dynamics(state * self.is_physical, action) + self._as_change(bias)
+        return self._apply_change(state, action, change, draws=False)[0]
+
+    def hide_from_dynamics(self, columns: list[int]) -> None:
+        """From now on they see neither these of the env's columns nor their history, and all others but the goal."""
+        is_physical = _is_physical(self.codec)
+        is_physical[self.codec.obs.copies(columns)] = 0.0
+        self.is_physical = is_physical.to(self.is_physical)
+
     def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
         """``next_state``, with the gap and the history that follow from its other columns."""
         obs, scaler = self.codec.obs, self.scaler

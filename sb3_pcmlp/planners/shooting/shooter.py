@@ -8,7 +8,7 @@ from torch import nn
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.imagination.rollout import MAX_VALUES, after_first, open_loop, outcomes
+from sb3_pcmlp.imagination.rollout import MAX_VALUES, open_loop, outcomes
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Memory
 from sb3_pcmlp.planners.trpo.fast import state_values
@@ -31,6 +31,26 @@ class UpdateRule:
     def __call__(self, plan: th.Tensor, std: th.Tensor, samples: Samples) -> tuple[th.Tensor, th.Tensor]:
         """The improved plans, and the noise to sample around them with."""
         raise NotImplementedError
+
+
+def colouring(horizon: int, correlation: float) -> th.Tensor:
+    """The float64 matrix that turns white noise into noise with this correlation from each step to the next."""
+    time = th.arange(horizon, dtype=th.float64)
+    return th.linalg.cholesky(correlation ** (time[:, None] - time).abs())
+
+
+def discounted_returns(
+    rewards: th.Tensor, ends: th.Tensor, value: th.Tensor, gamma: float, dtype: th.dtype = th.float64
+) -> th.Tensor:
+    """
+    The sums of ``(time, batch)`` rewards, with the ``value`` of what follows. Not even a NaN counts after a sure end.
+
+    :param ends: Whether each step terminates, or the probability of that
+    """
+    total, rewards, survival = value.to(dtype), rewards.to(dtype), 1 - ends.to(dtype)
+    for time in reversed(range(rewards.shape[0])):
+        total = rewards[time] + gamma * survival[time] * th.where(survival[time] > 0, total, 0.0)
+    return total
 
 
 class Shooter(nn.Module):
@@ -61,11 +81,9 @@ class Shooter(nn.Module):
         n_values = self.horizon * self.n_samples * self.n_particles * (codec.obs.size + codec.action.size)
         checks.integer("horizon * n_samples * n_particles * (observation + action size)", n_values, high=MAX_VALUES)
         self.noise_std = checks.number("noise_std", noise_std, exclusive=True)
-        correlation = checks.number("noise_correlation", noise_correlation, high=0.999)
-        time = th.arange(self.horizon, dtype=th.float64)
-        colouring = th.linalg.cholesky(correlation ** (time[:, None] - time).abs())
-        self.register_buffer("colouring", colouring.float(), persistent=False)
-        self.register_buffer("whitening", colouring.inverse().float(), persistent=False)
+        factor = colouring(self.horizon, checks.number("noise_correlation", noise_correlation, high=0.999))
+        self.register_buffer("colouring", factor.float(), persistent=False)
+        self.register_buffer("whitening", factor.inverse().float(), persistent=False)
 
     @th.no_grad()
     def act(
@@ -104,8 +122,7 @@ class Shooter(nn.Module):
         rewards, ends = outcomes(simulator, path)
         rewards = rewards.masked_fill(path.effects[0].isnan(), th.nan)
         value = th.zeros_like(rewards[0]) if critic is None else state_values(critic, self.codec, path.states[-1])
-        discounts = self.gamma ** th.arange(len(path.states), dtype=th.float64, device=state.device)
-        returns = discounts @ th.cat([rewards, value[None]]).masked_fill(after_first(ends), 0.0).double()
+        returns = discounted_returns(rewards, ends, value, self.gamma)
         return returns.view(*plans.shape[:2], -1).mean(dim=2).nan_to_num(-th.inf, -th.inf, -th.inf)
 
     def _warm_start(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray | None) -> th.Tensor:
