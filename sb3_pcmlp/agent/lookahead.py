@@ -10,8 +10,8 @@ from torch import nn
 
 from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.core.snapshots import Stateful
+from sb3_pcmlp.data.adapter import Memory
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.front import Memory
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.planners.shooting.lookahead import Carry, Lookahead
 from sb3_pcmlp.planners.trpo.fast import state_values
@@ -51,7 +51,7 @@ class LookaheadControl(Stateful):
     @contextmanager
     def fitting(self, settings: PcmlpSettings) -> Iterator[None]:
         """Wraps a fit of the world model: set points are found before it, and the observer is calibrated after it."""
-        if settings.lookahead and self._world_model.dynamics.has_chance:
+        if settings.lookahead and self._world_model.dynamics.is_stochastic:
             steps = self._experience.reservoir.view()[0].with_outcomes()
             self.restore({"set_points": find_set_points(steps, self._codec.obs) if steps.size else []})
         dynamics = self._world_model.dynamics
