@@ -22,13 +22,13 @@ _LARGEST_ADVANTAGE = 3.0
 _REAL_STARTS = 3
 # The model steps that follow each of the two actions.
 _MODEL_STEPS = 2
+_PREFERENCE_SLOPE = 1.0
 
 
 class QTRPO(FastTRPO):
     """
-    Two actions are tried at each of some states, and compared in two ways: by the critic, and by a few model steps with
-    common random numbers, followed by the critic. The first misses much of what one action does, since that is small
-    beside the differences between states. The second follows the model's errors. Their mean is used.
+    Two actions are tried at each of some states. Each is followed by a few model steps with common random numbers, and
+    then by the critic. The critic alone misses what one action does, which is small beside the differences of states.
     """
 
     critic: QCritic
@@ -77,24 +77,24 @@ class QTRPO(FastTRPO):
 
     def _compare_actions(self, simulator: Simulator, states: th.Tensor) -> RolloutBufferSamples:
         distribution = self.policy.get_distribution(self._codec.obs.for_policy(states))
-        first, modes = distribution.sample(), distribution.mode()
+        first, modes, codec = distribution.sample(), distribution.mode(), self._codec.action
         # In a mirrored pair, what is even in the noise cancels. A softmax would never try what it has ruled out.
-        is_continuous = self._codec.action.is_continuous
-        pair = (
-            first,
-            2 * modes - first if is_continuous else self._codec.action.random(len(first)).to(first).view_as(first),
-        )
-        log_probs, seed = th.cat([distribution.log_prob(action) for action in pair]), int(th.randint(2**31, ()))
-        one, other = (self._model_return(simulator, states, action, seed) for action in pair)
-        first_q, second_q, usual_q = (self.critic(states, self._codec.action.to_vector(a)) for a in (*pair, modes))
-        difference = (one - other + first_q - second_q) / 4
+        second = 2 * modes - first if codec.is_continuous else codec.random(len(first)).to(first).view_as(first)
+        actions, seed = th.cat([first, second]), int(th.randint(2**31, ()))
+        log_probs = th.cat([distribution.log_prob(first), distribution.log_prob(second)])
+        one, other = (self._model_return(simulator, states, action, seed) for action in (first, second))
+        difference = (one - other) / 2
         limit = _LARGEST_ADVANTAGE * difference.std()
-        difference, actions = difference.clamp(-limit, limit), th.cat(pair)
-        # What a mirrored pair has in common is all that tells what the noise costs.
-        common = ((first_q + second_q) / 2 - usual_q) * is_continuous
-        advantages = th.cat([common + difference, common - difference])
-        # Only the odds within a pair count for the entropy of actions that the policy has not drawn.
-        log_odds = log_probs if is_continuous else (log_probs - log_probs.roll(len(first))) / 2
+        difference = difference.clamp(-limit, limit).repeat(2)
+        difference[len(first) :] *= -1
+        if codec.is_continuous:
+            # What a mirrored pair has in common is all that tells what the noise costs.
+            drawn = self.critic(states.repeat(2, 1), codec.to_vector(actions)).view(2, -1).mean(dim=0)
+            advantages, log_odds = difference + (drawn - self._value(states)).repeat(2), log_probs
+        else:
+            # As in logistic regression, a pair counts for less the more the policy already prefers the better action.
+            log_odds = (log_probs - log_probs.roll(len(first))) / 2
+            advantages = difference * th.sigmoid(-_PREFERENCE_SLOPE * log_odds * difference.sign())
         advantages = self._regularized(advantages, actions, th.cat([modes, modes]), log_odds)
         # The policy's own value network follows, for `predict_values`.
         mean, std = self.policy.get_buffer("value_scale").copy_(self.critic.scale)

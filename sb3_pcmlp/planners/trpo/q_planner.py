@@ -12,9 +12,6 @@ from sb3_pcmlp.planners.trpo.q_critic import QCritic
 from sb3_pcmlp.planners.trpo.q_learner import QLearner
 from sb3_pcmlp.planners.two_policy import TwoPolicyPlanner
 
-# Continuous actions have a floor on their noise instead.
-_DISCRETE_ENT_COEF = 0.1
-
 
 class QTrpoPlanner(TwoPolicyPlanner):
     """
@@ -24,7 +21,7 @@ class QTrpoPlanner(TwoPolicyPlanner):
     :param critic_arch: The widths of their hidden layers
     :param critic_activation: ``"silu"``, or ``"relu"`` as in agents that 0.2.0 saved
     :param real_share: The share of its steps that are real
-    :param ent_coef: With None, 0.1 for discrete actions and else 0
+    :param ent_coef: None stands for 0
 
     The other options are as for :class:`~sb3_pcmlp.planners.trpo.planner.TrpoPlanner`.
     """
@@ -59,7 +56,6 @@ class QTrpoPlanner(TwoPolicyPlanner):
         n_envs, n_steps = checked_batch(codec, n_envs, n_steps)
         horizon, max_drift = checks.integer("horizon", horizon), checks.number("max_drift", max_drift, exclusive=True)
         learning_rate = checks.number("the planner's learning_rate", learning_rate)
-        ent_coef = _DISCRETE_ENT_COEF * (not codec.action.is_continuous) if ent_coef is None else ent_coef
         n_dimensions = codec.action.size if codec.action.is_continuous else 1
 
         def new_learner() -> QLearner:
@@ -76,7 +72,7 @@ class QTrpoPlanner(TwoPolicyPlanner):
                 critic_steps=checks.integer("critic_steps", critic_steps),
                 critic_batch_size=checks.integer("the planner's batch_size", batch_size, high=2**16),
                 target_kl=checks.number("target_kl", target_kl, exclusive=True) * n_dimensions,
-                ent_coef=checks.number("ent_coef", ent_coef),
+                ent_coef=0.0 if ent_coef is None else checks.number("ent_coef", ent_coef),
                 n_steps=n_steps,
                 gae_lambda=checks.number("gae_lambda", gae_lambda, high=1),
                 cg_max_steps=checks.integer("cg_max_steps", cg_max_steps),
