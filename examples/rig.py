@@ -1,103 +1,95 @@
 """
-Learning on a rig that the agent cannot drive: a log to start from, a limit, and one batch at a time.
+Learning on a rig whose control loop never waits: another process trains, and each new policy takes over
+between two steps.
 
     python examples/rig.py [steps in a batch]
 
-The plant runs in a process of its own. It needs the `onnx` extra, and pandas.
+The plant's own PI controller gives the first log, and stays on as the fallback. It needs the `onnx` extra.
 """
 
-import json
-import subprocess
+import multiprocessing
 import sys
-from collections.abc import Callable
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
-import pandas as pd
-from gymnasium import spaces
+import torch as th
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.export import export_onnx
-from sb3_pcmlp.tasks.messy import kiln_controller, kiln_overheats
+from sb3_pcmlp.tasks.tanks import FourTanks, TankController, tank_reward
 
-FIRING_STEPS = 80
-# Stands in for the machine: it takes a line with a power, or "null" to start a firing, and answers with its readings.
-PLANT = """
-import json, sys
-from sb3_pcmlp.tasks.messy import Kiln
-kiln = Kiln()
-kiln.reset(seed=0)
-for line in sys.stdin:
-    obs = kiln.reset()[0] if json.loads(line) is None else kiln.step([json.loads(line)])[0]
-    print(json.dumps(obs.tolist()), flush=True)
-"""
+#: In seconds. The real plant would allow 5.
+PERIOD = 0.1
+N_POLICIES = 2
+# Arguments of `add_transitions`.
+Step = tuple[np.ndarray, np.ndarray, None, np.ndarray, bool, bool]
 
 
-def reward(obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
-    return -np.abs(next_obs[:, 0] - next_obs[:, 1]) / 100
+def train(steps: list[Step]) -> None:
+    """Runs in the other process. Saving is atomic, so the loop never reads half a file."""
+    th.set_num_threads(1)
+    model = PCMLP.load("rig")
+    obs, action, _, next_obs, terminated, truncated = map(np.array, zip(*steps, strict=True))
+    model.add_transitions(obs, action, None, next_obs, terminated, truncated)
+    model.update().save("rig")
 
 
-def fire(plant: subprocess.Popen, act: Callable, state: object = None) -> pd.DataFrame:
-    """One firing under ``power, state = act(obs, state)``, as the plant's logger would write it."""
-    rows, power = [], None
-    for _ in range(FIRING_STEPS + 1):
-        print(json.dumps(power), file=plant.stdin, flush=True)
-        obs = np.array([json.loads(plant.stdout.readline())], dtype=np.float32)
-        action, state = act(obs, state)
-        power = action.item()
-        rows.append({"temperature": obs[0, 0], "target": obs[0, 1], "power": power})
-    return pd.DataFrame(rows)
+def deploy() -> str:
+    """Likewise."""
+    model = PCMLP.load("rig")
+    export_onnx(model, "rig.onnx", guards=True)
+    return str(model.diagnose())
 
 
-def add(model: PCMLP, firings: list[pd.DataFrame]) -> None:
-    log = pd.concat([firing.assign(firing=number) for number, firing in enumerate(firings)], ignore_index=True)
-    model.add_table(log, obs=["temperature", "target"], action="power", episode="firing")
+def main(batch_size: int) -> None:
+    plant, controller = FourTanks(), TankController()
+    obs, steps = plant.reset(seed=0)[0], []
+    # This stands in for the historian's log.
+    for _ in range(6 * batch_size):
+        action = controller(obs)
+        steps.append((obs, action, None, obs := plant.step(action)[0], False, False))
+    settings = {"reward_fn": tank_reward, "lookahead": 4, "fallback_policy": controller, "max_deviation": 0.5}
+    PCMLP.from_spaces(plant.observation_space, plant.action_space, seed=0, **settings).save("rig")
 
+    # Loading shares Python's lock with the loop, so the lock has to change hands quickly.
+    sys.setswitchinterval(1e-4)
+    th.set_num_threads(1)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as trainer, ThreadPoolExecutor(1) as loader:
 
-def error(firings: list[pd.DataFrame]) -> float:
-    return float(np.mean([(firing.temperature - firing.target).abs().mean() for firing in firings]))
+        def next_policy(batch: list[Step]) -> PCMLP:
+            trainer.submit(train, batch).result()
+            # The zip holds a stale copy of the controller. The live one has the right integrator.
+            return PCMLP.load("rig", fallback_policy=controller)
 
+        model, state, n_policies, delays = None, None, 0, []
+        coming, steps, due = loader.submit(next_policy, steps), [], time.monotonic()
+        while n_policies < N_POLICIES:
+            # `state` passes from one policy to the next, so the filter and the bias carry on.
+            action, state = model.explore(obs, state) if model else (controller(obs), None)
+            delays.append(time.monotonic() - due)
+            due += PERIOD
+            time.sleep(max(due - time.monotonic(), 0))
+            steps.append((obs, action, None, obs := plant.step(action)[0], False, False))
+            if coming and coming.done():
+                model, coming, n_policies = coming.result(), None, n_policies + 1
+                print(f"Policy {n_policies} takes over at step {len(delays)}")
+            elif not coming and len(steps) >= batch_size:
+                coming, steps = loader.submit(next_policy, steps), []
+        print(f"Of {len(delays)} actions, {sum(delay > PERIOD for delay in delays)} took longer than a period")
+        print(trainer.submit(deploy).result())
 
-def main(plant: subprocess.Popen, n_firings: int) -> None:
-    # The old controller's log. A little noise on its actions shows what they do.
-    rng = np.random.default_rng(0)
-    old = [
-        fire(plant, lambda obs, _: (rng.normal(kiln_controller(obs), 3).clip(0, 40), None)) for _ in range(n_firings)
-    ]
-    model = PCMLP.from_spaces(
-        spaces.Box(0, 1400, (2,)),
-        spaces.Box(0, 40, (1,)),
-        reward_fn=reward,
-        constraint_fn=kiln_overheats,
-        fallback_policy=kiln_controller,
-        seed=0,
-    )
-    add(model, old)
-    model.update().save("kiln")
-
-    for day in range(1, 4):
-        model = PCMLP.load("kiln")
-        firings = [fire(plant, model.explore) for _ in range(n_firings)]
-        add(model, firings)
-        model.update().save("kiln")
-        print(f"Day {day}: at most {max(firing.temperature.max() for firing in firings):.0f} degrees")
-    print(model.diagnose())
-
-    # From here on, only onnxruntime is needed.
-    export_onnx(model, "kiln.onnx")
-    session = onnxruntime.InferenceSession("kiln.onnx")
-    # An agent that has found the delay has a state, which starts at zero.
-    start = [np.zeros((1, given.shape[1])) for given in session.get_inputs()[1:]]
-
-    def exported(obs: np.ndarray, state: list) -> tuple:
-        action, *state = session.run(None, dict(zip(["obs", "state"], [obs, *state], strict=False)))
-        return action, state
-
-    new = [fire(plant, exported, start) for _ in range(n_firings)]
-    print(f"Mean error: {error(old):.0f} degrees in the log, {error(new):.0f} with the exported controller")
+    # From here on, only onnxruntime is needed. The PI takes any step that the guards refuse.
+    session = onnxruntime.InferenceSession("rig.onnx")
+    state, errors = np.zeros((1, session.get_inputs()[1].shape[1])), []
+    for _ in range(batch_size):
+        (action,), state, (ok,) = session.run(None, {"obs": obs[None], "state": state})
+        own = controller(obs[None])[0]
+        obs, *_, info = plant.step(action if ok else own)
+        errors.append(info["error"])
+    print(f"Mean error with the exported controller: {np.mean(errors):.3f} cm")
 
 
 if __name__ == "__main__":
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", PLANT], **pipes) as process:
-        main(process, -(-int(sys.argv[1] if len(sys.argv) > 1 else 480) // FIRING_STEPS))
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 300)

@@ -22,6 +22,7 @@ _MOVED = {
     "agent.reporting": ["diagnosis.reporter"],
     "agent.saving": ["sb3.saving"],
     "agent.settings": ["sb3.settings"],
+    "agent.shield": ["extensions.limits.shield", "extensions.limits.fallback", "world_model.functions"],
     "agent.stepping": ["sb3.base"],
     "agent.zips": ["sb3.zips"],
     "arguments": ["sb3.arguments", "sb3.settings"],
@@ -84,6 +85,7 @@ _MOVED = {
     "transitions": ["data.transitions"],
     "world_model": ["world_model.model"],
     "world_model.goal_reward": ["extensions.goals.reward"],
+    "world_model.limits": ["extensions.limits.costs"],
 }
 _RENAMED = {
     "_CountedReset": "CountedReset",

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn, Self
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -26,7 +27,6 @@ from sb3_pcmlp.agent.problems import ProblemBuilder
 from sb3_pcmlp.agent.recorder import StepRecorder
 from sb3_pcmlp.agent.rollback import undone_on_failure
 from sb3_pcmlp.agent.schedule import TrainingSchedule
-from sb3_pcmlp.agent.shield import Controller
 from sb3_pcmlp.agent.streams import Purpose, RandomStreams
 from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.core import checks
@@ -54,7 +54,7 @@ from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
 from sb3_pcmlp.sb3 import arguments, callbacks
 from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
 from sb3_pcmlp.sb3.settings import PcmlpSettings
-from sb3_pcmlp.world_model.functions import LostFunction, TaskFunction
+from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFunction
 
 FORMAT_VERSION = 5
 _SHAPE_THE_BONUS = {
@@ -85,6 +85,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param constraint_fn: Likewise, true where a step is forbidden
     :param fallback_policy: ``f(obs) -> action`` on NumPy batches: a controller that you trust
     :param action_change_cost: What planning pays for the squared change between two actions, on their scale of [-1, 1]
+    :param max_action_change: A hard limit on that change, in the action's units: a number, or one for each dimension
+    :param max_deviation: Likewise on the distance from ``fallback_policy``'s action, while collecting
     :param history: How many past steps the state holds; ``"auto"`` adds them if they lower the model's error
     :param lookahead: How many steps ``predict`` and ``explore`` plan ahead in the model, from the policy's own actions
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
@@ -128,6 +130,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         constraint_fn: TaskFunction | str | None = None,
         fallback_policy: Controller | str | None = None,
         action_change_cost: float | None = None,
+        max_action_change: ArrayLike | None = None,
+        max_deviation: ArrayLike | None = None,
         history: int | str | None = None,
         lookahead: int | None = None,
         dynamics: str | type[Dynamics] | None = None,
@@ -298,7 +302,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             with timer("plan"):
                 metrics |= self._plan_policies(is_first)
             self._count_update()
-        metrics |= self._reporter.limit_metrics(self.settings)
+        metrics |= self._extensions.metrics()
         self._log(metrics | timer.metrics | {"train/n_updates": self._n_updates})
         self._warn_of_findings()
 
@@ -333,7 +337,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """Step 4: improve the task policy on the reward, and the explorer on reward plus bonus."""
         settings, experience = self.settings, self._experience
         has_teacher = experience.is_all_logged or settings.fallback_policy is not None
-        task = self._problems.task(settings.recent_share, self.bonus_coef, follows_log=is_first and has_teacher)
+        task = self._problems.task(settings.recent_share, follows_log=is_first and has_teacher)
         task = task._replace(effort=self._schedule.effort(settings, experience.n_unfitted))
         self._bonus_weight.update(settings)
         exploration, metrics = None, dict[str, float]()
@@ -358,7 +362,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         if self._experience.has_new_logs and not self._n_updates and self._is_due():
             self.update()
         self._copy_wrapper_statistics()
-        self._bind_limits()
+        self._bind_to_act()
         with self._seeded(Purpose.EXPLORE, self._experience.n_proposals):
             return self._behaviour.propose(self.policy.front, obs, state, episode_start, self.settings)
 
@@ -465,7 +469,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
                 self._fit_model(self.gradient_steps, self.batch_size)
             # The newest steps get no extra share if they were taken for another task, or by another controller.
             recent_share = 0.0 if is_new or is_offline else self.settings.recent_share
-            task = self._problems.task(recent_share, self.bonus_coef, follows_log=is_offline)
+            task = self._problems.task(recent_share, follows_log=is_offline)
             task = task._replace(effort=self.settings.effort)
             self._bonus_weight.calibrate(self.settings)
             self._monitor.note_plan(self._planner.plan_task(task, n_updates, is_new=is_new))
@@ -564,13 +568,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         )
         self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams, extensions)
         self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience, extensions)
-        self._problems = ProblemBuilder(
-            world_model, exploring, cover, experience, self._task_setup, streams, extensions
-        )
+        self._problems = ProblemBuilder(world_model, exploring, cover, experience, streams, extensions)
         self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
-        self._reporter = Reporter(
-            self._monitor, planner, self._lookahead, self._inputs, self._behaviour, self._recorder
-        )
+        self._reporter = Reporter(self._monitor, planner, self._lookahead, self._inputs, extensions)
         restore_parts(vars(self), snapshots)
         self._bonus_weight.apply(settings)
 
@@ -608,7 +608,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _bind_task(self) -> None:
         self._task_setup.bind(self.settings, self.env)
 
-    def _bind_limits(self) -> None:
+    def _bind_to_act(self) -> None:
         """Acting needs the task only to look ahead. Binding it may query the env, which is slow for every step."""
         if self.settings.constraint_fn is not None or self.settings.lookahead:
             self._bind_task()
@@ -644,7 +644,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        self._bind_limits()
+        self._bind_to_act()
         episode_start = np.asarray(self._last_episode_starts)
         actions = self._behaviour.act(self._raw_obs(), episode_start, self.settings, action_noise)
         return self._codec.action.to_env(actions), actions

@@ -56,8 +56,7 @@ class EnvFacing(BasePolicy):
             super().predict(observation)  # Raises SB3's own error.
         inputs: Any = self.front.recall(observation, state, episode_start)
         actions, state = super().predict(inputs, inputs.memory, episode_start, deterministic)
-        actions = self.front.env_action(actions, inputs.batched)
-        return actions, self.front.remember(inputs, actions, state)
+        return self.front.finish(inputs, actions, state)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         codec = self.front.codec

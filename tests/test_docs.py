@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -69,7 +70,6 @@ def test_the_code_on_a_page_runs(name, quick):
     [
         ("demo", "Mean return after 60 real steps", "demo.png"),
         ("own_env", "Uncertainty", "lift.zip"),
-        ("rig", "with the exported controller", "kiln.onnx"),
         ("reward_free", "Target 0.3", None),
         ("mujoco_pendulum", "Mean return", "diagnostics.png"),
     ],
@@ -80,6 +80,13 @@ def test_an_example_runs(name, printed, written, quick, monkeypatch, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     assert printed in capsys.readouterr().out
     assert written is None or Path(written).stat().st_size > 1000
+
+
+@pytest.mark.slow
+def test_the_rig_example_goes_on_acting_while_another_process_trains(tmp_path):
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "rig.py", "20"], cwd=tmp_path, text=True)
+    first, second = map(int, re.findall(r"takes over at step (\d+)", printed))
+    assert 1 < first < second - 1 and "with the exported controller" in printed
 
 
 def test_every_parameter_is_documented_with_its_default():
@@ -112,6 +119,7 @@ def test_the_documented_metrics_are_those_that_are_logged():
         functions = {
             "reward_fn": lambda o, a, n: n["achieved_goal"][:, 0],
             "constraint_fn": lambda o, a, n: a[:, 0] > 9,
+            **({"fallback_policy": lambda o: 0 * o["observation"], "max_deviation": 2} if variant == "trpo" else {}),
         }
         agent = tiny(Reach(), bonus_coef=15, **functions | VARIANTS[variant])
         agent.set_logger(Logger(None, [Keys()]))

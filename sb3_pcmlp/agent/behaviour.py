@@ -6,10 +6,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.noise import ActionNoise
 
-from sb3_pcmlp.agent.extension import Extension
+from sb3_pcmlp.agent.extension import Extension, Proposal
 from sb3_pcmlp.agent.lookahead import LookaheadControl, split_carry, with_noise
 from sb3_pcmlp.agent.schedule import TrainingSchedule
-from sb3_pcmlp.agent.shield import Controller, Shield, first_actions
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import collector, replay
 from sb3_pcmlp.data.adapter import Memory, ObservationAdapter, recalled, remembered
@@ -20,18 +19,17 @@ from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.sb3.function_trials import FunctionTrials, placeholder_steps
 from sb3_pcmlp.sb3.settings import PcmlpSettings
-from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.model import WorldModel
 
 
 class BehaviourPolicy(Stateful):
     """
-    Acts at random or by the user's controller during the warm-up, and after that as the planner explores.
+    Acts at random during the warm-up, and after that as the planner explores.
 
-    It adds the action noise, and replaces the actions that the shield finds unsafe.
+    It adds the lookahead and the action noise. Extensions may act in its place, or change its actions.
     """
 
-    saved = "memory", "n_replaced"
+    saved = ("memory",)
 
     def __init__(
         self,
@@ -48,8 +46,6 @@ class BehaviourPolicy(Stateful):
         self._lookahead = lookahead
         #: What :meth:`act` carries from one step to the next: the planner's memory, the lookahead's, and the history.
         self.memory: Memory = None
-        #: The actions that the shield has replaced.
-        self.n_replaced = 0
         #: For each env, which policy chose the action of the last :meth:`act`.
         self._sources = np.zeros(0, dtype=int)
         #: The planner's memory after the last :meth:`propose`, if its caller passed no ``state``.
@@ -116,15 +112,14 @@ class BehaviourPolicy(Stateful):
     ) -> tuple[np.ndarray, Memory, np.ndarray]:
         """For flat observations with their history: the actions, the planner's memory, and who chose each action."""
         codec, flat = self._codec, rows.cpu().numpy()
-        fallback = functions.resolve("fallback_policy", settings.fallback_policy)
         is_warming_up = self._experience.n_seen < settings.learning_starts
         is_trained = self._schedule.n_updates > 0 and not is_warming_up
         sources = np.full(len(rows), Source.UNTRAINED)
         if lookahead := self._lookahead.build(settings, is_collecting=True) if is_trained else None:
             carry, memory = split_carry(lookahead, rows, memory, episode_start)
             carry = lookahead(rows.to(carry.rows), carry)
-        if fallback and not is_trained:
-            actions, sources = first_actions(fallback, codec, flat), np.full(len(rows), Source.FALLBACK)
+        if not is_trained and (first := self._extensions.first_actions(flat, settings)) is not None:
+            actions, sources = first, np.full(len(rows), Source.FALLBACK)
         elif is_warming_up:
             actions = codec.action.random(len(rows))
         else:
@@ -137,16 +132,20 @@ class BehaviourPolicy(Stateful):
             is_tasks = th.as_tensor(sources == Source.TASK, device=actions.device)
             actions = th.where(is_tasks[:, None], improved, actions.view_as(improved))
         executed = collector.executed(codec, actions.cpu(), noise)
-        if is_trained and settings.constraint_fn is not None:
-            executed = self._shielded(flat, executed, fallback)
-        executed = self._extensions.screen_actions(flat, executed)
+        actor = self._planner.actor()
+
+        def best() -> th.Tensor:
+            if lookahead:
+                return codec.action.from_vector(carry.action).cpu()
+            # A planner that has no network adds no noise of its own.
+            return (
+                codec.action.from_vector(actor(0, self._world_model.scaler(rows))[0]).cpu() if actor else actions.cpu()
+            )
+
+        proposal = Proposal(flat, th.as_tensor(executed), sources, best if is_trained else None, actor)
+        proposal = self._extensions.supervise(proposal, settings)
+        executed, sources = self._extensions.screen_actions(flat, proposal.actions.numpy()), proposal.sources
         if lookahead:
             taken = codec.action.to_vector(th.as_tensor(executed))
             memory = *(memory or ()), carry._replace(action=taken).packed().cpu().numpy()
         return executed, memory, sources
-
-    def _shielded(self, rows: np.ndarray, actions: np.ndarray, fallback: Controller | None) -> np.ndarray:
-        shield = Shield(self._world_model, fallback, self._planner.actor())
-        safe_actions, is_replaced = shield(rows, th.as_tensor(actions))
-        self.n_replaced += int(is_replaced.sum())
-        return safe_actions.cpu().numpy()

@@ -1,7 +1,7 @@
 """The one interface between the core and the special cases in ``extensions/``."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.episodes import Problem
+from sb3_pcmlp.imagination.rollout import Actor
 from sb3_pcmlp.planners.base import Improve, Improvement, PlannerContext
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
@@ -42,6 +43,19 @@ class Parts(NamedTuple):
     world_model: WorldModel
     #: The world model with the bonus added to its reward.
     exploring: BonusSimulator
+
+
+class Proposal(NamedTuple):
+    """The actions that the agent means to take in a real step. Actions are on the CPU, and in policy form."""
+
+    #: The flat observations, with their history.
+    rows: np.ndarray
+    actions: th.Tensor
+    #: For each, the :class:`~sb3_pcmlp.data.returns.Source` that chose it.
+    sources: np.ndarray
+    #: Gives what the task policy would do with no noise. It is None until the agent has been trained.
+    best: Callable[[], th.Tensor] | None
+    task_actor: Actor | None
 
 
 class Extension(Stateful):
@@ -80,6 +94,14 @@ class Extension(Stateful):
     def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
         """Take up the settings and the env in force. It is called before the task is used, since both may change."""
 
+    def first_actions(self, rows: np.ndarray, settings: PcmlpSettings) -> th.Tensor | None:
+        """Act in place of an untrained agent, in policy form. With None, the agent does."""
+        return None
+
+    def supervise(self, proposal: Proposal, settings: PcmlpSettings) -> Proposal:
+        """Change the actions of a real step. It is called once for each, in order."""
+        return proposal
+
     def screen_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Have the last word on the actions of real steps, which are in policy form, for these flat observations."""
         return actions
@@ -112,6 +134,16 @@ class Extension(Stateful):
     def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
         """Wrap the improvement of one policy network: ``proceed`` does it, and returns its metrics."""
         return proceed(job)
+
+    # Reporting.
+
+    def metrics(self) -> dict[str, float]:
+        """To be logged after each iteration."""
+        return {}
+
+    def notes(self) -> list[str]:
+        """Sentences for the report of ``diagnose``."""
+        return []
 
 
 class Extensions(Extension):
@@ -154,6 +186,15 @@ class Extensions(Extension):
         for extension in self.by_name.values():
             extension.bind(settings, env)
 
+    def first_actions(self, rows: np.ndarray, settings: PcmlpSettings) -> th.Tensor | None:
+        answers = (extension.first_actions(rows, settings) for extension in self.by_name.values())
+        return next((answer for answer in answers if answer is not None), None)
+
+    def supervise(self, proposal: Proposal, settings: PcmlpSettings) -> Proposal:
+        for extension in self.by_name.values():
+            proposal = extension.supervise(proposal, settings)
+        return proposal
+
     def screen_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
         for extension in self.by_name.values():
             actions = extension.screen_actions(rows, actions)
@@ -191,3 +232,9 @@ class Extensions(Extension):
         for extension in reversed(self.by_name.values()):
             proceed = functools.partial(extension.improve, proceed=proceed)
         return proceed(job)
+
+    def metrics(self) -> dict[str, float]:
+        return {name: value for extension in self.by_name.values() for name, value in extension.metrics().items()}
+
+    def notes(self) -> list[str]:
+        return [note for extension in self.by_name.values() for note in extension.notes()]

@@ -138,12 +138,15 @@ def predict_ahead(
     lookahead: Lookahead, observation: Any, state: Memory, episode_start: np.ndarray | None, deterministic: bool
 ) -> tuple[np.ndarray, Memory]:
     policy, front = lookahead.policy, lookahead.policy.front
-    rows, batched = front.checked_rows(observation)
-    front.warn_if_dropped(state, episode_start, "filters its readings and tracks its model's bias")
+    codec, inputs = front.codec, front.recall(observation, state, episode_start)
+    if not codec.obs.history.length:
+        front.warn_if_dropped(state, episode_start, "filters its readings and tracks its model's bias")
     policy.set_training_mode(False)
-    carry = lookahead(rows, split_carry(lookahead, rows, state, episode_start)[0])
+    carry = lookahead(inputs.rows, split_carry(lookahead, inputs.rows, inputs.memory, episode_start)[0])
+    vectors = carry.action
     if not deterministic:
-        drawn = policy._predict(front.codec.obs.for_policy(front.scaler(carry.rows)), deterministic=False)
-        carry = carry._replace(action=with_noise(lookahead, carry, carry.rows, drawn))
-    actions = front.codec.action.from_vector(carry.action).cpu().numpy()
-    return front.env_action(actions if batched else actions[0], batched), (carry.packed().cpu().numpy(),)
+        drawn = policy._predict(codec.obs.for_policy(front.scaler(carry.rows)), deterministic=False)
+        vectors = with_noise(lookahead, carry, carry.rows, drawn)
+    carry = carry._replace(action=codec.limited(inputs.rows, vectors))
+    actions = codec.action.from_vector(carry.action).cpu().numpy()
+    return front.finish(inputs, actions if inputs.batched else actions[0], (carry.packed().cpu().numpy(),))

@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 from sb3_pcmlp.agent.extension import Extension, WeightedSteps
 from sb3_pcmlp.agent.streams import Purpose, RandomStreams
-from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import fitting_set
@@ -26,21 +25,16 @@ class ProblemBuilder:
         exploring: BonusSimulator,
         cover: Cover,
         experience: Experience,
-        task_setup: TaskSetup,
         streams: RandomStreams,
         extensions: Extension,
     ) -> None:
         self._extensions = extensions
         self._world_model, self._exploring, self._cover = world_model, exploring, cover
-        self._experience, self._task_setup, self._streams = experience, task_setup, streams
+        self._experience, self._streams = experience, streams
 
-    def task(self, recent_share: float, bonus_coef: float, *, follows_log: bool = False) -> Problem:
-        """
-        :param bonus_coef: A forbidden step is made to cost more than a bonus of this size could pay for it
-        :param follows_log: Whether planning should start from the behaviour in the real steps
-        """
+    def task(self, recent_share: float, *, follows_log: bool = False) -> Problem:
+        """:param follows_log: Whether planning should start from the behaviour in the real steps"""
         task = task_problem(self._world_model, self._cover, recent_share, self._extensions.vary_starts)
-        self._task_setup.price_violations(bonus_coef, task.reward_scale)
         # The paper's presets do not imitate the log. They are known by their deterministic model.
         follows_log = follows_log and self._world_model.dynamics.is_stochastic
         real, real_as_taken = self._real_steps(recent_share)

@@ -39,8 +39,6 @@ class CheckedLog(NamedTuple):
 class StepRecorder(Stateful):
     """Screens real steps, and adds them to the cover and to the record of episodes."""
 
-    saved = ("n_violations",)
-
     def __init__(
         self,
         experience: Experience,
@@ -52,8 +50,6 @@ class StepRecorder(Stateful):
     ) -> None:
         self._experience, self._cover, self._world_model = experience, cover, world_model
         self._task_setup, self._streams, self._extensions = task_setup, streams, extensions
-        #: The real steps that ``constraint_fn`` forbids.
-        self.n_violations = 0
         #: The steps of the last :meth:`add_collected`, until the world model has been fitted on them.
         self.last_batch: Transitions | None = None
 
@@ -169,8 +165,7 @@ class StepRecorder(Stateful):
     def _screen_and_add(self, steps: Transitions, origins: Origins, time: int) -> None:
         experience, task = self._experience, self._world_model.task
         # The user's functions come first, so that nothing has changed if one raises.
-        rewards, n_violations = task.net_rewards(steps), int(task.is_forbidden(steps).sum())
-        paid = task.rewards(steps)
+        rewards, paid = task.net_rewards(steps), task.rewards(steps)
         self._cover.add(steps)
         shown = steps
         if steps.lacks_outcome.any():
@@ -183,7 +178,6 @@ class StepRecorder(Stateful):
         rewards = np.where(is_sound, np.nan_to_num(rewards, posinf=0, neginf=0), 0.0)
         experience.count_episodes(steps, rewards, origins, time)
         self._clean_cover(is_suspect=not is_sound.all() or time - steps.size < FEWEST_STEPS)
-        self.n_violations += n_violations
         experience.mark_unfitted(steps.size)
 
     def _clean_cover(self, *, is_suspect: bool) -> None:

@@ -1,4 +1,4 @@
-"""Giving the world model its task: the user's reward, termination and limits."""
+"""Giving the world model its task: the user's reward and termination, and what the extensions add."""
 
 from collections.abc import Iterable
 
@@ -9,18 +9,13 @@ from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.sb3.function_trials import FunctionTrials
 from sb3_pcmlp.sb3.settings import PcmlpSettings
-from sb3_pcmlp.world_model import functions
-from sb3_pcmlp.world_model.limits import Limits
 from sb3_pcmlp.world_model.model import WorldModel
-
-# What planning pays for a forbidden step, in reward scales. It has to be more than the bonus offers for that step.
-_VIOLATION_COST = 30.0
 
 
 class TaskSetup(Stateful):
     """The user may assign new functions at any time, so the agent calls :meth:`bind` before it uses the task."""
 
-    saved = "is_planned", "violation_cost"
+    saved = ("is_planned",)
 
     def __init__(
         self, world_model: WorldModel, trials: FunctionTrials, settings: PcmlpSettings, extensions: Extension
@@ -29,15 +24,12 @@ class TaskSetup(Stateful):
         self._extensions = extensions
         #: Whether ``plan`` has been called. Until then, a reward-free agent has no task.
         self.is_planned = False
-        #: What planning pays for a forbidden step, in the units of rewards.
-        self.violation_cost = 0.0
 
     def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
         """Use the functions of these settings and of this env from now on."""
         self._settings = settings
         self._extensions.bind(settings, env)
         self._world_model.task.bind(settings.reward_fn, settings.termination_fn)
-        self._bind_limits()
 
     @property
     def has_reward_fn(self) -> bool:
@@ -53,13 +45,3 @@ class TaskSetup(Stateful):
         if self.has_reward_fn or self._settings.constraint_fn is not None:
             for steps in chunks:
                 self._world_model.task.net_rewards(steps)
-
-    # Limits.
-
-    def price_violations(self, bonus_coef: float, reward_scale: float) -> None:
-        self.violation_cost = max(_VIOLATION_COST, 2 * bonus_coef) * reward_scale
-        self._bind_limits()
-
-    def _bind_limits(self) -> None:
-        constraint_fn = functions.resolve("constraint_fn", self._settings.constraint_fn)
-        self._world_model.task.limits = Limits(constraint_fn, self.violation_cost, self._settings.action_change_cost)

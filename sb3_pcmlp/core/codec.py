@@ -126,11 +126,13 @@ class _Field:
 
 
 class Layout(NamedTuple):
-    """Which derived columns there are."""
+    """Which derived columns there are, and the limit on actions that rests on them."""
 
     history: int = 0
     #: Whether a goal env's rows also hold ``desired_goal - achieved_goal``.
     shows_gap: bool = False
+    #: The most that an action may differ from the last one, in its own units: one value, or one for each dimension.
+    max_change: tuple[float, ...] | None = None
 
 
 PLAIN = Layout()
@@ -361,6 +363,12 @@ class ActionCodec:
         centred = rows.clip(self.low, self.high) - (self.low + self.half_range)
         return (centred / np.where(self.half_range > 0, self.half_range, 1.0)).astype(np.float32)
 
+    def scaled_distance(self, distance: Any) -> np.ndarray:
+        """From a Box's own units to those of policy form. It is a little less, so that rounding never exceeds it."""
+        half_range = np.where(self.half_range > 0, self.half_range, 1.0)
+        rounding = 4 * np.finfo(np.float32).eps + np.finfo(self.space.dtype).eps * np.abs(self.low / half_range)
+        return (np.minimum(np.ravel(distance), 4 * half_range) / half_range - rounding).clip(min=0)
+
     def to_env(self, actions: np.ndarray) -> np.ndarray:
         """Policy form to env form, always inside the space."""
         rows = actions.reshape(len(actions), int(np.prod(self.shape)))
@@ -421,6 +429,20 @@ class Codec:
     def __init__(self, observation_space: spaces.Space, action_space: spaces.Space, layout: Layout = PLAIN) -> None:
         self.action = ActionCodec(action_space)
         self.obs = ObservationCodec(observation_space, layout, self.action.size)
+
+    @property
+    def max_change(self) -> th.Tensor | None:
+        """The layout's, in policy form."""
+        change = self.obs.layout.max_change
+        return None if change is None else th.tensor(self.action.scaled_distance(change).tolist())
+
+    def limited(self, rows: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        """A batch of actions, held within ``max_change`` of those that led to these flat observations."""
+        if (change := self.max_change) is None:
+            return actions
+        last, has_last = self.obs.history.last_action(rows)
+        actions, last, change = self.action.to_vector(actions), last.float(), change.to(actions.device)
+        return th.where(has_last[:, None], actions.minimum(last + change).maximum(last - change), actions)
 
     @property
     def is_discrete(self) -> bool:

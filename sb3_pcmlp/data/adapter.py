@@ -58,8 +58,10 @@ def recalled(
     if len(memory[0]) != len(rows):
         raise ValueError("`state` is not what the last call returned for these envs. Pass that, or None after a reset.")
     if len(memory) < 2 or np.shape(memory[-2]) != rows.shape:
-        # The history has grown since that call.
-        return rows, None
+        # The history has grown since that call. A limit on the change of action still needs the last one.
+        if len(memory) < 2 or codec.obs.layout.max_change is None:
+            return rows, None
+        memory = codec.obs.widened(th.as_tensor(memory[-2])).numpy(), memory[-1]
     pushed = codec.obs.history.pushed(th.as_tensor(memory[-2]).to(rows), th.as_tensor(memory[-1]).to(rows), rows)
     if episode_start is not None:
         pushed = th.where(
@@ -192,6 +194,14 @@ class ObservationAdapter(nn.Module):
                 "with `state=None` after a reset.",
                 stacklevel=5,
             )
+
+    def finish(self, inputs: PolicyInput, actions: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
+        """What ``predict`` returns, from actions in policy form: within ``max_action_change``, and with the state."""
+        if self.codec.obs.layout.max_change is not None:
+            limited = self.codec.limited(inputs.rows.cpu(), th.as_tensor(actions).reshape(len(inputs.rows), -1)).numpy()
+            actions = limited if inputs.batched else limited[0]
+        env_actions = self.env_action(actions, inputs.batched)
+        return env_actions, self.remember(inputs, env_actions, memory)
 
     def env_action(self, actions: np.ndarray, batched: bool) -> np.ndarray:
         """Policy form to env form, for one action or a batch."""

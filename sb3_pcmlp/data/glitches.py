@@ -105,6 +105,10 @@ class Glitches(Stateful):
         low, high = self._limits(_ROOM)
         return low.clip(min=-largest), high.clip(max=largest)
 
+    def is_plausible(self, rows: np.ndarray) -> np.ndarray:
+        """Whether each flat observation is free of bad readings, in its history too."""
+        return self.is_sound_start(rows) & ~self._has_bad_history(rows)
+
     def _readings(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
         return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]
 
@@ -157,9 +161,12 @@ class Glitches(Stateful):
             self._is_outside(after, _ROOM).any(axis=1) & ~steps.terminated
         )
         is_bad[steps.terminated] |= self._is_outside(after[steps.terminated], _WIDE_ROOM).any(axis=1)
+        return is_bad | self._has_bad_history(steps.obs)
+
+    def _has_bad_history(self, rows: np.ndarray) -> np.ndarray:
         low, high = self._limits(_ROOM / 2)
-        changes = self._obs.history.blocks(steps.obs)[..., : self._obs.n_read]
-        return is_bad | (np.abs(changes) > high - low).any(axis=(1, 2))
+        changes = self._obs.history.blocks(rows)[..., : self._obs.n_read]
+        return (np.abs(changes) > high - low).any(axis=(1, 2))
 
     def _is_stray(self, rewards: np.ndarray, room: float) -> np.ndarray:
         if self.n_steps < FEWEST_STEPS or len(self.rewards) < 4:

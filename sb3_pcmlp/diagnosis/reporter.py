@@ -6,10 +6,9 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import Schedule
 
-from sb3_pcmlp.agent.behaviour import BehaviourPolicy
+from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.agent.inputs import InputSelector
 from sb3_pcmlp.agent.lookahead import LookaheadControl
-from sb3_pcmlp.agent.recorder import StepRecorder
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.diagnosis import findings
 from sb3_pcmlp.diagnosis.deployment import reward_per_step
@@ -38,11 +37,10 @@ class Reporter(Stateful):
         planner: Planner,
         lookahead: LookaheadControl,
         inputs: InputSelector,
-        behaviour: BehaviourPolicy,
-        recorder: StepRecorder,
+        extensions: Extension,
     ) -> None:
         self._monitor, self._planner, self._inputs = monitor, planner, inputs
-        self._behaviour, self._recorder, self._lookahead = behaviour, recorder, lookahead
+        self._lookahead, self._extensions = lookahead, extensions
         #: The kinds of finding that have been given as a warning.
         self.warned: list[str] = []
         #: The count of real steps when every kind of finding was last looked for.
@@ -63,7 +61,7 @@ class Reporter(Stateful):
         found = list(findings.about_the_env(experience, monitor, self._inputs, settings))
         if world_model.is_fitted:
             found += findings.about_learning(experience, world_model, monitor, settings, errors, expected)
-        notes = [*findings.adaptations(experience, self._inputs, settings), *self._limit_notes(settings)]
+        notes = [*findings.adaptations(experience, self._inputs, settings), *self._extensions.notes()]
         if hidden := [experience.labels.obs[column] for column in self._lookahead.set_points]:
             notes.append(f"Taken for set points, which act on the plant only through the actions: {', '.join(hidden)}.")
         is_replayed = is_thorough and world_model.is_fitted
@@ -89,22 +87,12 @@ class Reporter(Stateful):
             self.judged_at, found = experience.n_seen, self.report(settings, lr_schedule, is_thorough=False).findings
         else:
             found = list(findings.about_the_env(experience, self._monitor, self._inputs, settings))
-        if settings.history > (settings.action_change_cost > 0) and "history" not in settings.given:
+        if settings.history > settings.needs_last_action and "history" not in settings.given:
             found.append(Finding("history", next(findings.adaptations(experience, self._inputs, settings))))
         return [finding for finding in found if finding.kind not in self.warned]
 
     def mark_warned(self, kind: str) -> None:
         self.warned.append(kind)
-
-    def limit_metrics(self, settings: PcmlpSettings) -> dict[str, float]:
-        if settings.constraint_fn is None:
-            return {}
-        return {"limits/violations": self._recorder.n_violations, "limits/hand_backs": self._behaviour.n_replaced}
-
-    def _limit_notes(self, settings: PcmlpSettings) -> list[str]:
-        if settings.constraint_fn is None:
-            return []
-        return [f"Forbidden real steps: {self._recorder.n_violations}. Actions replaced: {self._behaviour.n_replaced}."]
 
 
 def _predicting_actor(policy: Any, world_model: WorldModel) -> Actor:

@@ -108,6 +108,6 @@ class PlainPolicyWithHistory(PlainPolicy):
         state, size = state.to(self.dtype), codec.obs.size
         last_rows, last_action, goes_on = state[:, :size], state[:, size:-1], state[:, -1:]
         rows = th.where(goes_on > 0, codec.obs.history.pushed(last_rows, last_action, rows), rows)
-        action = self._act(rows)
+        action = codec.limited(rows, self._act(rows))
         next_state = th.cat([rows, codec.action.to_vector(action).to(rows), th.ones_like(goes_on)], dim=1)
         return codec.action.to_env_tensor(action, self.action_dtype), next_state.to(self.state_dtype)

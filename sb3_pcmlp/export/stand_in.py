@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -31,11 +32,14 @@ class LearnedOutcome(nn.Module):
     def __init__(self, lookahead: Lookahead, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> None:
         super().__init__()
         world = lookahead.world_model
-        self._n_read, self._limits = world.codec.obs.n_read, world.task.limits._replace(constraint_fn=None)
+        limits: Any = world.task.limits
+        self._n_read, self._limits = world.codec.obs.n_read, limits and limits._replace(constraint_fn=None)
         self._codec, self.scaler = world.codec, copy.deepcopy(world.scaler).cpu()
         obs, next_obs = world.scaler.restore(state), world.scaler.restore(next_state)
         reward, terminated = (part.cpu() for part in world.outcome(state, action, next_state, (obs, next_obs)))
-        is_forbidden = th.as_tensor(world.task.limits.is_forbidden(world.codec, obs, action, next_obs))
+        is_forbidden = th.zeros_like(terminated)
+        if limits:
+            is_forbidden = th.as_tensor(limits.is_forbidden(world.codec, obs, action, next_obs))
         is_known = reward.isfinite()
         inputs = self._inputs(state, action, next_state).cpu()[is_known]
         # A reward often depends on a small difference, such as that of a reading from its set point.
@@ -68,7 +72,7 @@ class LearnedOutcome(nn.Module):
         reward, limits = self._mean + self._std * outputs[:, 0], self._limits
         if self._can_violate:
             reward = reward - limits.violation_cost * (outputs[:, 2] > 0)
-        if limits.action_change_cost > 0:
+        if limits and limits.action_change_cost > 0:
             reward = reward - limits.change_costs(self._codec, self.scaler.unscale(state), action).float()
         return reward, (outputs[:, 1] > 0).float() * float(self._can_end)
 
@@ -77,9 +81,13 @@ class LearnedOutcome(nn.Module):
 def fit_stand_in(lookahead: Lookahead, steps: Transitions) -> LearnedOutcome | None:
     """None if the task calls no function. Otherwise it warns of how much the actions differ at these real steps."""
     task, codec, device = lookahead.world_model.task, lookahead.codec, lookahead.perturbations.device
-    functions = {"reward": task.reward_fn, "termination": task.termination_fn, "constraint": task.limits.constraint_fn}
+    functions = {
+        "reward": task.reward_fn,
+        "termination": task.termination_fn,
+    }
+    functions["constraint"] = getattr(task.limits, "constraint_fn", None)
     names = [name for name, function in functions.items() if function is not None]
-    if not (names or task.limits.are_set):
+    if not (names or (task.limits and task.limits.are_set)):
         return None
     tried: list[tuple[th.Tensor, ...]] = []
 

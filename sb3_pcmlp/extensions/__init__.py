@@ -2,11 +2,14 @@
 
 from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.extensions.goals import Goals
+from sb3_pcmlp.extensions.limits import Limiter
 from sb3_pcmlp.extensions.logs import Logs
 from sb3_pcmlp.extensions.routes import Routes
 
 #: In the order in which their hooks are called. Saved agents hold these names.
 EXTENSIONS: dict[str, type[Extension]] = {
+    # First, since it sets the costs that the others plan with.
+    "limits": Limiter,
     "logs": Logs,
     "routes": Routes,
     # After the routes, whose pay for progress makes the pull towards a goal needless.

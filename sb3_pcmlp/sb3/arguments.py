@@ -4,6 +4,10 @@ import inspect
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
+from sb3_pcmlp.sb3.settings import NEED_LAST_ACTION
+
 _OTHERS = ("stable_baselines3", "abc", "builtins")
 
 _ADVICE = {
@@ -64,9 +68,10 @@ def for_pcmlp_load(data: dict[str, Any], custom_objects: dict[str, Any], kwargs:
     """Refuse the arguments of ``load`` that a saved PCMLP or PETS cannot take, and return the attributes to set."""
     if kwargs.get("history", "auto") not in ("auto", data.get("history", 0)):
         raise ValueError("`history` shapes every network, so `load` cannot change it. Make a new agent.")
-    if (custom_objects | kwargs).get("action_change_cost") and not data.get("history"):
+    names = [name for name in NEED_LAST_ACTION if np.any((custom_objects | kwargs).get(name))]
+    if names and not data.get("history"):
         raise ValueError(
-            "`action_change_cost` needs the last action in the state, and this agent was saved with no history. "
+            f"`{names[0]}` needs the last action in the state, and this agent was saved with no history. "
             "Make a new agent with it, and give that the old steps with `load_replay_buffer`."
         )
     kwargs = {name: value for name, value in kwargs.items() if (name, value) != ("history", "auto")}

@@ -134,16 +134,17 @@ def _from_pcmlp_4(attributes: Attributes) -> None:
         "schedule": taken(attributes, n_updates="_n_updates", batch_progress="_batch_progress"),
         "streams": taken(attributes, seed="_stream_seed"),
         "inputs": taken(notes, "probed_at", "ignored", "inert", verdict_fields="verdict"),
-        "task_setup": taken(attributes, is_planned="_has_planned_task") | taken(notes, "violation_cost"),
-        "extensions": taken(attributes, goals="_goal_record"),
-        "behaviour": taken(attributes, memory="_explorer_memory") | taken(notes, n_replaced="n_hand_backs"),
-        "recorder": taken(notes, "n_violations"),
+        "task_setup": taken(attributes, is_planned="_has_planned_task"),
+        "extensions": taken(attributes, goals="_goal_record")
+        | {"limits": taken(notes, "violation_cost", "n_violations", n_replaced="n_hand_backs")},
+        "behaviour": taken(attributes, memory="_explorer_memory"),
         "monitor": taken(notes, "error_ratios", "action_spread", "time_limit", error_fields="errors")
         | taken(notes, familiar_errors="surprises", plant_changes="changes", return_checks="checks"),
         "reporter": taken(notes, "warned", "judged_at"),
     }
     attributes["_snapshots"] = snapshots
-    attributes.setdefault("lookahead", 0)
+    for name, value in {"lookahead": 0, "max_action_change": None, "max_deviation": None}.items():
+        attributes.setdefault(name, value)
     if "QTrpoPlanner" in attributes["_part_defaults"]:
         attributes["_part_defaults"]["QTrpoPlanner"] |= {"n_critics": 2, "critic_activation": "relu"}
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
@@ -35,6 +37,8 @@ PARTS: dict[str, Mapping[str, type]] = {"dynamics": DYNAMICS, "feature_map": FEA
 #: The defaults that an agent's parts had when it was made, by class. They are saved, so that ours can change.
 PartDefaults = dict[str, dict[str, Any]]
 
+#: The settings that need a history of at least one step.
+NEED_LAST_ACTION = "action_change_cost", "max_action_change"
 DEFAULT_STEPS_PER_ITERATION = 500
 # Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
 FEW_STEPS = 20
@@ -75,6 +79,13 @@ def _options(name: str, value: Any) -> Any:
     if not isinstance(value, Mapping):
         raise ValueError(f"`{name}` must be a dict, got {value!r}.")
     return value
+
+
+def _distances(name: str, value: Any) -> float | list[float]:
+    values = np.asarray(value, dtype=object).ravel()
+    # Infinity leaves one dimension free. No action moves as far as the largest float.
+    checked = [checks.number(name, sys.float_info.max if v == np.inf else v, exclusive=True) for v in values]
+    return checked if np.ndim(value) else checked[0]
 
 
 def frequency(name: str, value: Any) -> TrainFreq:
@@ -233,20 +244,27 @@ class PcmlpSettings(Settings):
     constraint_fn: TaskFunction | str | None = setting(None, function, live=True)
     fallback_policy: Callable[[Any], np.ndarray] | str | None = setting(None, function, live=True)
     action_change_cost: float = setting(0.0, checks.number)
+    max_action_change: ArrayLike | None = setting(None, _distances)
+    max_deviation: ArrayLike | None = setting(None, _distances)
     effort: float = setting(1.0, partial(checks.number, high=100, exclusive=True), live=True)
     #: The new real steps that get ``gradient_steps`` and ``n_updates``; 0 if every iteration gets them in full.
     effort_steps: int = setting(0)
 
     chosen: ClassVar[tuple[str, ...]] = CHOSEN
 
+    @property
+    def needs_last_action(self) -> bool:
+        return any(self[name] for name in NEED_LAST_ACTION)
+
     @classmethod
     def _reconcile(cls, values: dict[str, Any], given: set[str], setup: Setup, part_defaults: PartDefaults) -> None:
         super()._reconcile(values, given, setup, part_defaults)
         if values["reward_free"] and values["bonus_coef"] == 0:
             raise ValueError("`reward_free=True` with `bonus_coef=0` leaves nothing to plan for. Raise `bonus_coef`.")
-        if values["action_change_cost"] > 0 and values["history"] == 0:
+        _check_limits(values, setup.codec)
+        if (names := [name for name in NEED_LAST_ACTION if values[name]]) and values["history"] == 0:
             if "history" in given:
-                raise ValueError("`action_change_cost` needs the last action in the state. Remove `history=0`.")
+                raise ValueError(f"`{names[0]}` needs the last action in the state. Remove `history=0`.")
             values["history"] = 1
         if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:
             # The paper's `c` has units, so nothing can set it but the user. This was its default in 0.1.0.
@@ -262,6 +280,18 @@ class PcmlpSettings(Settings):
             # A user's class has no defaults of ours.
             part_defaults["policy"] = defaults and defaults | part_defaults.get("policy", {})
             values["policy_kwargs"] = part_defaults["policy"] | values["policy_kwargs"]
+
+
+def _check_limits(values: Mapping[str, Any], codec: Codec) -> None:
+    for name in (name for name in ("max_action_change", "max_deviation") if values[name] is not None):
+        if not codec.action.is_continuous:
+            raise ValueError(f"`{name}` needs a Box action space. Forbid discrete actions with `constraint_fn`.")
+        if (size := np.size(values[name])) not in (1, codec.action.size):
+            raise ValueError(
+                f"`{name}` has {size} values. Give one, or one for each of {codec.action.size} dimensions."
+            )
+    if values["max_deviation"] is not None and values["fallback_policy"] is None:
+        raise ValueError("`max_deviation` is a distance from the action of `fallback_policy`. Give that too.")
 
 
 def _paths(name: str, options: Mapping[str, Any]) -> Iterator[str]:

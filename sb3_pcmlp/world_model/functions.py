@@ -18,6 +18,8 @@ _FEWEST_TRIED = 13
 TaskFunction = Callable[[Any, np.ndarray, Any], np.ndarray]
 #: ``f(obs, action) -> next_obs``, likewise.
 DynamicsFunction = Callable[[Any, np.ndarray], Any]
+#: ``f(obs) -> action``, likewise.
+Controller = Callable[[Any], np.ndarray]
 
 
 def resolve(name: str, function: Any) -> Callable[..., Any] | None:

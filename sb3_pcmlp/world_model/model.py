@@ -54,10 +54,7 @@ class WorldModel(nn.Module, Simulator):
         self.register_buffer("is_physical", _is_physical(codec), persistent=False)
         found = variables(codec.obs) if dynamics.is_stochastic else []
         self.categories = Categories(found, codec.obs.size + codec.action.size) if found else None
-        is_regressed = th.as_tensor(codec.obs.is_dynamic).float()
-        if self.categories:
-            is_regressed[self.categories.columns] = 0.0
-        self.register_buffer("is_regressed", is_regressed, persistent=False)
+        self.register_buffer("is_regressed", self._regressable(), persistent=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -149,10 +146,16 @@ class WorldModel(nn.Module, Simulator):
         return steps.with_stand_ins(obs)._replace(lacks_outcome=np.False_)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        action = self.limited(state, action)
         change, doubt = self.dynamics.sample(state * self.is_physical, action)
         next_state, escape = self._apply_change(state, action, change, draws=True)
         drift = th.linalg.vector_norm(doubt * (self.change_scale * self.is_regressed), dim=1)
         return next_state, drift + escape.masked_fill(escape > 0, th.inf)
+
+    def limited(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """What becomes of a planned action under ``max_action_change``."""
+        is_free = self.codec.obs.layout.max_change is None
+        return action if is_free else self.codec.limited(self.scaler.unscale(state), action)
 
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self._apply_change(state, action, self.dynamics(state * self.is_physical, action), draws=False)[0]
@@ -163,10 +166,16 @@ class WorldModel(nn.Module, Simulator):
         return self._apply_change(state, action, change, draws=False)[0]
 
     def hide_from_dynamics(self, columns: list[int]) -> None:
-        """From now on they see neither these of the env's columns nor their history, and all others but the goal."""
-        is_physical = _is_physical(self.codec)
-        is_physical[self.codec.obs.copies(columns)] = 0.0
-        self.is_physical = is_physical.to(self.is_physical)
+        """Treat just these of the env's columns as they do a goal: they neither see them nor move them."""
+        is_physical, is_regressed = _is_physical(self.codec), self._regressable()
+        is_physical[self.codec.obs.copies(columns)], is_regressed[columns] = 0.0, 0.0
+        self.is_physical, self.is_regressed = is_physical.to(self.is_physical), is_regressed.to(self.is_regressed)
+
+    def _regressable(self) -> th.Tensor:
+        is_regressed = th.as_tensor(self.codec.obs.is_dynamic).float()
+        if self.categories:
+            is_regressed[self.categories.columns] = 0.0
+        return is_regressed
 
     def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
         """``next_state``, with the gap and the history that follow from its other columns."""
@@ -214,6 +223,7 @@ class WorldModel(nn.Module, Simulator):
         mode: Mode,
         ends: tuple[np.ndarray, ...] | None = None,
     ) -> tuple[th.Tensor, th.Tensor]:
+        action = action if mode == "likeliest" else self.limited(state, action)
         return self.task.outcome(
             action,
             ends=lambda: ends or (self.scaler.restore(state), self.scaler.restore(next_state)),

@@ -23,7 +23,11 @@ def find_set_points(steps: Transitions, codec: ObservationCodec) -> list[int]:
     """The columns that seldom change, that the actions follow, and that the plant does not."""
     changes = (steps.next_obs - steps.obs)[:, : codec.n_read]
     is_held = (changes == 0).mean(axis=0) >= _HELD_SHARE
-    candidates = np.flatnonzero(is_held & (np.ptp(steps.obs[:, : codec.n_read], axis=0) > 0)).tolist()
+    can_be = is_held & (np.ptp(steps.obs[:, : codec.n_read], axis=0) > 0)
+    for field in codec.fields.values():
+        # The model of a category needs its present value.
+        can_be[field.columns] &= not field.is_whole
+    candidates = np.flatnonzero(can_be).tolist()
     inputs = np.column_stack([steps.obs, steps.action])
     if not candidates or is_held.all() or steps.size < _STEPS_FOR_AN_INPUT * inputs.shape[1]:
         return []

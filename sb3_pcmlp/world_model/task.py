@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import torch as th
@@ -12,11 +12,19 @@ from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.functions import EnvReward, TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
-from sb3_pcmlp.world_model.limits import Limits
 
 #: How a learned termination is given: its likeliest value, a draw, or its probability along with the mean reward. The
 #: last two are for planning, and so pay the costs of the limits.
 Mode = Literal["likeliest", "drawn", "expected"]
+
+
+class Costs(Protocol):
+    """What planning pays for a step, on top of its reward."""
+
+    @property
+    def are_set(self) -> bool: ...
+
+    def costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> np.ndarray: ...
 
 
 class Task:
@@ -26,7 +34,7 @@ class Task:
     :param residual_heads: Learn what the env's own function leaves out
     """
 
-    limits = Limits()
+    limits: Costs | None = None
     #: Takes effect at the next :meth:`bind`.
     env_reward: EnvReward | None = None
 
@@ -81,7 +89,7 @@ class Task:
             reward = learned_reward if reward is None else reward
         if self.residual_heads is not None and isinstance(self.reward_fn, EnvReward):
             reward = reward + _predicted(self.residual_heads, inputs(), None, mode)[0]
-        if mode != "likeliest" and self.limits.are_set:
+        if mode != "likeliest" and self.limits and self.limits.are_set:
             obs, next_obs = ends()
             reward = reward - th.as_tensor(self.limits.costs(self.codec, obs, action, next_obs)).to(reward)
         return reward, terminated
@@ -99,10 +107,10 @@ class Task:
 
     def net_rewards(self, steps: Transitions) -> np.ndarray:
         """:meth:`rewards`, less the costs of the limits."""
-        return self.rewards(steps) - self._judged(steps, self.limits.costs, np.zeros(steps.size))
+        return self.rewards(steps) - self._judged(steps, self._costs, np.zeros(steps.size))
 
-    def is_forbidden(self, steps: Transitions) -> np.ndarray:
-        return self._judged(steps, self.limits.is_forbidden, np.zeros(steps.size, dtype=bool))
+    def _costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> np.ndarray:
+        return self.limits.costs(codec, obs, action, next_obs) if self.limits else np.zeros(len(obs))
 
     def _judged(self, steps: Transitions, judge: Callable[..., np.ndarray], otherwise: np.ndarray) -> np.ndarray:
         """What ``judge`` gives for the steps that have an outcome."""
@@ -115,7 +123,7 @@ class Task:
         """:meth:`net_rewards` for steps that have been altered, so that their own rewards are void."""
         assert self.reward_fn is not None
         ends = steps.obs, th.as_tensor(steps.action), steps.next_obs
-        return functions.evaluate("reward_fn", self.reward_fn, self.codec, *ends) - self.limits.costs(self.codec, *ends)
+        return functions.evaluate("reward_fn", self.reward_fn, self.codec, *ends) - self._costs(self.codec, *ends)
 
 
 def _predicted(

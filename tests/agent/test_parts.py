@@ -57,6 +57,7 @@ def test_every_value_of_the_shared_records_of_older_formats_finds_its_owner(path
     data = load_from_zip_file(FIXTURES / path)[0]
     agent = PCMLP.load(FIXTURES / path, device="cpu")
     held = [repr(value) for part in snapshots(agent).values() for value in part.values()]
+    held += map(repr, snapshots(agent)["extensions"]["limits"].values())
     for value in [*data["_notes"].values(), *data["_balance_record"].values()]:
         held.remove(repr(value))
     assert agent._n_updates == data["_n_updates"] and not {"_notes", "_ledger", "_n_updates"} & vars(agent).keys()

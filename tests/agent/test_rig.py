@@ -127,6 +127,6 @@ def test_jerky_actions_cost_their_squared_change_in_planning_alone():
     steps = agent._experience.steps()
     costs = steps.reward - agent.world_model.task.net_rewards(steps)
     np.testing.assert_allclose(costs, np.append(0, 2 * np.diff(steps.action[:, 0]) ** 2), atol=1e-5)
-    real, world = agent._problems.task(0.0, agent.bonus_coef).real(), agent.world_model
+    real, world = agent._problems.task(0.0).real(), agent.world_model
     planned, told = (world.outcome(*real[:2], real.next_state, ends)[0] for ends in (None, (steps.obs, steps.next_obs)))
     np.testing.assert_allclose(told - planned, costs, atol=1e-4)

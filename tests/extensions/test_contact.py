@@ -25,7 +25,7 @@ def pushing_agent(reach=0.1, is_by_chance=False):
 
 
 def explorers_world(agent):
-    return agent._problems.with_bonus(agent._problems.task(0.0, agent.bonus_coef), 0.0)[0].simulator
+    return agent._problems.with_bonus(agent._problems.task(0.0), 0.0)[0].simulator
 
 
 @th.no_grad()

@@ -28,7 +28,7 @@ def test_a_goal_comes_from_later_in_the_same_episode_and_is_paid_for(agent):
 @th.no_grad()
 def test_the_pull_adds_up_to_a_difference_of_potentials(agent):
     world, gamma = agent.world_model, 0.9
-    path = open_loop(world.advance, agent._problems.task(0.0, agent.bonus_coef).starts[:8], th.rand(6, 8, 1))
+    path = open_loop(world.advance, agent._problems.task(0.0).starts[:8], th.rand(6, 8, 1))
     extra = outcomes(Pulled(world, world, gamma, 1.0), path)[0] - outcomes(world, path)[0]
     rows = world.scaler.unscale(path.states)
     distances = (rows[..., 1] - rows[..., 0]).abs() / world.scaler.scale[3]

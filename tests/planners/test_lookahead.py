@@ -57,6 +57,11 @@ def test_a_set_point_is_a_held_column_that_only_the_actions_follow(env, controll
     assert find_set_points(steps, codec.obs) == expected
 
 
+def test_a_set_point_far_outside_the_log_stays_where_it_is_and_moves_nothing(agent):
+    next_obs = agent.imagine(np.float32([[0.1, 0.2], [0.1, 2.9]]), np.zeros((2, 1)))[0]
+    assert next_obs[0, 0] == next_obs[1, 0] and next_obs[1, 1] == np.float32(2.9)
+
+
 @pytest.mark.slow
 def test_it_beats_the_logged_controller_and_the_policy_alone_does_not(agent, tmp_path):
     alone = reloaded(agent, tmp_path, lookahead=0)

@@ -63,13 +63,11 @@ class Carry(NamedTuple):
 
 
 class Lookahead(nn.Module):
-    """
-    :param policy: Its most likely actions are the ones that are offset
-    :param max_change: The most that each entry of the action vector may change in a step; None for no limit
-    """
+    """:param policy: Its most likely actions are the ones that are offset"""
 
     perturbations: th.Tensor
     plan_weights: th.Tensor
+    max_change: th.Tensor | None
 
     def __init__(
         self,
@@ -81,11 +79,10 @@ class Lookahead(nn.Module):
         *,
         horizon: int,
         gamma: float,
-        max_change: th.Tensor | None = None,
     ) -> None:
         super().__init__()
         self.world_model, self.observer, self.policy = world_model, observer, policy
-        self.critic, self.outcome, self.max_change = critic, outcome, max_change
+        self.critic, self.outcome = critic, outcome
         self.codec, self.horizon, self.gamma = world_model.codec, horizon, gamma
         obs, action = self.codec.obs, self.codec.action
         self.sizes = obs.size, action.size, 1, obs.n_read, horizon * action.size
@@ -98,6 +95,7 @@ class Lookahead(nn.Module):
         # The first two samples are the policy alone, and the last plan as it stands.
         self.register_buffer("perturbations", th.cat([th.zeros_like(pairs[:2]), pairs, -pairs]))
         self.register_buffer("plan_weights", -th.cat([th.tensor([True, False]), is_fresh, is_fresh]).float())
+        self.register_buffer("max_change", self.codec.max_change)
         self.to(world_model.change_scale.device)
 
     @property

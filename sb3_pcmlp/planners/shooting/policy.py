@@ -63,8 +63,7 @@ class ShootingPolicy(BasePolicy):
         simulator, critic = self.guidance(bool(self.acts_on_bonus), self.critic)
         with seeded(states.device, 0 if deterministic else int(th.randint(2**31, ()))):
             actions, state = self.shooter.act(simulator, critic, states, state, episode_start, deterministic)
-        env_actions = self.front.env_action((actions if batched else actions[0]).cpu().numpy(), batched)
-        return env_actions, self.front.remember(inputs, env_actions, state)
+        return self.front.finish(inputs, (actions if batched else actions[0]).cpu().numpy(), state)
 
     def save(self, path: str) -> None:
         """Save the policy together with the world model that it plans in."""
