@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NoReturn, Self
 
@@ -20,7 +20,7 @@ from stable_baselines3.common.utils import configure_logger
 from sb3_pcmlp.agent import assembly, reshaping
 from sb3_pcmlp.agent.behaviour import BehaviourPolicy
 from sb3_pcmlp.agent.bonus_weight import BonusWeight, coef_in_force
-from sb3_pcmlp.agent.extension import Extensions
+from sb3_pcmlp.agent.extension import ActionRequest, Extensions
 from sb3_pcmlp.agent.inputs import Architecture, InputSelector
 from sb3_pcmlp.agent.lookahead import LookaheadControl, predict_ahead
 from sb3_pcmlp.agent.problems import ProblemBuilder
@@ -87,6 +87,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param action_change_cost: What planning pays for the squared change between two actions, on their scale of [-1, 1]
     :param max_action_change: A hard limit on that change, in the action's units: a number, or one for each dimension
     :param max_deviation: Likewise on the distance from ``fallback_policy``'s action, while collecting
+    :param action_mask_fn: ``f(obs) -> (B, n)`` on NumPy batches, true where an action is legal; learned if None
     :param history: How many past steps the state holds; ``"auto"`` adds them if they lower the model's error
     :param lookahead: How many steps ``predict`` and ``explore`` plan ahead in the model, from the policy's own actions
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
@@ -108,7 +109,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     }
     format_name, format_version = "PCMLP", FORMAT_VERSION
     settings_class = PcmlpSettings
-    _function_names = (*ModelBasedAlgorithm._function_names, "constraint_fn", "fallback_policy")
+    _function_names = (*ModelBasedAlgorithm._function_names, "constraint_fn", "fallback_policy", "action_mask_fn")
     policy: Any
 
     def __init__(
@@ -132,6 +133,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         action_change_cost: float | None = None,
         max_action_change: ArrayLike | None = None,
         max_deviation: ArrayLike | None = None,
+        action_mask_fn: Callable[[Any], np.ndarray] | str | None = None,
         history: int | str | None = None,
         lookahead: int | None = None,
         dynamics: str | type[Dynamics] | None = None,
@@ -331,6 +333,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             steps, probability = self._problems.fitting_set(self.settings.recent_share)
             with self._lookahead.fitting(self.settings):
                 metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
+            self._extensions.fit(gradient_steps, batch_size, learning_rate)
         return {f"train/{name}": value for name, value in metrics.items()}
 
     def _plan_policies(self, is_first: bool) -> dict[str, float]:
@@ -356,14 +359,15 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     # The same steps, for a loop of the user's own or for logged data.
 
     def explore(
-        self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None
+        self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None, action_masks: Any = None
     ) -> tuple[np.ndarray, Memory]:
         """:meth:`predict`'s twin: the action that collection would take now, and the ``state`` for the next call."""
         if self._experience.has_new_logs and not self._n_updates and self._is_due():
             self.update()
         self._copy_wrapper_statistics()
         self._bind_to_act()
-        with self._seeded(Purpose.EXPLORE, self._experience.n_proposals):
+        acting = self._acting(obs, is_collecting=True, action_masks=action_masks)
+        with self._seeded(Purpose.EXPLORE, self._experience.n_proposals), acting:
             return self._behaviour.propose(self.policy.front, obs, state, episode_start, self.settings)
 
     def add_transitions(
@@ -486,13 +490,19 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """Act for the task, with no bonus. Under ``reward_free`` it explores until :meth:`plan` is called."""
+        """
+        Act for the task, with no bonus. Under ``reward_free`` it explores until :meth:`plan` is called.
+
+        :param action_masks: As in sb3-contrib: for each observation, true where an action is legal
+        """
         self._copy_wrapper_statistics()
-        if lookahead := self._lookahead.build(self.settings):
-            self._bind_task()
-            return predict_ahead(lookahead, observation, state, episode_start, deterministic)
-        return self.policy.predict(observation, state, episode_start, deterministic)
+        with self._acting(observation, is_collecting=False, action_masks=action_masks):
+            if lookahead := self._lookahead.build(self.settings):
+                self._bind_task()
+                return predict_ahead(lookahead, observation, state, episode_start, deterministic)
+            return self.policy.predict(observation, state, episode_start, deterministic)
 
     def uncertainty(self, obs: Any, action: np.ndarray) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)``, from which the bonus is made, for a batch in the env's own units."""
@@ -598,6 +608,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _threads(self) -> AbstractContextManager[None]:
         return fitting_threads(self.world_model, self._planner)
 
+    def _acting(self, obs: Any, *, is_collecting: bool, **options: Any) -> AbstractContextManager[None]:
+        request = ActionRequest(lambda: self.policy.front.checked_rows(obs)[0].cpu().numpy(), options, is_collecting)
+        return self._extensions.acting(request)
+
     def _is_due(self) -> bool:
         return self._schedule.is_due(self.settings, self._experience)
 
@@ -646,7 +660,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     ) -> tuple[np.ndarray, np.ndarray]:
         self._bind_to_act()
         episode_start = np.asarray(self._last_episode_starts)
-        actions = self._behaviour.act(self._raw_obs(), episode_start, self.settings, action_noise)
+        with self._extensions.acting(ActionRequest(self._flat_obs, {}, is_collecting=True, env=self.env)):
+            actions = self._behaviour.act(self._raw_obs(), episode_start, self.settings, action_noise)
         return self._codec.action.to_env(actions), actions
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -11,10 +11,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from stable_baselines3.common.utils import get_device
 
 from sb3_pcmlp.core import files
-from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
+from sb3_pcmlp.core.codec import ActionCodec, Codec, Layout, is_reset_result
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.extractors import AnyKeyExtractor
 from sb3_pcmlp.data.adapter import ObservationAdapter, PolicyInput
+
+#: Added to a logit, it makes that choice impossible. Unlike infinity, it leaves entropies and gradients finite.
+IMPOSSIBLE = -1e4
 
 
 class EnvFacing(BasePolicy):
@@ -111,3 +114,12 @@ def env_facing(policy_class: type[BasePolicy]) -> Any:
             return ours
     bases = (policy_class,) if issubclass(policy_class, EnvFacing) else (EnvFacing, policy_class)
     return type(policy_class.__name__, bases, {"network_class": policy_class})
+
+
+def any_possible(distribution: Any, codec: ActionCodec) -> th.Tensor:
+    """For each row of a distribution over categories, a uniform draw from those that are not :data:`IMPOSSIBLE`."""
+    parts = distribution.distribution if isinstance(distribution.distribution, list) else [distribution.distribution]
+    is_possible = th.cat([part.logits for part in parts], dim=1) > IMPOSSIBLE / 2
+    if is_possible.all():
+        return codec.random(len(is_possible)).to(is_possible.device)
+    return codec.from_vector(th.rand(is_possible.shape, device=is_possible.device) + is_possible)

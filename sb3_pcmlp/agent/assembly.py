@@ -80,7 +80,9 @@ def build_networks(
         # A user's subclass may count on an explorer being planned in every iteration.
         balance=balance if checks.is_ours(_class_of(settings, "planner")) else None,
     )
-    return Networks(cover, world_model, exploring, settings.build("planner", extensions.extend_context(context)))
+    planner = settings.build("planner", extensions.extend_context(context))
+    extensions.attach_planner(planner)
+    return Networks(cover, world_model, exploring, planner)
 
 
 def _class_of(settings: PcmlpSettings, name: str) -> type:

@@ -1,8 +1,9 @@
 """The one interface between the core and the special cases in ``extensions/``."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch as th
@@ -16,7 +17,7 @@ from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor
-from sb3_pcmlp.planners.base import Improve, Improvement, PlannerContext
+from sb3_pcmlp.planners.base import Improve, Improvement, Planner, PlannerContext
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -58,6 +59,19 @@ class Proposal(NamedTuple):
     task_actor: Actor | None
 
 
+class ActionRequest(NamedTuple):
+    """One call for actions: of ``predict``, of ``explore``, or for a step of ``learn``."""
+
+    #: Gives the flat observations, in the env's units.
+    rows: Callable[[], np.ndarray]
+    #: The arguments of the call that are meant for extensions. None stands for "not given".
+    options: Mapping[str, Any]
+    #: Whether the actions are for steps that the agent will learn from, and so pass ``screen_actions``.
+    is_collecting: bool
+    #: The agent's own envs, if the actions are for those.
+    env: VecEnv | None = None
+
+
 class Extension(Stateful):
     """
     A special case. It overrides the hooks that it needs; by default each changes nothing.
@@ -66,6 +80,8 @@ class Extension(Stateful):
     """
 
     parts: Parts
+    #: The arguments of ``predict`` and ``explore`` that it takes.
+    options: ClassVar[tuple[str, ...]] = ()
 
     # Building, in this order.
 
@@ -89,10 +105,22 @@ class Extension(Stateful):
         """Add to what the planner is built with."""
         return context
 
+    def attach_planner(self, planner: Planner) -> None:
+        """See the planner once it is built."""
+
+    def export_obstacle(self) -> str | None:
+        """Why the policy's network alone would not act as ``predict`` does, with the remedy; None if it would."""
+        return None
+
     # Real steps.
 
     def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
         """Take up the settings and the env in force. It is called before the task is used, since both may change."""
+
+    @contextmanager
+    def acting(self, request: ActionRequest) -> Iterator[None]:
+        """Wrap the choice of actions."""
+        yield
 
     def first_actions(self, rows: np.ndarray, settings: PcmlpSettings) -> th.Tensor | None:
         """Act in place of an untrained agent, in policy form. With None, the agent does."""
@@ -114,6 +142,9 @@ class Extension(Stateful):
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         """Change how often the world model and the critics draw each real step."""
         return probability
+
+    def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
+        """Train networks of its own, after the world model and with its effort."""
 
     def vary_starts(self, rows: np.ndarray) -> np.ndarray:
         """Change the flat observations that imagined episodes start from."""
@@ -182,6 +213,23 @@ class Extensions(Extension):
             context = extension.extend_context(context)
         return context._replace(around_improve=self.improve)
 
+    def attach_planner(self, planner: Planner) -> None:
+        for extension in self.by_name.values():
+            extension.attach_planner(planner)
+
+    def export_obstacle(self) -> str | None:
+        return next(filter(None, (extension.export_obstacle() for extension in self.by_name.values())), None)
+
+    @contextmanager
+    def acting(self, request: ActionRequest) -> Iterator[None]:
+        for name, value in request.options.items():
+            if value is not None and not any(name in extension.options for extension in self.by_name.values()):
+                raise ValueError(f"`{name}` does not apply to an agent with these spaces. Remove it.")
+        with ExitStack() as stack:
+            for extension in self.by_name.values():
+                stack.enter_context(extension.acting(request))
+            yield
+
     def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
         for extension in self.by_name.values():
             extension.bind(settings, env)
@@ -208,6 +256,10 @@ class Extensions(Extension):
         for extension in self.by_name.values():
             probability = extension.weigh_steps(steps, probability)
         return probability
+
+    def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
+        for extension in self.by_name.values():
+            extension.fit(gradient_steps, batch_size, learning_rate)
 
     def vary_starts(self, rows: np.ndarray) -> np.ndarray:
         for extension in self.by_name.values():

@@ -1,6 +1,7 @@
 """The exploration bonus, made from the cover."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch as th
@@ -68,6 +69,9 @@ class Bonus(nn.Module):
 class BonusSimulator(ShapedSimulator):
     """Adds a bonus to a simulator's reward or, if ``reward_free``, pays the bonus alone."""
 
+    #: From states and action vectors to whether each may earn a bonus. The others get the least that there is.
+    is_eligible: Callable[[th.Tensor, th.Tensor], th.Tensor] | None = None
+
     def __init__(self, simulator: Simulator, bonus: Bonus, reward_free: bool) -> None:
         super().__init__(simulator)
         self.bonus, self.reward_free = bonus, reward_free
@@ -76,4 +80,6 @@ class BonusSimulator(ShapedSimulator):
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
     ) -> th.Tensor:
         bonus = self.bonus(state, action)
+        if self.is_eligible is not None:
+            bonus = th.where(self.is_eligible(state, action), bonus, -self.bonus.offset)
         return bonus if self.reward_free else reward + bonus

@@ -85,6 +85,8 @@ def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: 
         raise ValueError("A shooting planner has no policy network to export. Use planner='trpo'.")
     if method := overridden_method(type(policy)):
         raise ValueError(f"The policy class overrides `{method}`, which the export would ignore. Export it by hand.")
+    if obstacle := model._extensions.export_obstacle():
+        raise ValueError(obstacle)
     lookahead = None if explore else model._lookahead.build(model.settings)
     if lookahead and lookahead.codec.obs.has_discrete:
         raise ValueError(

@@ -4,6 +4,7 @@ from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.extensions.goals import Goals
 from sb3_pcmlp.extensions.limits import Limiter
 from sb3_pcmlp.extensions.logs import Logs
+from sb3_pcmlp.extensions.masks import Masks
 from sb3_pcmlp.extensions.routes import Routes
 
 #: In the order in which their hooks are called. Saved agents hold these names.
@@ -14,4 +15,6 @@ EXTENSIONS: dict[str, type[Extension]] = {
     "routes": Routes,
     # After the routes, whose pay for progress makes the pull towards a goal needless.
     "goals": Goals,
+    # Last, so that no other extension can put an illegal action in the place of a legal one.
+    "masks": Masks,
 }

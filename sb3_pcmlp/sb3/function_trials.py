@@ -17,8 +17,9 @@ class FunctionTrials:
     """:param names: The settings that hold the user's functions"""
 
     def __init__(self, names: Iterable[str]) -> None:
-        # A controller may hold state, which an extra call would change. Its first action is checked instead.
-        self._names = tuple(name for name in names if name != "fallback_policy")
+        # A controller may hold state, which an extra call would change. Functions of the observation alone are called
+        # before the first real step anyway, and checked then.
+        self._names = tuple(name for name in names if name not in functions.OF_OBSERVATIONS)
         self._passed: dict[str, Any] = {}
 
     def run(

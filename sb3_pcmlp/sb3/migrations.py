@@ -145,6 +145,7 @@ def _from_pcmlp_4(attributes: Attributes) -> None:
     attributes["_snapshots"] = snapshots
     for name, value in {"lookahead": 0, "max_action_change": None, "max_deviation": None}.items():
         attributes.setdefault(name, value)
+    attributes.setdefault("action_mask_fn", None)
     if "QTrpoPlanner" in attributes["_part_defaults"]:
         attributes["_part_defaults"]["QTrpoPlanner"] |= {"n_critics": 2, "critic_activation": "relu"}
 

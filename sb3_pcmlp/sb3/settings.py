@@ -243,6 +243,7 @@ class PcmlpSettings(Settings):
     lookahead: int = setting(0, partial(checks.integer, low=0, high=MAX_LOOKAHEAD))
     constraint_fn: TaskFunction | str | None = setting(None, function, live=True)
     fallback_policy: Callable[[Any], np.ndarray] | str | None = setting(None, function, live=True)
+    action_mask_fn: Callable[[Any], np.ndarray] | str | None = setting(None, function)
     action_change_cost: float = setting(0.0, checks.number)
     max_action_change: ArrayLike | None = setting(None, _distances)
     max_deviation: ArrayLike | None = setting(None, _distances)

@@ -20,6 +20,9 @@ TaskFunction = Callable[[Any, np.ndarray, Any], np.ndarray]
 DynamicsFunction = Callable[[Any, np.ndarray], Any]
 #: ``f(obs) -> action``, likewise.
 Controller = Callable[[Any], np.ndarray]
+#: The settings whose functions take the observations alone.
+OF_OBSERVATIONS = "fallback_policy", "action_mask_fn"
+_SIGNATURES = {"dynamics_fn": "f(obs, action)"}
 
 
 def resolve(name: str, function: Any) -> Callable[..., Any] | None:
@@ -33,7 +36,7 @@ def resolve(name: str, function: Any) -> Callable[..., Any] | None:
                 "the Python path."
             ) from error
     if function is not None and not callable(function):
-        signature = {"dynamics_fn": "f(obs, action)", "fallback_policy": "f(obs)"}.get(name, "f(obs, action, next_obs)")
+        signature = "f(obs)" if name in OF_OBSERVATIONS else _SIGNATURES.get(name, "f(obs, action, next_obs)")
         raise ValueError(f"`{name}` must be a function {signature} or 'module:name', got {function!r}.")
     return function
 

@@ -40,7 +40,7 @@ OUR_KEYS = set(
     """_given _part_defaults _snapshots bonus_cap bonus_coef cover_reg dynamics dynamics_kwargs feature_map
     feature_map_kwargs format_name format_version normalize_bonus planner planner_kwargs recent_share reward_fn
     reward_free steps_per_iteration termination_fn action_change_cost constraint_fn effort effort_steps fallback_policy
-    history lookahead max_action_change max_deviation""".split()  # noqa: SIM905
+    history lookahead max_action_change max_deviation action_mask_fn""".split()  # noqa: SIM905
 )
 
 

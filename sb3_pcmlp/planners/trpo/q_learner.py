@@ -13,6 +13,7 @@ from sb3_pcmlp.planners.base import Learner, PlannerContext
 from sb3_pcmlp.planners.trpo.fast import FastTRPO, generalized_advantages, unchecked_distributions
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.planners.trpo.q_critic import QCritic
+from sb3_pcmlp.policies import any_possible
 
 # The states that an update tries two actions at.
 _N_STATES = 384
@@ -79,7 +80,7 @@ class QTRPO(FastTRPO):
         distribution = self.policy.get_distribution(self._codec.obs.for_policy(states))
         first, modes, codec = distribution.sample(), distribution.mode(), self._codec.action
         # In a mirrored pair, what is even in the noise cancels. A softmax would never try what it has ruled out.
-        second = 2 * modes - first if codec.is_continuous else codec.random(len(first)).to(first).view_as(first)
+        second = 2 * modes - first if codec.is_continuous else any_possible(distribution, codec).view_as(first)
         actions, seed = th.cat([first, second]), int(th.randint(2**31, ()))
         log_probs = th.cat([distribution.log_prob(first), distribution.log_prob(second)])
         one, other = (self._model_return(simulator, states, action, seed) for action in (first, second))

@@ -1,0 +1,175 @@
+"""Action masks. The envs here raise on an illegal action."""
+
+import io
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.envs import InvalidActionEnvDiscrete
+from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
+
+from sb3_pcmlp import PCMLP
+from sb3_pcmlp.export import export_policy
+from sb3_pcmlp.imagination.episodes import Episodes
+from sb3_pcmlp.tasks.board import TicTacToe
+from tests.envs import TINY, VARIANTS, AnySpaces, Slider, same_weights, tiny, weights
+
+BOARDS = np.random.default_rng(0).integers(3, size=(50, 9))
+BOARDS[:, 4] = 0
+
+
+def empty_squares(obs):
+    return obs == 0
+
+
+class RandomMasks(AnySpaces):
+    """Nothing in the observation tells what is legal."""
+
+    def reset(self, **options):
+        result = super().reset(**options)
+        self._draw()
+        return result
+
+    def _draw(self):
+        self.legal = [self.np_random.permutation(size) < 2 for size in self.action_space.nvec]
+
+    def action_masks(self):
+        return np.concatenate(self.legal)
+
+    def step(self, action):
+        assert all(legal[choice] for legal, choice in zip(self.legal, action - self.action_space.start, strict=True))
+        self._draw()
+        return super().step(action)
+
+
+class Shop(AnySpaces):
+    """Action ``a`` pays ``a``, but only those up to the observation are legal."""
+
+    def __init__(self):
+        super().__init__(spaces.Discrete(4), spaces.Discrete(4))
+
+    def reset(self, **options):
+        self.limit, info = super().reset(**options)
+        return self.limit, info
+
+    def action_masks(self):
+        return np.arange(4) <= self.limit
+
+    def step(self, action):
+        assert action <= self.limit
+        self.limit, _, *ends = super().step(action)
+        return self.limit, float(action), *ends
+
+
+def reloaded(agent):
+    agent.save(file := io.BytesIO())
+    return PCMLP.load(io.BytesIO(file.getvalue()), device="cpu")
+
+
+@pytest.mark.parametrize("variant", ["trpo-q", "trpo", "stock-trpo", "history"])
+def test_no_illegal_action_reaches_the_env(variant):
+    obs_space = spaces.Dict(b=spaces.Box(-1, 1, (2,)), a=spaces.Discrete(2))
+    env = make_vec_env(lambda: RandomMasks(obs_space, spaces.MultiDiscrete([4, 5], start=[1, -2])), 2)
+    agent = tiny(env, learning_starts=10, **VARIANTS[variant]).learn(60)
+    assert len(np.unique(agent.replay_buffer.actions[:30])) == 5
+
+
+def test_a_shooting_planner_is_screened_with_a_warning_and_refuses_the_rest():
+    with pytest.warns(UserWarning, match="replaced by a random legal one"):
+        agent = tiny(TicTacToe(), **VARIANTS["mppi"]).learn(30)
+    with pytest.raises(ValueError, match="needs the planner"):
+        agent.predict(BOARDS, action_masks=BOARDS == 0)
+    with pytest.raises(ValueError, match="needs the planner"):
+        tiny(TicTacToe(), action_mask_fn=empty_squares, **VARIANTS["mppi"])
+
+
+@pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
+def test_sb3_contribs_evaluation_works_and_changes_nothing():
+    callback = MaskableEvalCallback(Monitor(TicTacToe()), eval_freq=10, n_eval_episodes=3, verbose=0)
+    assert same_weights(weights(tiny(TicTacToe()).learn(40, callback)), weights(tiny(TicTacToe()).learn(40)))
+    assert -1 <= callback.last_mean_reward <= 1
+
+
+def test_a_given_mask_overrules_the_learned_one_in_predict_and_explore():
+    agent = PCMLP.from_spaces(spaces.Discrete(4), spaces.Discrete(4), **TINY | {"gradient_steps": 50})
+    for obs in np.arange(40) % 4:
+        action, _ = agent.explore(obs, action_masks=np.arange(4) <= obs)
+        assert action <= obs
+        agent.add_transitions(obs, action, float(action), (obs + 1) % 4, False, False)
+    for model in (agent.update(), reloaded(agent)):
+        assert not model.predict(np.zeros(30, dtype=int))[0].any()
+        for act in (model.predict, model.explore):
+            assert act(np.zeros(4, dtype=int), action_masks=np.eye(4))[0].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("source", ["function", "learned", "control"])
+def test_imagined_actions_are_legal(source, monkeypatch):
+    options = {"action_mask_fn": lambda obs: np.arange(4) <= obs[:, None]} if source == "function" else {}
+    env = AnySpaces(spaces.Discrete(4), spaces.Discrete(4)) if source == "control" else Shop()
+    agent = tiny(env, gradient_steps=50, steps_per_iteration=40, **options)
+    excess, step = [], type(agent.world_model).advance
+
+    def spy(world, state, action):
+        excess.append((action.argmax(1) - world.scaler.unscale(state).argmax(1)).max())
+        return step(world, state, action)
+
+    monkeypatch.setattr(type(agent.world_model), "advance", spy)
+    agent.learn(40)
+    assert (max(excess) > 0) == (source == "control")
+
+
+def test_the_bonus_pays_least_for_an_illegal_action_although_it_was_never_tried():
+    agent = tiny(Shop(), gradient_steps=50, steps_per_iteration=40, reward_free=True).learn(40)
+    assert agent.uncertainty(np.zeros(4, dtype=int), np.arange(4)).argmin() == 0
+    episodes: Episodes = agent.make_model_env(4).episodes
+    episodes.state = agent.cover.scaler(np.eye(4)[[0] * 4])
+    assert (episodes.step(th.eye(4)).reward == -agent._bonus.offset).tolist() == [False, True, True, True]
+
+
+def test_the_function_serves_where_no_mask_is_given_and_is_saved():
+    agent = reloaded(tiny(TicTacToe(), action_mask_fn=empty_squares))
+    assert not BOARDS[np.arange(50), agent.predict(BOARDS)[0]].any()
+    with pytest.raises(ValueError, match="exported policy would ignore"):
+        export_policy(agent)
+
+
+@pytest.mark.parametrize(
+    ("masks", "message"),
+    [
+        (np.zeros(9, dtype=bool), "forbids every action"),
+        (np.ones(8, dtype=bool), r"shape \(8,\), and \(1, 9\) is expected"),
+        (np.arange(9), "only True and False"),
+    ],
+)
+def test_a_bad_mask_is_refused_whatever_its_source(masks, message):
+    env = TicTacToe()
+    for act in (tiny(env).predict, tiny(env).explore):
+        with pytest.raises(ValueError, match=f"`action_masks`.*{message}"):
+            act(BOARDS[0], action_masks=masks)
+    with pytest.raises(ValueError, match=f"`action_mask_fn`.*{message}"):
+        tiny(env, action_mask_fn=lambda obs: masks).predict(BOARDS[0])
+    env = Shop()
+    env.action_masks = lambda: masks[:4] if len(masks) == 9 else masks
+    with pytest.raises(ValueError, match="The env's `action_masks"):
+        tiny(env).learn(5)
+
+
+def test_continuous_actions_take_no_mask():
+    with pytest.raises(ValueError, match="does not apply"):
+        tiny(Slider()).predict(np.zeros(1), action_masks=[True])
+    with pytest.raises(ValueError, match="needs discrete actions"):
+        tiny(Slider(), action_mask_fn=empty_squares)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("n_updates", [10, 0], ids=["planned", "control"])
+def test_it_learns_where_chance_decides_what_is_legal(n_updates):
+    env = InvalidActionEnvDiscrete(dim=6, n_invalid_actions=3)
+    env.action_space.seed(0)
+    options = {"steps_per_iteration": 100, "gradient_steps": 60, "planner_kwargs": {"n_updates": n_updates}}
+    agent = PCMLP("MlpPolicy", env, bonus_coef=0, seed=0, device="cpu", **options).learn(200)
+    actions, _ = agent.predict(np.arange(6), deterministic=True, action_masks=np.ones((6, 6)))
+    assert (actions == np.arange(6)).all() == (n_updates > 0)
