@@ -4,7 +4,7 @@ One score for PCMLP over many tasks, to compare commits or settings seed by seed
 Each variant is a commit, perhaps followed by settings. The first is what the others are compared with:
 
     python benchmarks/scoreboard.py HEAD~1 HEAD
-    python benchmarks/scoreboard.py HEAD "HEAD {planner: trpo-q}" --tier full
+    python benchmarks/scoreboard.py HEAD "HEAD {effort: 2}" --tier full
 
 A commit runs from a copy, so uncommitted changes do not count, and you can go on editing. Finished runs are kept in
 ``logs/scoreboard/``, so the same command resumes after a kill.

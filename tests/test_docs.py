@@ -105,7 +105,7 @@ def test_the_settings_documented_defaults_are_those_in_force():
     for algorithm, name in ((PCMLP, "parameters"), (MBPO, "baselines")):
         rows = re.findall(r"^\| `(\w+)` \| ([\d,.]+) \|", page(f"docs/{name}.md").split("## `dyn")[0], re.MULTILINE)
         documented = {key: float(value.replace(",", "")) for key, value in reversed(rows)}
-        defaults = algorithm.settings_class.defaults()
+        defaults = algorithm("MlpPolicy", "Pendulum-v1", device="cpu").settings
         documented = {key: value for key, value in documented.items() if key in defaults}
         assert len(documented) > 5 and documented == {key: defaults[key] for key in documented}
 
