@@ -4,9 +4,11 @@ A table goes between the lines ``<!-- results: NAME -->`` and ``<!-- end of resu
 of results, or one of ``SUMMARIES``.
 """
 
+import json
 import re
 from pathlib import Path
 
+import model
 import rows
 import summaries
 import visits
@@ -44,6 +46,7 @@ SUMMARIES = {
     "goals": summaries.goals,
     "untouched": summaries.untouched,
     "locomotion": summaries.locomotion,
+    "model": lambda results: model.table(json.loads((results / "model.json").read_text())),
     "machine": _machine,
 }
 

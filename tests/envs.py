@@ -28,7 +28,7 @@ TINY = {
 #: Every choice of parts that has to keep SB3's contract.
 VARIANTS = {
     "trpo": {"planner": "trpo", "planner_kwargs": TINY_TRPO},
-    "trpo-q": {},
+    "trpo-q": {"planner_kwargs": TINY_Q},
     "history": {"history": 2, "dynamics": "noisy"},
     "stock-trpo": {"planner_kwargs": TINY_TRPO | {"fast": False}, "feature_map": "random_net", "dynamics": "ensemble"},
     "mppi": {"planner": "mppi", "planner_kwargs": TINY_SHOOTING | {"critic_kwargs": TINY_TRPO}},

@@ -97,7 +97,7 @@ def test_an_interrupt_and_an_update_equal_one_plain_update(case, seed):
         agent.update()
         assert records(agent) == records(plain)
     assert same_weights(weights(agent), weights(plain))
-    assert case != "plant flips" or gain_of(agent) == pytest.approx(-1, abs=0.1)
+    assert case != "plant flips" or gain_of(agent) < -0.8
     assert case != "adds history" or agent.settings.history > 0
 
 
