@@ -1,7 +1,7 @@
 """
 Measures the recipe of docs/plant.md against the PI controller that already runs a plant.
 
-    python benchmarks/plant.py [--plant tanks] [--cases log explore diagnose speed] [--seeds 100 101 102]
+    python benchmarks/plant.py [--plant tanks] [--cases log explore diagnose speed house] [--seeds 100 101 102]
 
 Errors and travel are ratios to the PI's on the same noise. It prints each seed's figures, and then their medians.
 """
@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.tasks import exchanger, tanks
+from sb3_pcmlp.tasks import contexts, exchanger, tanks
 
 LOG_ROWS, EXPLORED_STEPS, UPDATE_EVERY, WEAR = 3000, 2000, 500, 0.2
 SCORED_SEEDS, SCORED_STEPS = (900, 901, 902), 600
@@ -167,12 +169,31 @@ def speed(plant: Plant, model: PCMLP) -> dict[str, float]:
     return {"predict ms": own, "ONNX ms": onnx, "ONNX error": error / own_error}
 
 
+def house(seed: int) -> dict[str, float]:
+    """The mean return after 2,000 steps of ``learn``, and that of a thermostat which holds the highest comfort."""
+    model = PCMLP("MlpPolicy", "pcmlp/House-v0", reward_fn=contexts.house_reward, lookahead=12, seed=seed).learn(2000)
+
+    class Thermostat:
+        def predict(self, obs: np.ndarray, **_: Any) -> tuple[np.ndarray, None]:
+            indoors, outdoors = obs[:, 1:2], obs[:, 2:3]
+            return ((294.15 - indoors + 0.05 * (indoors - outdoors)) / 2.5).clip(0, 1), None
+
+    def mean_return(policy: Any) -> float:
+        return evaluate_policy(policy, make_vec_env("pcmlp/House-v0", 30, seed=SCORED_SEEDS[0]), 30)[0]
+
+    return {"house": mean_return(model), "thermostat": mean_return(Thermostat())}
+
+
 def main() -> None:
     of_an_agent = {"log": control, "diagnose": diagnosis, "speed": speed}
-    explorations = {"explore": True, "explore-with-no-log": False}
+    of_a_seed = {
+        "explore": lambda seed: exploration(plant, seed, has_log=True),
+        "explore-with-no-log": lambda seed: exploration(plant, seed, has_log=False),
+        "house": house,
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--plant", choices=PLANTS, default="tanks")
-    parser.add_argument("--cases", nargs="+", choices=[*of_an_agent, *explorations], default=[*of_an_agent, "explore"])
+    parser.add_argument("--cases", nargs="+", choices=[*of_an_agent, *of_a_seed], default=[*of_an_agent, "explore"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
     arguments, rows = parser.parse_args(), []
     plant = PLANTS[arguments.plant]
@@ -182,9 +203,7 @@ def main() -> None:
     for seed in arguments.seeds:
         model, row = from_log(plant, seed) if of_an_agent.keys() & arguments.cases else None, {}
         for case in arguments.cases:
-            row |= (
-                of_an_agent[case](plant, model) if case in of_an_agent else exploration(plant, seed, explorations[case])
-            )
+            row |= of_an_agent[case](plant, model) if case in of_an_agent else of_a_seed[case](seed)
         print(f"Seed {seed}: " + ", ".join(f"{name} {value:.3g}" for name, value in row.items()), flush=True)
         rows.append(row)
     print(pd.DataFrame(rows).agg(["median", "mean"]).T.round(3).to_string())

@@ -71,3 +71,8 @@ class House(gym.Env[np.ndarray, np.ndarray]):
     def _read(self) -> np.ndarray:
         forecasts = np.stack([self.outdoors, self.price, self.comfortable])[:, self.hour :][:, : self.FORECAST_HOURS]
         return np.array([3600 * (self.first_hour + self.hour), self.indoors, *forecasts.ravel()], dtype=np.float32)
+
+
+def house_reward(obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray) -> np.ndarray:
+    price, comfortable = obs[:, 2 + House.FORECAST_HOURS], next_obs[:, 2 + 2 * House.FORECAST_HOURS]
+    return -(action[:, 0] * price + np.maximum(comfortable - next_obs[:, 1], 0))

@@ -16,11 +16,13 @@ _HELD_SHARE = 0.9
 _HARMLESS = 1.25
 # Without the set points, the error of predicting some action grows by at least this factor.
 _STEERING = 1.5
+# Least squares leaves at least this share of the spread of its changes.
+_UNFORESEEN = 0.7
 _STEPS_FOR_AN_INPUT = 10
 
 
 def find_set_points(steps: Transitions, codec: ObservationCodec) -> list[int]:
-    """The columns that seldom change, that the actions follow, and that the plant does not."""
+    """The columns that seldom and suddenly change, that the actions follow, and that the plant does not."""
     changes = (steps.next_obs - steps.obs)[:, : codec.n_read]
     is_held = (changes == 0).mean(axis=0) >= _HELD_SHARE
     can_be = is_held & (np.ptp(steps.obs[:, : codec.n_read], axis=0) > 0)
@@ -32,9 +34,11 @@ def find_set_points(steps: Transitions, codec: ObservationCodec) -> list[int]:
     if not candidates or is_held.all() or steps.size < _STEPS_FOR_AN_INPUT * inputs.shape[1]:
         return []
     plant, controller = _Regression(inputs, changes[:, ~is_held]), _Regression(steps.obs, steps.action)
+    # One whose changes can be foreseen, as from a schedule in the observation, is worth predicting.
+    is_sudden = _Regression(inputs, changes[:, candidates]).errors(without=[]) > _UNFORESEEN
     found: list[int] = []
     most_errors = _HARMLESS * plant.errors(without=[]) + 1e-6
-    for column in candidates:
+    for column in np.array(candidates)[is_sudden].tolist():
         if (plant.errors(without=codec.copies([*found, column])) <= most_errors).all():
             found.append(column)
     is_followed = controller.errors(without=codec.copies(found)) > _STEERING * controller.errors(without=[]) + 1e-6
