@@ -68,14 +68,16 @@ def about_the_env(
             f"Nothing predicts {_some(names, verdict.useless)}, and nothing depends on them. Remove them from the "
             "observation, or use the default `dynamics`, which ignores them.",
         )
-    # A lookahead departs from the imitation, and the report says whether the log shows a gain from that.
-    is_imitation = experience.is_all_logged and not settings.lookahead
-    if monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and is_imitation:
+    # Actions that follow a set point which the dynamics do not see still show a lookahead what they do.
+    has_set_points = settings.lookahead and not monitor.world_model.is_physical.all()
+    is_narrow = monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and not has_set_points
+    if is_narrow and experience.is_all_logged:
+        outcome = "`lookahead` may do far worse than the log" if settings.lookahead else "the policy imitates it"
         yield Finding(
             "narrow_log",
-            f"Given the state, the logged actions vary by only {monitor.action_spread / 2:.1%} of their range, so the "
-            "log does not show what other actions would do, and the policy imitates it. Log steps with a few percent "
-            "of noise on the actions, or go on with `explore`.",
+            f"Given the state, the logged actions vary by only {(monitor.action_spread or 0) / 2:.1%} of their range, "
+            f"so the log does not show what other actions would do, and {outcome}. Log steps with a few percent of "
+            "noise on the actions, or go on with `explore`.",
         )
 
 

@@ -35,7 +35,7 @@ def test_the_interval_holds_the_true_gain_over_the_log(agent):
     low, _, high = np.array(report.reward_per_step["expected"]) - report.reward_per_step["log"].mean
     assert 0 < low < own - old < high
     assert "over 899 real steps" in str(report) and "stretches of 120 steps" in str(report)
-    assert list(report.errors) == ["level", "target"]
+    assert list(report.errors) == ["level", "target"] and "narrow_log" not in dict(report.findings)
 
 
 @pytest.mark.slow
@@ -44,6 +44,7 @@ def test_no_gain_is_claimed_from_a_log_of_pure_feedback(monkeypatch):
     monkeypatch.setattr(counterfactual, "_LONGEST", 40)
     report = lag_agent(period=10**6, lookahead=3).diagnose()
     assert report.reward_per_step["expected"].low < report.reward_per_step["log"].mean
+    assert "far worse than the log" in dict(report.findings)["narrow_log"]
 
 
 def test_real_steps_are_credited_to_who_took_them():
