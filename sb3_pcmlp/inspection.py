@@ -4,12 +4,15 @@ import argparse
 import sys
 from pathlib import Path
 
+import numpy as np
+
 from sb3_pcmlp import MBPO, PCMLP, PETS
 from sb3_pcmlp.data import replay
-from sb3_pcmlp.plotting import plot_diagnostics
+from sb3_pcmlp.plotting import Figure, plot_diagnostics, plt
 from sb3_pcmlp.sb3.zips import read_attributes
 
 _ALGORITHMS: dict[str, type[PCMLP | MBPO]] = {cls.format_name: cls for cls in (PCMLP, PETS, MBPO)}
+_SHOWN_FRAMES, _SEARCHED_FRAMES, _ALIKE_FRAMES = 8, 1000, 5
 
 
 def inspect() -> None:
@@ -36,9 +39,33 @@ def inspect() -> None:
                 return
         output = args.output or path.with_name("diagnostics.png")
         plot_diagnostics(agent, args.dims or (0, min(1, agent.world_model.codec.obs.n_read - 1))).savefig(output)
+        if agent.world_model.codec.obs.encoders and replay.count(agent.replay_buffer):
+            _plot_frames(agent).savefig(frames := output.with_stem(f"{output.stem}-frames"))
+            print(f"Wrote {frames}")
     except (ValueError, OSError) as error:
         sys.exit(f"{parser.prog}: {error}")
     print(f"Wrote {output}")
+
+
+def _plot_frames(agent: PCMLP | MBPO) -> Figure:
+    """Frames, each above the mean of the others with the nearest codes. What a code leaves out is blurred there."""
+    codec, n_stored = agent.world_model.codec.obs, replay.count(agent.replay_buffer)
+    numbers = np.random.default_rng(0).permutation(n_stored)[:_SEARCHED_FRAMES]
+    arrays = codec.split(replay.stored(agent.replay_buffer, numbers).obs)
+    figure, grid = plt.subplots(2 * len(codec.encoders), _SHOWN_FRAMES, figsize=(12, 3.2 * len(codec.encoders)))
+    for key, (above, below) in zip(codec.encoders, grid.reshape(-1, 2, _SHOWN_FRAMES), strict=True):
+        frames, codes = arrays[key], codec.fields[key].encode(arrays[key])
+        frames = np.moveaxis(frames, 1, -1) if frames.shape[1] == min(frames.shape[1:]) else frames
+        # Of stacked frames, the newest is shown.
+        frames = frames[..., -3:] if frames.shape[-1] % 3 == 0 else frames[..., -1:].repeat(3, axis=-1)
+        for frame, code, real, kept in zip(frames, codes, above, below, strict=False):
+            nearest = np.linalg.norm(codes - code, axis=1).argsort()[: _ALIKE_FRAMES + 1]
+            real.imshow(frame)
+            kept.imshow(frames[nearest[1:] if len(nearest) > 1 else nearest].mean(axis=0) / 255)
+        above[0].set_ylabel(key or "frame")
+        below[0].set_ylabel("what its code keeps")
+    plt.setp(grid, xticks=[], yticks=[])
+    return figure
 
 
 def _agent_file(path: Path) -> Path:

@@ -8,6 +8,7 @@ learns or draws at random belongs in its state dict, as floating-point tensors o
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch as th
 from torch import nn
 
@@ -18,6 +19,20 @@ class FeatureMap(nn.Module):
     n_features: int
 
     def forward(self, inputs: th.Tensor) -> th.Tensor:
+        raise NotImplementedError
+
+
+class FieldEncoder(nn.Module):
+    """Turns an array of the observation that is too large to flatten into a code of ``size`` numbers."""
+
+    size: int
+
+    def forward(self, rows: th.Tensor) -> th.Tensor:
+        """From flattened arrays, in their floating-point type. It can be traced."""
+        raise NotImplementedError
+
+    def encode(self, rows: np.ndarray) -> np.ndarray:
+        """Likewise from the env's type to float64. An array must get exactly the same code in any batch."""
         raise NotImplementedError
 
 

@@ -30,7 +30,7 @@ from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.agent.streams import Purpose, RandomStreams
 from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import UNREAD, Codec
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
 from sb3_pcmlp.core.threads import fitting_threads
@@ -50,7 +50,7 @@ from sb3_pcmlp.extensions import EXTENSIONS
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Planner
-from sb3_pcmlp.policies import MlpPolicy, MultiInputPolicy
+from sb3_pcmlp.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_pcmlp.sb3 import arguments, callbacks
 from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
 from sb3_pcmlp.sb3.settings import PcmlpSettings
@@ -69,7 +69,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     An argument left at None takes its default, and :attr:`settings` shows what is in force.
 
-    :param policy: ``"MlpPolicy"``, ``"MultiInputPolicy"`` for Dict observations, or an ``ActorCriticPolicy`` class
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or an ``ActorCriticPolicy`` class
     :param env: The env to learn from, or its id
     :param steps_per_iteration: K: the real steps between updates, summed over all envs
     :param effort: Multiplies the training that each real step gets
@@ -105,6 +105,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": MlpPolicy,
+        "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
     format_name, format_version = "PCMLP", FORMAT_VERSION
@@ -185,10 +186,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         if policy_name not in self.policy_aliases:
-            raise ValueError(
-                f"Policy {policy_name!r} is not supported. Use 'MlpPolicy', or 'MultiInputPolicy' for Dict "
-                "observations; encode images to a vector in a wrapper first."
-            )
+            raise ValueError(f"Policy {policy_name!r} is not supported. Use one of {list(self.policy_aliases)}.")
         return self.policy_aliases[policy_name]
 
     @classmethod
@@ -310,6 +308,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def _review_new_steps(self) -> None:
         """Test the model, the policy and the choice of inputs on the new steps, before anything is trained on them."""
+        if self._extensions.revise_columns():
+            self._adopt_columns()
         settings, experience, world_model = self.settings, self._experience, self.world_model
         if (change := self._monitor.measure_new_steps()) and world_model.dynamics.is_stochastic:
             self._recorder.switch_plant(change)
@@ -561,8 +561,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _build_parts(self, snapshots: Mapping[str, Snapshot]) -> None:
         """Build all that depends on the shapes of the networks, and give each part its earlier values."""
         settings, streams = self.settings, self._streams
-        plain = Codec(self.observation_space, self.action_space)
-        self._extensions = extensions = Extensions(EXTENSIONS, assembly.blueprint(settings, self.policy_class, plain))
+        plain = Codec(self.observation_space, self.action_space, UNREAD)
+        blueprint = assembly.blueprint(settings, self.policy_class, plain, vars(self).get("_experience"))
+        self._extensions = extensions = Extensions(EXTENSIONS, blueprint)
         self._codec = assembly.build_codec(settings, plain, extensions)
         self._experience = experience = Experience(self._codec, self.replay_buffer)
         self._balance = Balance(settings.steps_per_iteration)
@@ -601,6 +602,14 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         # An episode may go on with the explorer, so the next iteration has to plan the new one.
         self._balance.restore({"is_exploring": True})
         self._behaviour.take_over(previous, self.n_envs)
+
+    def _adopt_columns(self) -> None:
+        """Observations are flattened in another way now, so all that was learned of the old columns is void."""
+        self._extensions.forget_columns()
+        self._experience.forget_columns()
+        self._inputs.forget()
+        self._monitor.forget_errors()
+        self._rebuild(Architecture(self.settings.history))
 
     def _seeded(self, purpose: Purpose, *more: int) -> AbstractContextManager[None]:
         return self._streams.seeded(purpose, self._experience.n_seen, *more)

@@ -87,6 +87,10 @@ class MlpPolicy(EnvFacing, ActorCriticPolicy):
     network_class = ActorCriticPolicy
 
 
+class CnnPolicy(MlpPolicy):
+    """For ``"CnnPolicy"``. Its networks see the code of an image, and so are those of an ``MlpPolicy``."""
+
+
 class MultiInputPolicy(EnvFacing, MultiInputActorCriticPolicy):
     """The task policy for ``"MultiInputPolicy"``."""
 
@@ -109,7 +113,7 @@ def overridden_method(policy_class: type) -> str | None:
 @functools.cache
 def env_facing(policy_class: type[BasePolicy]) -> Any:
     """The subclass of ``policy_class`` that speaks the env's formats."""
-    for ours in (MlpPolicy, MultiInputPolicy):
+    for ours in (MlpPolicy, CnnPolicy, MultiInputPolicy):
         if policy_class in (ours, ours.network_class):
             return ours
     bases = (policy_class,) if issubclass(policy_class, EnvFacing) else (EnvFacing, policy_class)

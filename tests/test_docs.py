@@ -46,6 +46,7 @@ def quick(monkeypatch, tmp_path):
             f"docs/{name}.md"
             for name in (
                 "own-env",
+                "images",
                 "masks",
                 "rig",
                 "plant",

@@ -35,8 +35,10 @@ def takes_any_inputs(settings: PcmlpSettings, policy_class: type) -> bool:
     return is_plain_policy and all(checks.is_ours(_class_of(settings, name)) for name in PARTS)
 
 
-def blueprint(settings: PcmlpSettings, policy_class: type, codec: Codec) -> Blueprint:
-    return Blueprint(settings, codec, _class_of(settings, "planner"), takes_any_inputs(settings, policy_class))
+def blueprint(settings: PcmlpSettings, policy_class: type, plain: Codec, former: Experience | None) -> Blueprint:
+    planner_class, takes_any = _class_of(settings, "planner"), takes_any_inputs(settings, policy_class)
+    layout = former.codec.obs.layout if former else None
+    return Blueprint(settings, plain, planner_class, takes_any, policy_class, layout)
 
 
 def build_codec(settings: PcmlpSettings, plain: Codec, extensions: Extension) -> Codec:

@@ -34,6 +34,9 @@ class Blueprint(NamedTuple):
     planner_class: type
     #: False if any part is the user's own class, since that was written for the env's observations as they are.
     takes_any_inputs: bool
+    policy_class: type
+    #: That of the networks which these replace, if any.
+    former_layout: Layout | None
 
 
 class Parts(NamedTuple):
@@ -138,6 +141,13 @@ class Extension(Stateful):
         """See new real steps, before they are counted."""
 
     # An iteration, in this order.
+
+    def revise_columns(self) -> bool:
+        """Change how observations are flattened, and say so. All networks then learn anew, from replay."""
+        return False
+
+    def forget_columns(self) -> None:
+        """Some extension has done that, so flat observations that were kept are void."""
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         """Change how often the world model and the critics draw each real step."""
@@ -251,6 +261,14 @@ class Extensions(Extension):
     def observe(self, steps: Transitions) -> None:
         for extension in self.by_name.values():
             extension.observe(steps)
+
+    def revise_columns(self) -> bool:
+        answers = [extension.revise_columns() for extension in self.by_name.values()]
+        return any(answers)
+
+    def forget_columns(self) -> None:
+        for extension in self.by_name.values():
+            extension.forget_columns()
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         for extension in self.by_name.values():

@@ -38,6 +38,10 @@ class InputSelector(Stateful):
         #: The columns that no action moves. They earn no bonus.
         self.inert: list[int] = []
 
+    def forget(self) -> None:
+        """The columns mean something else now, so the next iteration probes them again."""
+        self.restore(InputSelector().snapshot())
+
     @property
     def verdict(self) -> Verdict:
         """What the last probe found, whether or not the agent could act on it."""
@@ -55,7 +59,9 @@ class InputSelector(Stateful):
         if not (settings.chosen and is_due):
             return False
         own = experience.codec
-        codec = Codec(own.obs.space, own.action.space, Layout(probe.longest_history(own)))
+        codec = Codec(
+            own.obs.space, own.action.space, Layout(probe.longest_history(own), encoders=own.obs.layout.encoders)
+        )
         if (steps := experience.newest(probe.MOST_STEPS, codec)).size < probe.FEWEST_STEPS:
             return False
         # The probe takes these for the errors of a model that sees no history.

@@ -1,16 +1,17 @@
 """The one home of space types: between an env's own formats and the flat vectors that every part works on."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
 from stable_baselines3.common.utils import is_vectorized_observation
 
 from sb3_pcmlp.core.history import History
+from sb3_pcmlp.interfaces import FieldEncoder
 
 MAX_OBSERVATION_SIZE = 4096
 MAX_ACTION_SIZE = 1024
@@ -80,10 +81,14 @@ def _indices(name: str, rows: np.ndarray, sizes: np.ndarray, starts: np.ndarray)
 class _Field:
     """One array of an observation."""
 
+    encoder: FieldEncoder | None = None
+    #: Whether its columns hold a code, from which the array cannot be restored.
+    is_coded = False
+
     def __init__(self, space: spaces.Space, offset: int) -> None:
         self.categories = _categories(space)
         if is_image_space(space):
-            raise ValueError(f"Image observations are not supported ({space}). Encode them to a vector in a wrapper.")
+            raise ValueError(f"Image observations ({space}) need PCMLP. Or encode them to a vector in a wrapper.")
         if self.categories is None and not isinstance(space, spaces.Box | spaces.MultiBinary):
             raise ValueError(
                 f"The observation space {space} is not supported. Use Box, Discrete, 1-D MultiDiscrete, MultiBinary "
@@ -100,6 +105,9 @@ class _Field:
         if self.categories is None:
             return rows
         return _one_hot(_indices("observation", rows, *self.categories), self.categories[0])
+
+    def storable(self, batch: np.ndarray) -> np.ndarray:
+        return self.decode(self.encode(batch))
 
     def encode_tensor(self, batch: th.Tensor, dtype: th.dtype) -> th.Tensor:
         rows = batch.reshape(-1, int(np.prod(self.shape))).to(dtype)
@@ -125,6 +133,52 @@ class _Field:
         return rows.reshape(len(rows), *self.shape).astype(self.space.dtype)
 
 
+class _CodedField(_Field):
+    """
+    An array that is too large to flatten. Its columns hold a code, which is also what decoding gives.
+
+    :param encoder: With None the code is a 0, which serves to check and store steps
+    """
+
+    is_coded, is_whole, categories = True, False, None
+
+    def __init__(self, space: spaces.Space, offset: int, encoder: FieldEncoder | None) -> None:
+        self.space, self.shape, self.encoder = space, tuple(space.shape or ()), encoder
+        self.encoded_shape = (encoder.size if encoder else 1,)
+        self.columns = slice(offset, offset + self.encoded_shape[0])
+
+    def is_code(self, array: np.ndarray) -> bool:
+        return array.ndim <= 2 and array.shape[-1:] == self.encoded_shape
+
+    def conformed(self, array: np.ndarray) -> np.ndarray:
+        """One array or a batch, with the channels where the space has them, as in SB3."""
+        if array.dtype != self.space.dtype:
+            raise ValueError(
+                f"Expected images of {self.space.dtype} from 0 to 255, got {array.dtype}. Do not scale them."
+            )
+        return maybe_transpose(array, self.space) if array.ndim >= len(self.shape) else array
+
+    def encode(self, batch: Any) -> np.ndarray:
+        if self.is_code(batch := np.asarray(batch)):
+            return batch.astype(np.float64)
+        rows = _as_rows("observation", self.conformed(batch), self.shape)
+        return self.encoder.encode(rows) if self.encoder else np.zeros((len(rows), 1))
+
+    def storable(self, batch: np.ndarray) -> np.ndarray:
+        return self.conformed(batch)
+
+    def encode_tensor(self, batch: th.Tensor, dtype: th.dtype) -> th.Tensor:
+        assert self.encoder is not None
+        if batch.ndim == 2:
+            return batch.to(dtype)
+        if batch.shape[1:] != self.shape:
+            batch = batch.permute(0, 3, 1, 2)
+        return self.encoder(batch.reshape(-1, int(np.prod(self.shape))).to(dtype))
+
+    def decode(self, rows: np.ndarray) -> np.ndarray:
+        return rows.astype(np.float32)
+
+
 class Layout(NamedTuple):
     """Which derived columns there are, and the limit on actions that rests on them."""
 
@@ -133,9 +187,13 @@ class Layout(NamedTuple):
     shows_gap: bool = False
     #: The most that an action may differ from the last one, in its own units: one value, or one for each dimension.
     max_change: tuple[float, ...] | None = None
+    #: By key, what turns each image into a code. With None, images are refused.
+    encoders: Mapping[str, FieldEncoder] | None = None
 
 
 PLAIN = Layout()
+#: Accepts images, and does not look at them.
+UNREAD = Layout(encoders={})
 
 
 class ObservationCodec:
@@ -151,7 +209,10 @@ class ObservationCodec:
         self.fields: dict[str, _Field] = {}
         self.size = 0
         for key, subspace in sorted(space.items()) if isinstance(space, spaces.Dict) else [("", space)]:
-            self.fields[key] = _Field(subspace, self.size)
+            if layout.encoders is not None and is_image_space(subspace):
+                self.fields[key] = _CodedField(subspace, self.size, layout.encoders.get(key))
+            else:
+                self.fields[key] = _Field(subspace, self.size)
             self.size = self.fields[key].columns.stop
         if not 0 < self.size <= MAX_OBSERVATION_SIZE:
             raise ValueError(
@@ -186,6 +247,8 @@ class ObservationCodec:
             )
         self.low, self.high = np.full(self.size, -np.inf), np.full(self.size, np.inf)
         for field in self.fields.values():
+            if field.is_coded:
+                continue
             bounds = (
                 (field.space.low.ravel(), field.space.high.ravel()) if isinstance(field.space, spaces.Box) else (0, 1)
             )
@@ -206,6 +269,20 @@ class ObservationCodec:
         #: What policy networks see: the env's structure, as standardised floats.
         self.policy_space: spaces.Space = spaces.Dict(dict(boxes)) if self.is_dict else boxes[""]
 
+    @property
+    def encoders(self) -> dict[str, FieldEncoder]:
+        return {key: field.encoder for key, field in self.fields.items() if field.encoder is not None}
+
+    @property
+    def decoded_space(self) -> spaces.Space:
+        """That of what :meth:`decode` gives: the env's, with a code in the place of each image."""
+        codes = {key: spaces.Box(-np.inf, np.inf, f.encoded_shape) for key, f in self.fields.items() if f.is_coded}
+        if not codes:
+            return self.space
+        return (
+            spaces.Dict({key: codes.get(key, f.space) for key, f in self.fields.items()}) if self.is_dict else codes[""]
+        )
+
     def copies(self, columns: Sequence[int]) -> list[int]:
         """Some of the env's columns, with those of the history that hold their changes."""
         starts = [0, *range(self.history.offset, self.size, self.history.block_size)]
@@ -215,7 +292,7 @@ class ObservationCodec:
         """Of the columns that the env gives, as a user would index them."""
         names = []
         for key, field in self.fields.items():
-            name = key or "obs"
+            name = f"code of {key or 'obs'}" if field.is_coded else key or "obs"
             if field.categories is None:
                 names += [f"{name}[{', '.join(map(str, index))}]" for index in np.ndindex(field.encoded_shape)]
                 continue
@@ -271,8 +348,16 @@ class ObservationCodec:
     def as_batch(self, observation: Any) -> tuple[Any, bool]:
         """One observation or a batch as a batch, and whether it was one already."""
         arrays = {key: np.asarray(array) for key, array in self.split(observation).items() if key in self.fields}
-        batched = any(is_vectorized_observation(arrays[key], field.space) for key, field in self.fields.items())
-        return self.join({key: arrays[key].reshape(-1, *field.shape) for key, field in self.fields.items()}), batched
+        batched = False
+        for key, field in self.fields.items():
+            array = arrays[key]
+            if isinstance(field, _CodedField) and field.is_code(array):
+                arrays[key], batched = np.atleast_2d(array), batched or array.ndim == 2
+                continue
+            array = field.conformed(array) if isinstance(field, _CodedField) else array
+            batched = batched or is_vectorized_observation(array, field.space)
+            arrays[key] = array.reshape(-1, *field.shape)
+        return self.join({key: arrays[key] for key in self.fields}), batched
 
     def refuse_non_finite(self, batch: Any) -> None:
         """Raise for NaN or infinity in what :meth:`as_batch` returned."""

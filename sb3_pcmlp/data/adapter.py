@@ -94,6 +94,9 @@ class ObservationAdapter(nn.Module):
         super().__init__()
         self.codec = codec
         self.scaler = scaler
+        if codec.obs.encoders:
+            # As submodules they are saved and moved with the policy.
+            self.encoders = nn.ModuleList(codec.obs.encoders.values())
         self.register_buffer("wrapper_mean", th.zeros(codec.obs.n_read, dtype=th.float64))
         self.register_buffer("wrapper_std", th.ones(codec.obs.n_read, dtype=th.float64))
         self._add_clipping()

@@ -10,6 +10,9 @@ _FEWEST_ENDINGS = 3
 # Where terminations are common, the longest episodes often end at the same step by chance. The odds of that must be
 # below the first of these, or below the second if no episode was shorter.
 _ODDS, _ODDS_IF_NONE_SHORTER = 1e-6, 1e-3
+# A clock strikes suddenly. If this share of the episodes that came within a step of the longest ended there, the env is
+# running out by itself, as a board that fills does.
+_GRADUAL_SHARE = 0.25
 _MOST_COMPARED = 50
 _MOST_MARKS = 100_000
 
@@ -17,11 +20,13 @@ _MOST_MARKS = 100_000
 class Clock(Stateful):
     """Finds the env's time limit from the episodes, even if the env reports it as a termination."""
 
-    saved = "longest", "has_shorter", "is_declared", "endings", "marks", "is_clock"
+    saved = "longest", "has_shorter", "is_declared", "endings", "marks", "is_clock", "n_just_shorter"
 
     def __init__(self, n_read: int) -> None:
         self._n_read = n_read
         self._start_over(0, has_shorter=False)
+        #: The episodes that were one step shorter than the longest.
+        self.n_just_shorter = 0
 
     def _start_over(self, longest: int, *, has_shorter: bool) -> None:
         self.longest, self.has_shorter = longest, has_shorter
@@ -41,9 +46,11 @@ class Clock(Stateful):
     def observe(self, length: int, last_obs: np.ndarray, terminated: bool) -> None:
         """Count an episode that has ended."""
         if length > self.longest:
+            self.n_just_shorter = len(self.marks) if length == self.longest + 1 else 0
             self._start_over(length, has_shorter=self.longest > 0)
         if length < self.longest:
             self.has_shorter = True
+            self.n_just_shorter += length == self.longest - 1
         elif terminated:
             self.endings = [*self.endings[-_MOST_COMPARED:], last_obs[: self._n_read].copy()]
             self.marks += marks(last_obs[None, : self._n_read])
@@ -57,6 +64,8 @@ class Clock(Stateful):
         if self.is_clock or self.is_declared or len(self.endings) < n_needed or seen.terminated.all():
             return
         if seen.terminated.mean() ** len(self.marks) > (_ODDS if self.has_shorter else _ODDS_IF_NONE_SHORTER):
+            return
+        if self.n_just_shorter >= _GRADUAL_SHARE * (self.n_just_shorter + len(self.marks)):
             return
         ordinary = seen.next_obs[~seen.terminated, : self._n_read]
         # The state explains an ending if it is one that no episode has ever gone on from.

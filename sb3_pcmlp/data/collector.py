@@ -12,7 +12,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import UNREAD, Codec
 from sb3_pcmlp.data import transitions
 from sb3_pcmlp.data.transitions import Transitions
 
@@ -29,7 +29,7 @@ def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) 
     env = maybe_make_env(env, verbose)
     if not isinstance(env, gym.Env | VecEnv):
         raise ValueError(f"`env` must be a Gymnasium env, its id, or an SB3 VecEnv (see make_vec_env), got {env!r}.")
-    Codec(env.observation_space, env.action_space)
+    Codec(env.observation_space, env.action_space, UNREAD)
     if isinstance(env, gym.Env):
         env = _CopyObservation(env)
     elif (wrapper := unwrap_vec_normalize(env)) and wrapper.observation_space != env.observation_space:
@@ -38,7 +38,13 @@ def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) 
             "VecNormalize the outermost wrapper, as in VecNormalize(VecFrameStack(env, n)), or remove it: "
             "observations are standardised anyway."
         )
-    return BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+    wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+    if unwrap_vec_normalize(wrapped) and wrapped.observation_space != env.observation_space:
+        raise ValueError(
+            "SB3 would transpose the images outside VecNormalize, so their raw values cannot be recovered. Use "
+            "VecNormalize(VecTransposeImage(env), ...), or remove it: observations are standardised anyway."
+        )
+    return wrapped
 
 
 def time_limit(env: VecEnv | None) -> int | None:

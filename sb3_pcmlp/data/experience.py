@@ -159,6 +159,11 @@ class Experience(Stateful):
         self.rigs.renew_tails(self.buffer)
         self.returns.forget(keeps_baseline=True)
 
+    def forget_columns(self) -> None:
+        """Observations are flattened in another way now. Drop what was known of their columns."""
+        self.glitches.restore(Glitches(self.codec).snapshot())
+        self.clock.restore(Clock(self.codec.obs.n_read).snapshot())
+
     def count_episodes(self, steps: Transitions, rewards: np.ndarray, origins: Origins, time: int) -> None:
         """:param rewards: What the task pays for the steps"""
         for rows in transitions.groups(origins.stream):

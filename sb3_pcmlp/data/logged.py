@@ -12,7 +12,7 @@ import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.save_util import load_from_pkl
 
-from sb3_pcmlp.core.codec import Codec, OutsideSpaceError
+from sb3_pcmlp.core.codec import UNREAD, Codec, OutsideSpaceError
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import log_checks, replay, transitions
 from sb3_pcmlp.data.replay import ReplayRows
@@ -68,7 +68,8 @@ class Log:
                 flat = self._flat(slice(start, start + self._chunk_size))
                 refuse_non_finite(flat, start)
                 for rows, field in itertools.product(flat.values(), codec.obs.fields.values()):
-                    log_checks.refuse_unstorable(rows[:, field.columns], field.space)
+                    if not field.is_coded:
+                        log_checks.refuse_unstorable(rows[:, field.columns], field.space)
             except OutsideSpaceError as error:
                 raise OutsideSpaceError(start + error.row, error.problem) from None
 
@@ -107,12 +108,17 @@ class Log:
         }
 
     def _raw(self, rows: slice | np.ndarray) -> ReplayRows:
-        obs, next_obs = map(self.codec.obs.decode, self._flat(rows).values())
+        obs, next_obs = (self._storable(self._observations[name], rows) for name in ("obs", "next_obs"))
         reward, ends, timeouts = (column[rows] for column in self._columns.values())
         ends, timeouts = ends.astype(bool), timeouts.astype(bool)
         action = self.codec.action.from_env(self._action[rows])
         extras = (None if extra is None else extra[rows] for extra in (self.rigs, self._lacks_outcome))
         return ReplayRows(obs, action, reward, next_obs, ends | timeouts, timeouts & ~ends, *extras)
+
+    def _storable(self, arrays: dict[str, np.ndarray], rows: slice | np.ndarray) -> Any:
+        """In the shapes and types of the space."""
+        codec = self.codec.obs
+        return codec.join({key: field.storable(arrays[key][rows]) for key, field in codec.fields.items()})
 
     def whole(self) -> ReplayRows:
         return self._raw(slice(None))
@@ -146,7 +152,7 @@ def read_buffer(path: Location, codec: Codec) -> ReplayBuffer:
             "terminations, and the model will learn both as terminations. Collect it without that option.",
             stacklevel=3,
         )
-    plain = Codec(buffer.observation_space, buffer.action_space)
+    plain = Codec(buffer.observation_space, buffer.action_space, UNREAD)
     if n_overflowed := _check_content(buffer, plain):
         warnings.warn(
             f"{n_overflowed} step(s) of this buffer hold a reading that was too large to store, and are left out.",

@@ -61,7 +61,7 @@ class EnvWatch:
         return sum(counter.n_calls for counter in self._counters) != self._n_resets_seen
 
     def is_still_at(self, obs: np.ndarray) -> bool:
-        """Whether an agent left the envs at these flat observations, and nobody has used them since."""
+        """Whether an agent left the envs at these observations, and nobody has used them since."""
         if self._left is None or self.obs is None or not np.array_equal(obs, self.obs):
             return False
         now = self._snapshot()

@@ -1,6 +1,7 @@
 """The one module that knows the layout of SB3's replay buffer: arrays of ``(time, env, ...)`` in a ring."""
 
 import copy
+import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.her import HerReplayBuffer
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import UNREAD, Codec
 from sb3_pcmlp.data import transitions
 from sb3_pcmlp.data.transitions import Transitions
 
@@ -21,6 +22,7 @@ from sb3_pcmlp.data.transitions import Transitions
 _BLOCK_LENGTH = 16
 # Much data is flattened this many values at a time, which keeps all the copies of a chunk near 100 MB.
 _CHUNK_VALUES = 2**20
+_IMAGES_AT_ONCE = 256
 _ARRAY_NAMES = "observations", "actions", "rewards", "next_observations", "dones", "timeouts"
 # What SB3 has no place for goes into arrays beside its own, which a buffer gets once it needs them. SAC ignores them.
 _EXTRA_NAMES = "pcmlp_rigs", "pcmlp_lacks_outcome"
@@ -80,13 +82,17 @@ def check_settings(codec: Codec, size: int, buffer_class: Any, options: dict[str
     valid = checks.option_names(buffer_class or ReplayBuffer, 5)
     if valid is not None and (unknown := [key for key in options if key not in valid]):
         raise ValueError(f"Unknown `replay_buffer_kwargs` {unknown}. Remove them, or set `replay_buffer_class`.")
-    obs_bytes = sum(np.prod(f.shape) * np.dtype(f.space.dtype).itemsize for f in codec.obs.fields.values())
-    needed, total = size * float(2 * obs_bytes + 4 * np.prod(codec.action.shape) + 12), psutil.virtual_memory().total
+    needed, total = size * float(step_bytes(codec)), psutil.virtual_memory().total
     if needed > total:
         raise ValueError(
             f"`buffer_size={size}` needs {needed / 1e9:.1f} GB and this machine has {total / 1e9:.1f} GB. "
             "Lower it to the number of steps that you will train for."
         )
+
+
+def step_bytes(codec: Codec) -> int:
+    obs_bytes = sum(math.prod(f.shape) * np.dtype(f.space.dtype).itemsize for f in codec.obs.fields.values())
+    return 2 * obs_bytes + 4 * math.prod(codec.action.shape) + 12
 
 
 def holding(steps: ReplayRows, codec: Codec, device: th.device) -> ReplayBuffer:
@@ -112,7 +118,9 @@ def count(buffer: ReplayBuffer) -> int:
 
 def chunk_size(codec: Codec, n_envs: int) -> int:
     """How many steps to flatten at once: whole rows of a buffer with that many envs."""
-    return max(_CHUNK_VALUES // (codec.obs.size + codec.action.size) // n_envs, 1) * n_envs
+    n_pixels = sum(math.prod(field.shape) for field in codec.obs.fields.values() if field.is_coded)
+    # Pixels stay bytes, and are copied less often.
+    return max(_CHUNK_VALUES // (codec.obs.size + codec.action.size + n_pixels // 64) // n_envs, 1) * n_envs
 
 
 def age_chunks(buffer: ReplayBuffer, first_age: int, n_steps: int) -> Iterator[np.ndarray]:
@@ -198,10 +206,35 @@ def _gather(buffer: ReplayBuffer, ages: np.ndarray, envs: np.ndarray) -> ReplayR
     return _arrays(buffer).map(lambda array: array[rows, envs])
 
 
+def _gather_coded(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray, envs: np.ndarray) -> ReplayRows:
+    """With codes in the place of images, of which only a few are copied at a time."""
+    arrays, rows = _arrays(buffer), _rows(buffer, ages)
+    if not any(field.is_coded for field in codec.obs.fields.values()):
+        return arrays.map(lambda array: array[rows, envs])
+    parts = np.array_split(np.arange(len(rows)), len(rows) // _IMAGES_AT_ONCE + 1)
+
+    def gathered(array: np.ndarray, field: Any) -> np.ndarray:
+        if not field.is_coded:
+            return array[rows, envs]
+        return np.concatenate([field.encode(array[rows[part], envs[part]]) for part in parts])
+
+    obs, next_obs = (
+        codec.obs.join({key: gathered(end[key], field) for key, field in codec.obs.fields.items()})
+        for end in map(codec.obs.split, (arrays.obs, arrays.next_obs))
+    )
+    others = arrays._replace(obs=None, next_obs=None).map(lambda array: array[rows, envs])
+    return others._replace(obs=obs, next_obs=next_obs)
+
+
+def stored(buffer: ReplayBuffer, numbers: np.ndarray) -> ReplayRows:
+    """Single steps as they are held, by numbers below :func:`count` that rise with time."""
+    return _gather(buffer, *np.divmod(numbers, buffer.n_envs))
+
+
 def read(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
     """The steps at ascending ``ages``, in the order of :func:`places`, with their history."""
     found = places(buffer, ages, codec.obs.history.length)
-    steps = _gather(buffer, found.age, found.env).encode(codec)
+    steps = _gather_coded(buffer, codec, found.age, found.env).encode(codec)
     first = (steps.first & np.roll(found.is_followed, 1)) | found.is_oldest
     steps = steps._replace(continues=steps.continues & found.is_followed, first=first)
     codec.obs.history.fill(steps.obs, steps.action, steps.next_obs, steps.continues, None)
@@ -283,7 +316,7 @@ def moved(
 ) -> ReplayBuffer:
     """Fill the empty ``target`` with the steps of ``source``, which may have another size and number of envs."""
     # A multiple of both numbers of envs, so that no step repeats to fill a row before the last.
-    n_steps = chunk_size(Codec(source.observation_space, source.action_space), source.n_envs * target.n_envs)
+    n_steps = chunk_size(Codec(source.observation_space, source.action_space, UNREAD), source.n_envs * target.n_envs)
     for ages in age_chunks(source, 0, n_steps):
         steps = _gather(source, np.tile(ages, source.n_envs), np.arange(source.n_envs).repeat(len(ages)))
         write(target, steps if is_kept is None else steps.map(operator.itemgetter(is_kept(steps))))

@@ -75,6 +75,10 @@ class LearningMonitor(Stateful):
         """The model or the plant is another one now, so its errors and returns cannot be compared with the old."""
         self.familiar_errors, self.return_checks = [], []
 
+    def forget_errors(self) -> None:
+        """The columns are other ones now."""
+        self.error_fields, self.error_ratios = None, []
+
     def one_step_errors(self) -> np.ndarray | None:
         """The latest held-out error in each column of the observation, and then in the reward."""
         errors = Errors(*self.error_fields) if self.error_fields else None

@@ -12,7 +12,7 @@ from sb3_pcmlp.data.returns import Progress
 def _detached_copy(policy: Any) -> Any:
     """With a scaling of its own, so that it goes on acting as it did. It shares the copy of ``VecNormalize``."""
     front = policy.front
-    shared = (front.codec, *front.buffers(recurse=False))
+    shared = (front.codec, *front.codec.obs.encoders.values(), *front.buffers(recurse=False))
     return copy.deepcopy(policy, {id(part): part for part in shared})
 
 

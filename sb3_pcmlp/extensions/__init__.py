@@ -2,6 +2,7 @@
 
 from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.extensions.goals import Goals
+from sb3_pcmlp.extensions.images import Images
 from sb3_pcmlp.extensions.limits import Limiter
 from sb3_pcmlp.extensions.logs import Logs
 from sb3_pcmlp.extensions.masks import Masks
@@ -11,6 +12,7 @@ from sb3_pcmlp.extensions.routes import Routes
 EXTENSIONS: dict[str, type[Extension]] = {
     # First, since it sets the costs that the others plan with.
     "limits": Limiter,
+    "images": Images,
     "logs": Logs,
     "routes": Routes,
     # After the routes, whose pay for progress makes the pull towards a goal needless.

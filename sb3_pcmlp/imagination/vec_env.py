@@ -27,7 +27,7 @@ class ModelEnv(VecEnv):
     def __init__(self, episodes: Episodes, codec: Codec, scaler: Scaler | None = None) -> None:
         self.render_mode = None
         self.num_envs = episodes.n_envs
-        super().__init__(episodes.n_envs, codec.obs.space, codec.action.space)
+        super().__init__(episodes.n_envs, codec.obs.decoded_space, codec.action.space)
         self.episodes = episodes
         self._codec = codec
         self._scaler = scaler

@@ -15,7 +15,7 @@ from stable_baselines3.common.save_util import save_to_pkl
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_pcmlp.core import checks, files
-from sb3_pcmlp.core.codec import Codec, is_reset_result
+from sb3_pcmlp.core.codec import UNREAD, Codec, is_reset_result
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.data import collector, replay
 from sb3_pcmlp.data.collector import Collector, EnvStep
@@ -68,7 +68,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
     def _resolve_settings(self) -> SettingsType:
         """Check and complete the settings, and write them back to the attributes. ``_setup_model`` starts with it."""
         self._adopt_format()
-        self._codec = Codec(self.observation_space, self.action_space)
+        self._codec = Codec(self.observation_space, self.action_space, UNREAD)
         setup = Setup(self._codec, self.n_envs, self.policy_class)
         self._settings = self.settings_class.resolve(vars(self), self._given, setup, self._part_defaults)
         for name, value in self._settings.items():
@@ -153,14 +153,14 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
         watch = self._env_watch
-        if not reset_num_timesteps and self._last_obs is not None and not watch.is_still_at(self._flat_obs()):
+        if not reset_num_timesteps and self._last_obs is not None and not watch.is_still_at(self._position()):
             # If no agent has used this env, the last observation is simply another env's.
             if watch.obs is not None:
                 _warn_of_outside_use()
             self._last_obs = None
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._own_obs = self._last_obs
-        watch.mark(self._flat_obs())
+        watch.mark(self._position())
         return result
 
     def _step_env(self, learning_starts: int, action_noise: ActionNoise | None) -> EnvStep:
@@ -186,7 +186,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         replay.add(self.replay_buffer, row, infos)
         self._last_obs, self._last_original_obs = copy.deepcopy((step.variables["new_obs"], step.raw_obs))
         self._own_obs, self._last_episode_starts = self._last_obs, dones.copy()
-        self._env_watch.mark(self._flat_obs())
+        self._env_watch.mark(self._position())
         self._count_step(dones, infos)
         return step
 
@@ -195,6 +195,11 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
 
     def _flat_obs(self) -> np.ndarray:
         return self._codec.obs.encode(self._raw_obs())[:, : self._codec.obs.n_read]
+
+    def _position(self) -> np.ndarray:
+        """The values of the envs' observations. Unlike flat rows, they do not depend on what has been learned."""
+        arrays = self._codec.obs.split(self._raw_obs())
+        return np.concatenate([np.ravel(arrays[key]) for key in self._codec.obs.fields])
 
     def _start_episodes(self) -> None:
         assert self._collector is not None

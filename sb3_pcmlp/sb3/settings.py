@@ -42,6 +42,8 @@ NEED_LAST_ACTION = "action_change_cost", "max_action_change"
 DEFAULT_STEPS_PER_ITERATION = 500
 # Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
 FEW_STEPS = 20
+# The default million steps would not fit in memory. This holds 50,000 steps of 64 x 64 x 3.
+_IMAGE_BUFFER_BYTES = 1_250_000_000
 
 
 class Setup(NamedTuple):
@@ -167,6 +169,8 @@ class Settings(Mapping[str, Any]):
         if values["action_noise"] is not None:
             values["action_noise"] = _fitted_noise(values["action_noise"], setup)
         checks.policy_layers(values["policy_kwargs"].get("net_arch"))
+        if "buffer_size" not in given and any(field.is_coded for field in setup.codec.obs.fields.values()):
+            values["buffer_size"] = min(values["buffer_size"], _IMAGE_BUFFER_BYTES // replay.step_bytes(setup.codec))
         buffer = (values[name] for name in ("buffer_size", "replay_buffer_class", "replay_buffer_kwargs"))
         replay.check_settings(setup.codec, *buffer)
 
@@ -267,6 +271,9 @@ class PcmlpSettings(Settings):
             if "history" in given:
                 raise ValueError(f"`{names[0]}` needs the last action in the state. Remove `history=0`.")
             values["history"] = 1
+        if "history" not in given and any(f.is_coded and min(f.shape) <= 3 for f in setup.codec.obs.fields.values()):
+            # A single frame shows no speed, so without a history faster steps would look like a change of the plant.
+            values["history"] = max(values["history"], 1)
         if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:
             # The paper's `c` has units, so nothing can set it but the user. This was its default in 0.1.0.
             values["bonus_coef"] = FULL_COEF

@@ -64,7 +64,7 @@ def test_action_spaces(name, variant):
         (None, spaces.Box(0, 5, (1,), np.int64), "ActionWrapper"),
         (None, spaces.Dict(a=spaces.Discrete(2)), "ActionWrapper"),
         (None, spaces.Discrete(5000), "1 to 1024"),
-        (spaces.Box(0, 255, (36, 36, 3), np.uint8), None, "Image"),
+        (spaces.Box(0, 255, (210, 160, 3), np.uint8), None, "Image"),
         (spaces.Tuple([spaces.Discrete(2)] * 2), None, "FlattenObservation"),
         (spaces.Text(5), None, "FlattenObservation"),
         (spaces.Dict(a=spaces.Dict(b=spaces.Discrete(2))), None, "FlattenObservation"),
@@ -122,7 +122,7 @@ def test_a_missing_reading_in_a_dict_is_named_before_a_fallback_acts_on_it(key, 
 
 
 def test_policy_names_that_do_not_fit_are_refused():
-    with pytest.raises(ValueError, match="encode images"):
+    with pytest.raises(ValueError, match="needs uint8 images"):
         tiny(AnySpaces(), "CnnPolicy")
     with pytest.raises(ValueError, match="MultiInputPolicy"):
         tiny(Reach(), "MlpPolicy")

@@ -15,7 +15,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.export import export_policy
 from sb3_pcmlp.imagination.episodes import Episodes
 from sb3_pcmlp.tasks.board import TicTacToe
-from tests.envs import TINY, VARIANTS, AnySpaces, Slider, same_weights, tiny, weights
+from tests.envs import TINY, VARIANTS, AnySpaces, Slider, logged, same_weights, tiny, weights
 
 BOARDS = np.random.default_rng(0).integers(3, size=(50, 9))
 BOARDS[:, 4] = 0
@@ -86,11 +86,17 @@ def test_a_shooting_planner_is_screened_with_a_warning_and_refuses_the_rest():
         tiny(TicTacToe(), action_mask_fn=empty_squares, **VARIANTS["mppi"])
 
 
-@pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 def test_sb3_contribs_evaluation_works_and_changes_nothing():
     callback = MaskableEvalCallback(Monitor(TicTacToe()), eval_freq=10, n_eval_episodes=3, verbose=0)
     assert same_weights(weights(tiny(TicTacToe()).learn(40, callback)), weights(tiny(TicTacToe()).learn(40)))
     assert -1 <= callback.last_mean_reward <= 1
+
+
+def test_a_full_board_is_not_taken_for_a_time_limit():
+    env = TicTacToe()
+    agent, rng = tiny(env), np.random.default_rng(0)
+    agent.add_transitions(*logged(env, 600, lambda obs: [rng.choice(np.flatnonzero(obs == 0))]))
+    assert agent._experience.clock.longest == 5 and not agent._experience.clock.is_clock
 
 
 def test_a_given_mask_overrules_the_learned_one_in_predict_and_explore():

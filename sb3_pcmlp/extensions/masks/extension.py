@@ -104,6 +104,9 @@ class Masks(Extension):
         scores = 3 * masks + codec.to_vector(th.as_tensor(actions)) + th.rand(masks.shape)
         return codec.from_vector(scores).numpy()
 
+    def forget_columns(self) -> None:
+        self.restore({"examples": [], "weights": {}})
+
     def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
         if self._function is None and self.examples and gradient_steps:
             rows, masks = map(np.stack, zip(*self.examples, strict=True))
