@@ -25,6 +25,8 @@ _RESTING_SHARE, _RESTING_WIDTH, _RESTING_ROOM = 0.25, 1e-3, 1e6
 # The room for a reward that has come only once. Unless rewards guide most steps, a high one is a goal, however high.
 _ROOM_IF_DENSE, _ROOM_IF_SPARSE, _DENSE_SHARE = 200.0, 1e5, 0.15
 _MOST_LISTED = 1000
+# A space this wide has no real bounds: many envs write the largest float for infinity.
+_UNBOUNDED = 1e30
 
 
 class Glitch(NamedTuple):
@@ -108,6 +110,18 @@ class Glitches(Stateful):
     def is_plausible(self, rows: np.ndarray) -> np.ndarray:
         """Whether each flat observation is free of bad readings, in its history too."""
         return self.is_sound_start(rows) & ~self._has_bad_history(rows)
+
+    def is_error_code(self, readings: np.ndarray) -> np.ndarray:
+        """
+        Whether each value is too wild to be even an emergency.
+
+        It has to be implausible, and outside its space by the space's width. With no bounds, it has to be absurd.
+        """
+        lowest, highest = self._declared
+        width = highest - lowest
+        is_far = (readings < lowest - width) | (readings > highest + width)
+        is_far = np.where(width < _UNBOUNDED, is_far, self._is_outside(readings, _WIDE_ROOM))
+        return is_far & self._is_outside(readings, _ROOM)
 
     def _readings(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
         return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]

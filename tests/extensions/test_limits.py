@@ -150,15 +150,17 @@ def test_the_taper_follows_the_agents_model():
     assert tiny(Lag(), gradient_steps=0, **options).learn(300)._extensions.metrics() == {"limits/exploration": 0.5}
 
 
-@pytest.mark.parametrize(("reading", "is_shown"), [(-9999.0, False), (8.0, True)], ids=["error code", "emergency"])
-def test_an_implausible_reading_hands_the_step_to_the_fallback(reading, is_shown):
-    controller = Integrating()
-    agent = tiny(Lag(), fallback_policy=controller, learning_starts=150, steps_per_iteration=200).learn(200)
+@pytest.mark.parametrize("bound", [3, np.inf, np.finfo(np.float32).max])
+def test_an_implausible_reading_hands_the_step_to_the_fallback_which_sees_no_error_code(bound):
+    env, controller = Lag(), Integrating()
+    env.observation_space = spaces.Box(-bound, bound, (2,))
+    agent = tiny(env, fallback_policy=controller, learning_starts=150, steps_per_iteration=200).learn(200)
     usual, state = agent.explore(np.float32([0.1, 0.2]))
     assert usual != controller.answers[-1][0]
-    action, _ = agent.explore(np.float32([reading, 0.2]), state)
-    np.testing.assert_allclose(action, controller.answers[-1][0], atol=1e-6)
-    assert controller.calls[-1][0, 0] == np.float32(reading if is_shown else 0.1)
+    for reading, shown in [(-9999.0, 0.1), (8.0, 8.0)]:
+        action, state = agent.explore(np.float32([reading, 0.2]), state)
+        np.testing.assert_allclose(action, controller.answers[-1][0], atol=1e-6)
+        assert controller.calls[-1][0, 0] == np.float32(shown)
 
 
 @pytest.mark.parametrize(

@@ -87,11 +87,16 @@ class Limiter(Extension):
         return th.where(th.rand(len(rows), 1) < _FIRST_RANDOM_SHARE, action.random(len(rows)), actions)
 
     def supervise(self, proposal: Proposal, settings: PcmlpSettings) -> Proposal:
-        """The later a rule comes here, the more it counts."""
+        """
+        Apply the limits, the weakest first: ``max_deviation``, the hand-over to the fallback, ``max_action_change``.
+
+        The last is also applied before the shield, which has to judge the action that would really be taken.
+        """
         fallback = functions.resolve("fallback_policy", settings.fallback_policy)
         codec, rows, actions = self.parts.experience.codec, proposal.rows, proposal.actions
         own: Callable[[], th.Tensor] | None = None
         if fallback:
+            # Before the first update there is no `best`, and `first_actions` has already made this step's one call.
             own = self._consult(fallback, rows) if proposal.best else lambda: self._first
         if settings.max_deviation is not None:
             if own is None:
@@ -131,19 +136,12 @@ class Limiter(Extension):
         return self.parts.experience.glitches.is_plausible(rows)
 
     def _without_error_codes(self, rows: np.ndarray) -> np.ndarray:
-        """
-        The readings, with the last value in place of one that is implausible and far outside its space.
-
-        Any other may be a real emergency, which the fallback has to see.
-        """
-        obs, (low, high) = self.parts.experience.codec.obs, self.parts.experience.glitches.plausible_range()
-        readings, last = rows[:, : obs.n_read], self.last_readings
-        lowest, highest = obs.low[: obs.n_read], obs.high[: obs.n_read]
-        width = highest - lowest
-        is_code = (readings < np.minimum(low, lowest - width)) | (readings > np.maximum(high, highest + width))
+        """The readings, with the last value in place of an error code. The fallback has to see a real emergency."""
+        experience = self.parts.experience
+        readings, last = rows[:, : experience.codec.obs.n_read], self.last_readings
         if last is None or last.shape != readings.shape:
-            last = self.parts.world_model.scaler.mean[: obs.n_read].cpu().numpy()
-        self.last_readings = np.where(is_code, last, readings)
+            last = self.parts.world_model.scaler.mean[: readings.shape[1]].cpu().numpy()
+        self.last_readings = np.where(experience.glitches.is_error_code(readings), last, readings)
         return self.last_readings
 
     def observe(self, steps: Transitions) -> None:
