@@ -155,6 +155,8 @@ def plot_step_responses(
     codec.obs.refuse_non_finite(batch)
     if len(rows := codec.obs.encode(batch)) != 1:
         raise ValueError(f"`obs` must be one observation, got a batch of {len(rows)}.")
+    if dims is not None and (np.ndim(dims) != 1 or not len(dims)):
+        raise ValueError(f"`dims` must list one or more dimensions of the observation, such as [0], got {dims!r}.")
     length, size = checks.integer("length", length), checks.number("size", size, high=0.5, exclusive=True)
     with seeded(model.device, 0):
         found = step_responses(model.world_model, model._experience.steps(), model._planner.actor(), rows, length, size)
@@ -194,7 +196,8 @@ def _plane(model: PCMLP | MBPO, dims: Sequence[int], ax: Axes | None) -> tuple[A
         raise ValueError(f"`dims` must name two dimensions of the observation, got {dims!r}.")
     dims = [checks.integer("dims", dim, 0, model.world_model.codec.obs.n_read - 1) for dim in dims]
     ax = ax or plt.subplots()[1]
-    ax.set(xlabel=f"observation[{dims[0]}]", ylabel=f"observation[{dims[1]}]")
+    ax.set_xlabel(_names(model)[dims[0]], parse_math=False)
+    ax.set_ylabel(_names(model)[dims[1]], parse_math=False)
     return ax, dims
 
 

@@ -93,7 +93,7 @@ def _replay(
     for time, now in enumerate(rows):
         if isinstance(controller, Lookahead):
             carry = controller.planned(controller.resumed(obs)) if carry is None else controller(obs, carry)
-        action = carry.action if carry else controller(time, scaler(obs))[0]
+        action = carry.action if carry else world_model.codec.limited(obs, controller(time, scaler(obs))[0])
         unforeseen = misses[now] + ((action - logged[now]).to(errors)[:, None] @ errors)[:, 0]
         readings = (_predicted(world_model, obs, action) + unforeseen).clamp(low, high)
         next_obs = codec.history.pushed(obs, action, codec.widened(readings))

@@ -51,7 +51,8 @@ def reward_per_step(experience: Experience, world_model: WorldModel, controller:
         record = StepRewards()
         record.add(paid, np.full(len(paid), Source.LOG))
     for name, source in _SOURCES.items():
-        if blocks := record.blocks.get(source, [])[-_POLICY_BLOCKS * (source == Source.TASK) :]:
+        if blocks := record.blocks.get(source):
+            blocks = blocks[-_POLICY_BLOCKS:] if source == Source.TASK else blocks
             found.rewards[name] = mean_of_blocks(blocks)
             found.horizons[name] = f"{sum(count for _, count in blocks)} real steps"
     if controller and len(paid) and (gain := expected_gain(world_model, experience.steps(), controller)):

@@ -152,8 +152,10 @@ def about_learning(
 def adaptations(experience: Experience, inputs: InputSelector, settings: PcmlpSettings) -> Iterator[str]:
     """What the agent has done about its inputs."""
     if settings.history and "history" not in settings.given:
+        is_found = settings.history > settings.needs_last_action
+        reason = "reveal a delay or hidden state" if is_found else "the cost or limit on changes of action needs"
         yield (
-            f"The state holds the last {settings.history} step(s), which reveal a delay or hidden state. Pass "
+            f"The state holds the last {settings.history} step(s), which {reason}. Pass "
             "`predict`'s state on: `action, state = model.predict(obs, state)`."
         )
     if inputs.ignored:

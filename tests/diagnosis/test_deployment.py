@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch as th
 from matplotlib import pyplot as plt
 from scipy import stats
 
@@ -47,6 +48,16 @@ def test_no_gain_is_claimed_from_a_log_of_pure_feedback(monkeypatch):
     assert "far worse than the log" in dict(report.findings)["narrow_log"]
 
 
+def test_the_replay_keeps_the_limit_on_changes_of_action():
+    agent = tiny(Lag(), max_action_change=1e-3, reward_fn=lambda obs, action, next_obs: action[:, 0]).learn(40)
+    steps = agent._experience.steps()
+    # Full throttle from the second step on can only creep away from the first action.
+    rows, errors = np.arange(1, 6)[:, None], th.zeros(1, 1, 2)
+    paid = counterfactual._replay(agent.world_model, steps, rows, lambda _, state: (th.ones(1, 1),), errors)
+    assert paid[0] == pytest.approx(steps.action[0, 0] + 3e-3, abs=1e-4)
+    assert "which the cost or limit on changes of action needs" in str(agent.diagnose())
+
+
 def test_real_steps_are_credited_to_who_took_them():
     agent = tiny(Slider(), fallback_policy=lambda obs: -obs.clip(-1, 1), bonus_coef=0).learn(20)
     agent._planner.acted_for_task = lambda memory: True
@@ -54,6 +65,11 @@ def test_real_steps_are_credited_to_who_took_them():
     agent.add_transitions(*logged(Slider(), 20))
     found, rewards = agent.diagnose().reward_per_step, stored(agent).reward.reshape(3, 20).mean(axis=1)
     assert [found[name].mean for name in ("fallback", "policy", "log")] == pytest.approx(rewards)
+
+
+def test_plots_of_a_plane_use_the_tables_names(agent):
+    ax = plotting.plot_rollouts(agent, (1, 0))
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("target", "level")
 
 
 def test_a_step_response_is_the_plants_own(agent):
@@ -64,3 +80,6 @@ def test_a_step_response_is_the_plants_own(agent):
     assert 0 < np.ptp(band[band[:, 0] == 10, 1]) < 0.1
     with pytest.raises(ValueError, match="one observation"):
         plotting.plot_step_responses(agent, np.zeros((2, 2)))
+    for dims in (0, []):
+        with pytest.raises(ValueError, match="`dims` must list"):
+            plotting.plot_step_responses(agent, np.zeros(2), dims)
