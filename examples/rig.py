@@ -86,7 +86,10 @@ def main(batch_size: int) -> None:
     for _ in range(batch_size):
         (action,), state, (ok,) = session.run(None, {"obs": obs[None], "state": state})
         own = controller(obs[None])[0]
-        obs, *_, info = plant.step(action if ok else own)
+        if not ok:
+            # The state assumes that the plant took the file's own action, so it has to start anew.
+            action, state = own, np.zeros_like(state)
+        obs, *_, info = plant.step(action)
         errors.append(info["error"])
     print(f"Mean error with the exported controller: {np.mean(errors):.3f} cm")
 

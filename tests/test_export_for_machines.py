@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from sb3_pcmlp.export import export_onnx, export_policy, stand_in
 from tests.envs import AnySpaces, Slider, logged, tiny
-from tests.plants import Integrating, Lag, lag_agent, mean_error, predicting
+from tests.plants import Integrating, Lag, lag_agent, lag_reward, mean_error, predicting
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -39,6 +39,15 @@ def test_a_file_with_a_lookahead_controls_as_predict_does(tmp_path, monkeypatch)
     assert onnx.TensorProto.DOUBLE not in {value.type.tensor_type.elem_type for value in graph.value_info}
     step, own = stepping(tmp_path / "policy.onnx"), mean_error(predicting(agent))
     assert mean_error(lambda obs: step(obs)[0]) == pytest.approx(own, rel=0.1) and own < 0.8 * mean_error(Integrating())
+
+
+def test_the_warning_of_a_stand_in_points_at_the_caller(monkeypatch):
+    monkeypatch.setattr(stand_in, "_GRADIENT_STEPS", 2)
+    monkeypatch.setattr(stand_in, "_FITTED_STEPS", 8)
+    agent = tiny(Lag(), lookahead=1, reward_fn=lag_reward).learn(20)
+    with pytest.warns(UserWarning, match="stands in") as caught:
+        export_policy(agent)
+    assert [warning.filename for warning in caught if "stands in" in str(warning.message)] == [__file__]
 
 
 def test_a_lookahead_with_a_learned_reward_is_exported_exactly():

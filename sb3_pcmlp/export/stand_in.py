@@ -81,11 +81,8 @@ class LearnedOutcome(nn.Module):
 def fit_stand_in(lookahead: Lookahead, steps: Transitions) -> LearnedOutcome | None:
     """None if the task calls no function. Otherwise it warns of how much the actions differ at these real steps."""
     task, codec, device = lookahead.world_model.task, lookahead.codec, lookahead.perturbations.device
-    functions = {
-        "reward": task.reward_fn,
-        "termination": task.termination_fn,
-    }
-    functions["constraint"] = getattr(task.limits, "constraint_fn", None)
+    constraint_fn = getattr(task.limits, "constraint_fn", None)
+    functions = {"reward": task.reward_fn, "termination": task.termination_fn, "constraint": constraint_fn}
     names = [name for name, function in functions.items() if function is not None]
     if not (names or (task.limits and task.limits.are_set)):
         return None
@@ -113,6 +110,6 @@ def fit_stand_in(lookahead: Lookahead, steps: Transitions) -> LearnedOutcome | N
     warnings.warn(
         f"An exported lookahead cannot call NumPy, so a network stands in for the {' and '.join(names or ['reward'])}. "
         f"On {len(own)} real observations, its actions differ from those of `predict` {amount}.",
-        stacklevel=4,
+        stacklevel=5,
     )
     return learned.cpu()

@@ -92,7 +92,8 @@ class Lookahead(nn.Module):
         pairs = stds * (colouring(horizon, _CORRELATION).float() @ white)
         pairs = pairs if action.is_continuous else _DISCRETE_STD * white
         is_fresh = th.arange(_N_PAIRS) >= _N_PAIRS - _N_FRESH_PAIRS
-        # The first two samples are the policy alone, and the last plan as it stands.
+        # The first two samples are the policy alone, and the last plan as it stands. A sample's `plan_weights` is -1
+        # where it lies around the policy, which takes the last plan out again, and 0 where it lies around that plan.
         self.register_buffer("perturbations", th.cat([th.zeros_like(pairs[:2]), pairs, -pairs]))
         self.register_buffer("plan_weights", -th.cat([th.tensor([True, False]), is_fresh, is_fresh]).float())
         self.register_buffer("max_change", self.codec.max_change)
