@@ -6,7 +6,7 @@ learns or draws at random belongs in its state dict, as floating-point tensors o
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch as th
@@ -25,7 +25,8 @@ class FeatureMap(nn.Module):
 class FieldEncoder(nn.Module):
     """Turns an array of the observation that is too large to flatten into a code of ``size`` numbers."""
 
-    size: int
+    #: The same for every encoder, so that the columns of an observation are known before there is one.
+    size: Final = 8
 
     def forward(self, rows: th.Tensor) -> th.Tensor:
         """From flattened arrays, in their floating-point type. It can be traced."""

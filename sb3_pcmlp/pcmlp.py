@@ -30,7 +30,7 @@ from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.agent.streams import Purpose, RandomStreams
 from sb3_pcmlp.agent.task_setup import TaskSetup
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import UNREAD, Codec
+from sb3_pcmlp.core.codec import UNREAD, Codec, channels_first
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
 from sb3_pcmlp.core.threads import fitting_threads
@@ -196,7 +196,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             raise ValueError(f"Expected two Gymnasium spaces, got {observation_space!r} and {action_space!r}.")
         default = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
         agent = cls(arguments.pop("policy", default), None, _init_setup_model=False, **arguments)
-        agent.observation_space, agent.action_space, agent.n_envs = observation_space, action_space, 1
+        agent.observation_space, agent.action_space, agent.n_envs = channels_first(observation_space), action_space, 1
         agent._setup_model()
         return agent
 

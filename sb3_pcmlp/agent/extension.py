@@ -29,7 +29,7 @@ class Blueprint(NamedTuple):
     """What is known of an agent before its networks are built."""
 
     settings: PcmlpSettings
-    #: Of the env's spaces, with no derived columns.
+    #: Of the env's spaces, with no derived columns, and with zeros for each code. ``Parts`` has the full one.
     codec: Codec
     planner_class: type
     #: False if any part is the user's own class, since that was written for the env's observations as they are.

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space, maybe_transpose
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first, maybe_transpose
 from stable_baselines3.common.utils import is_vectorized_observation
+from stable_baselines3.common.vec_env import VecTransposeImage
 
 from sb3_pcmlp.core.history import History
 from sb3_pcmlp.interfaces import FieldEncoder
@@ -18,10 +19,24 @@ MAX_ACTION_SIZE = 1024
 # Logs often keep three or four digits, so an action may pass its bounds by this share of their range.
 _ROUNDED_SHARE = 1e-3
 GOAL_KEYS = ("achieved_goal", "desired_goal")
+FORM_OF_IMAGES = (
+    "An image must be uint8 from 0 to 255, with three axes: do not scale or normalise it, keep a grey one's channel "
+    "(`keep_dim=True`), and stack frames with VecFrameStack."
+)
 
 
 def is_reset_result(observation: Any) -> bool:
     return isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict)
+
+
+def channels_first(space: spaces.Space) -> spaces.Space:
+    """The observation space that an env of this space has once SB3 has wrapped it."""
+    if isinstance(space, spaces.Dict):
+        parts = [(key, channels_first(part)) for key, part in space.items()]
+        return space if all(part is space[key] for key, part in parts) else spaces.Dict(parts)
+    if isinstance(space, spaces.Box) and is_image_space(space) and not is_image_space_channels_first(space):
+        return VecTransposeImage.transpose_space(space)
+    return space
 
 
 def _categories(space: spaces.Space) -> tuple[np.ndarray, np.ndarray] | None:
@@ -137,14 +152,14 @@ class _CodedField(_Field):
     """
     An array that is too large to flatten. Its columns hold a code, which is also what decoding gives.
 
-    :param encoder: With None the code is a 0, which serves to check and store steps
+    :param encoder: With None the code is all zeros, which serves to check and store steps
     """
 
     is_coded, is_whole, categories = True, False, None
 
     def __init__(self, space: spaces.Space, offset: int, encoder: FieldEncoder | None) -> None:
         self.space, self.shape, self.encoder = space, tuple(space.shape or ()), encoder
-        self.encoded_shape = (encoder.size if encoder else 1,)
+        self.encoded_shape = (FieldEncoder.size,)
         self.columns = slice(offset, offset + self.encoded_shape[0])
 
     def is_code(self, array: np.ndarray) -> bool:
@@ -162,7 +177,7 @@ class _CodedField(_Field):
         if self.is_code(batch := np.asarray(batch)):
             return batch.astype(np.float64)
         rows = _as_rows("observation", self.conformed(batch), self.shape)
-        return self.encoder.encode(rows) if self.encoder else np.zeros((len(rows), 1))
+        return self.encoder.encode(rows) if self.encoder else np.zeros((len(rows), FieldEncoder.size))
 
     def storable(self, batch: np.ndarray) -> np.ndarray:
         return self.conformed(batch)
@@ -215,9 +230,10 @@ class ObservationCodec:
                 self.fields[key] = _Field(subspace, self.size)
             self.size = self.fields[key].columns.stop
         if not 0 < self.size <= MAX_OBSERVATION_SIZE:
+            may_be_image = any(len(field.encoded_shape) > 1 for field in self.fields.values())
             raise ValueError(
                 f"An observation has {self.size} values (categories count one each), and 1 to {MAX_OBSERVATION_SIZE} "
-                "are supported. Select or encode the relevant ones in a wrapper."
+                "are supported. Select or encode the relevant ones in a wrapper." + f" {FORM_OF_IMAGES}" * may_be_image
             )
         self.has_discrete = any(field.is_whole for field in self.fields.values())
         self.counts_from_zero = not any(f.categories and f.categories[1].any() for f in self.fields.values())

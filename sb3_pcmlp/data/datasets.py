@@ -13,7 +13,7 @@ from sb3_pcmlp.data import log_checks
 def from_dataset(dataset: Any, codec: Codec, clip_actions: bool) -> dict[str, Any]:
     if not hasattr(dataset, "iterate_episodes"):
         raise ValueError(f"Expected a Minari data set, got {dataset!r}. Open one with `minari.load_dataset(name)`.")
-    log_checks.refuse_other_spaces(codec, dataset, "data set")
+    log_checks.refuse_other_spaces(codec, dataset, "data set", is_env_form=True)
     episodes = [episode for episode in dataset.iterate_episodes() if len(episode.rewards)]
     if not episodes:
         raise ValueError("The data set holds no step.")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_pcmlp.core.codec import UNREAD, Codec, OutsideSpaceError
+from sb3_pcmlp.core.codec import UNREAD, Codec, OutsideSpaceError, channels_first
 
 # With `clip_actions`, an action that is this many ranges beyond its bounds is still refused: it is a code, like -9999.
 _MOST_CLIPPED = 10.0
@@ -46,10 +46,14 @@ def bounded_actions(codec: Codec, actions: np.ndarray, clip_actions: bool) -> np
     return clipped
 
 
-def refuse_other_spaces(codec: Codec, holder: Any, kind: str) -> None:
-    """:param holder: A replay buffer or a data set, which ``kind`` names"""
+def refuse_other_spaces(codec: Codec, holder: Any, kind: str, *, is_env_form: bool = False) -> None:
+    """
+    :param holder: A replay buffer or a data set, which ``kind`` names
+    :param is_env_form: Whether its steps are as the env gave them, before SB3 moved the channels of images
+    """
+    forms = [holder.observation_space, *[channels_first(holder.observation_space)] * is_env_form]
     try:
-        is_same = _meaning(Codec(holder.observation_space, holder.action_space, UNREAD)) == _meaning(codec)
+        is_same = any(_meaning(Codec(form, holder.action_space, UNREAD)) == _meaning(codec) for form in forms)
     except ValueError:
         is_same = False
     if not is_same:
@@ -64,6 +68,4 @@ def _meaning(codec: Codec) -> tuple[Any, ...]:
     actions = codec.action.space
     if isinstance(actions, spaces.Box):
         actions = spaces.Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
-    return {
-        key: (field.shape, field.is_coded or field.encoded_shape) for key, field in codec.obs.fields.items()
-    }, actions
+    return {key: (field.shape, field.encoded_shape) for key, field in codec.obs.fields.items()}, actions

@@ -4,6 +4,7 @@ import copy
 import io
 import sys
 import warnings
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -15,9 +16,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_pcmlp import PCMLP, inspection
+from sb3_pcmlp.core.codec import UNREAD, Codec
 from sb3_pcmlp.export import export_onnx
 from sb3_pcmlp.extensions.images.encoder import FrameEncoder
+from sb3_pcmlp.extensions.images.fitting import Cosines
 from tests.envs import TINY, TINY_MBPO, AnySpaces, Slider, distance_to_half, logged, same_weights, tiny, weights
+from tests.extensions.test_masks import Shop
 
 IMAGE = spaces.Box(0, 255, (12, 16, 1), np.uint8)
 POSITIONS = np.linspace(-0.9, 0.9, 7)
@@ -115,6 +119,37 @@ def test_an_interrupted_update_takes_a_new_code_back(monkeypatch):
     assert "is read as" in str(agent.update().diagnose()) and agent.explore(drawn(0)[0])[0].shape == (1,)
 
 
+@pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
+def test_a_log_in_the_envs_layout_gives_a_code_though_it_overflows_the_buffer_and_the_env_can_follow():
+    agent = PCMLP.from_spaces(IMAGE, Slider().action_space, **TINY | {"buffer_size": 30, "history": 0})
+    frames, ends = drawn(np.linspace(-1, 1, 41)), np.zeros(40, dtype=bool)
+    episode = SimpleNamespace(observations=frames, actions=np.ones((40, 1)), rewards=np.ones(40), terminations=ends)
+    agent.add_dataset(
+        SimpleNamespace(observation_space=IMAGE, action_space=agent.action_space, iterate_episodes=lambda: [episode])
+    )
+    np.testing.assert_array_equal(agent.replay_buffer.observations[9, 0], frames[39].transpose(2, 0, 1))
+    assert agent.update()._extensions.by_name["images"].n_changes == 1
+    agent.set_env(spot())
+    assert agent.learn(5).num_timesteps == 5
+
+
+@pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
+def test_extensions_find_the_vectors_behind_an_image_in_their_final_columns():
+    space = spaces.Dict(camera=IMAGE, limit=spaces.Discrete(4))
+    env = gym.wrappers.TransformObservation(Shop(), lambda obs: {"camera": drawn(obs / 2)[0], "limit": obs}, space)
+    agent = tiny(env, history=0, gradient_steps=50).learn(60)
+    unread = Codec(agent.observation_space, agent.action_space, UNREAD).obs
+    assert unread.fields["limit"].columns == agent._codec.obs.fields["limit"].columns == slice(8, 12)
+    obs = {"camera": drawn(np.zeros(30)), "limit": np.zeros(30, dtype=int)}
+    for model in (agent, tiny(env, history=0, action_mask_fn=lambda obs: np.arange(4) <= obs["limit"][:, None])):
+        assert not model.predict(obs)[0].any()
+
+
+@pytest.mark.parametrize(("channels", "n_features"), [(3, 768), (4, 1024), (12, 972)])
+def test_many_channels_make_the_eigenproblem_no_larger(channels, n_features):
+    assert Cosines(channels, 64, 64)(th.zeros(1, channels, 64, 64)).shape == (1, n_features)
+
+
 def test_the_model_speaks_in_codes(agent):
     codes, rewards, _ = agent.imagine(drawn(POSITIONS), np.ones((7, 1)))
     assert codes.shape == agent.imagine(codes, np.ones((7, 1)))[0].shape == (7, 8) and rewards.shape == (7,)
@@ -136,8 +171,12 @@ def test_functions_read_the_vectors_beside_stacked_images():
 def test_what_cannot_work_is_refused_with_the_remedy():
     with pytest.raises(ValueError, match="beside the image in a Dict"):
         tiny(spot(), "CnnPolicy", reward_fn=distance_to_half)
-    with pytest.raises(ValueError, match="ObservationWrapper"):
-        tiny(spot(), "CnnPolicy", policy_kwargs={"features_extractor_class": th.nn.Flatten})
+    for options in ({"features_extractor_class": th.nn.Flatten}, {"features_extractor_kwargs": {"features_dim": 8}}):
+        with pytest.raises(ValueError, match="ObservationWrapper"):
+            tiny(spot(), "CnnPolicy", policy_kwargs=options)
+    for shape, dtype in (((12, 16), np.uint8), ((84, 84), np.uint8), ((3, 64, 64), np.float32)):
+        with pytest.raises(ValueError, match=r"do not scale.*keep_dim=True"):
+            tiny(AnySpaces(spaces.Box(0, 255, shape, dtype)), "CnnPolicy")
     with pytest.raises(ValueError, match=r"VecNormalize\(VecTransposeImage"):
         tiny(VecNormalize(make_vec_env(spot), norm_obs=False), "CnnPolicy")
     with pytest.raises(ValueError, match="need PCMLP"):

@@ -20,7 +20,6 @@ _MISSED_SHARE = 0.3
 class FrameEncoder(FieldEncoder):
     """A linear map. The numbers that a task does not need are 0, and so are ignored like any constant column."""
 
-    size = 8
     weight: th.Tensor
     #: Is taken from each frame, which keeps the sums small enough for float32.
     background: th.Tensor
@@ -47,7 +46,7 @@ class FrameEncoder(FieldEncoder):
     def fit(self, frames: np.ndarray, next_frames: np.ndarray, rewards: np.ndarray, *, is_first: bool) -> bool:
         """Find the best code for these steps. Adopt it if it differs from the present one, and return whether so."""
         before, after = (self._channels_first(th.as_tensor(end)) for end in (frames, next_frames))
-        cosines = Cosines(*before.shape[2:])
+        cosines = Cosines(*before.shape[1:])
         before, after = (th.cat([cosines(chunk) for chunk in end.split(_CHUNK_ROWS)]) for end in (before, after))
         directions = predictive_directions(before, after, th.as_tensor(rewards))
         candidates = after.double() @ directions.T

@@ -8,13 +8,13 @@ from stable_baselines3.common.policies import ActorCriticCnnPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_pcmlp.agent.extension import Blueprint, Extension
-from sb3_pcmlp.core.codec import Layout
+from sb3_pcmlp.core.codec import FORM_OF_IMAGES, Layout
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.extensions.images.encoder import FrameEncoder
 from sb3_pcmlp.policies import CnnPolicy
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
-# Four frames of 128 x 128 x 3. The cost of a fit grows with the cube of the channels.
+# Four frames of 128 x 128 x 3.
 _MOST_PIXELS, _MOST_CHANNELS = 128 * 128, 12
 _FEWEST_STEPS = 16
 # A fit sees up to this many steps, or as many as fit in this many bytes.
@@ -23,7 +23,7 @@ _FUNCTIONS = "reward_fn", "termination_fn", "constraint_fn", "fallback_policy", 
 
 
 class Images(Extension):
-    """The encoders are tested each time the real steps have doubled, for as long as replay holds all of those."""
+    """The encoders are tested each time the real steps have doubled, until there is a code and replay lacks steps."""
 
     saved = "tested_at", "n_changes"
 
@@ -47,15 +47,16 @@ class Images(Extension):
         if not any(field.is_coded for field in obs.fields.values()):
             if policy_class is CnnPolicy:
                 raise ValueError(
-                    f"'CnnPolicy' needs uint8 images from 0 to 255 with three axes, and got {obs.space}. Do not scale "
-                    "or normalise images. For vectors, use 'MlpPolicy'."
+                    f"'CnnPolicy' needs images, and got {obs.space}. {FORM_OF_IMAGES} For vectors, use 'MlpPolicy'."
                 )
             return None
         is_sb3s = isinstance(policy_class, type) and issubclass(policy_class, ActorCriticCnnPolicy)
-        if is_sb3s or "features_extractor_class" in blueprint.settings.policy_kwargs:
+        options = blueprint.settings.policy_kwargs
+        if is_sb3s or "features_extractor_class" in options or options.get("features_extractor_kwargs"):
             raise ValueError(
                 "The policy sees the code of an image, and not its pixels. Pass 'CnnPolicy' or 'MultiInputPolicy' with "
-                "no `features_extractor_class`. To use an encoder of your own, apply it in an ObservationWrapper."
+                "no `features_extractor_class` or `features_extractor_kwargs`. To use an encoder of your own, apply it "
+                "in an ObservationWrapper."
             )
         return cls(blueprint)
 
@@ -72,8 +73,10 @@ class Images(Extension):
 
     def revise_columns(self) -> bool:
         experience = self.parts.experience
-        n_stored, is_frozen = replay.count(experience.buffer), self.n_changes and not self._settings.gradient_steps
-        if is_frozen or n_stored < experience.n_seen or experience.n_seen < max(2 * self.tested_at, _FEWEST_STEPS):
+        n_stored = replay.count(experience.buffer)
+        # A change loses the steps that replay lacks. Without a first code, though, nothing can be learned at all.
+        is_frozen = self.n_changes and (n_stored < experience.n_seen or not self._settings.gradient_steps)
+        if is_frozen or n_stored < _FEWEST_STEPS or experience.n_seen < 2 * self.tested_at:
             return False
         n_steps = min(_MOST_STEPS, _MOST_BYTES // replay.step_bytes(experience.codec))
         steps = replay.stored(experience.buffer, th.randperm(n_stored)[:n_steps].numpy())

@@ -11,8 +11,9 @@ import math
 import numpy as np
 import torch as th
 
-# A frame is first reduced to this many cosines along each side, for each channel.
-_N_COSINES = 16
+# A frame is first reduced to this many cosines along each side, for each channel. With many channels it takes fewer,
+# since the time of a fit grows with the cube of their total.
+_N_COSINES, _MOST_COSINES = 16, 1024
 # Weights are taken to be smooth, with a cosine's size falling by this power of its frequency. A code then goes on
 # sensibly into parts of the picture where nothing has been yet.
 _SMOOTHNESS = 3.0
@@ -26,17 +27,18 @@ _LEAST_NEW = 0.3
 _N_NEIGHBOURS, _MOST_COMPARED = 4, 1500
 
 
-def cosine_basis(length: int) -> tuple[th.Tensor, th.Tensor]:
+def cosine_basis(length: int, most: int) -> tuple[th.Tensor, th.Tensor]:
     """Rows of cosines along one side of a frame, and their frequencies."""
-    frequencies = th.arange(min(_N_COSINES, length), dtype=th.float32)
+    frequencies = th.arange(min(most, length), dtype=th.float32)
     return th.cos(math.pi * frequencies[:, None] * (th.arange(length) + 0.5) / length) / length, frequencies
 
 
 class Cosines:
     """The low frequencies of frames of shape ``(channels, height, width)``, scaled by how far they are trusted."""
 
-    def __init__(self, height: int, width: int) -> None:
-        (self._down, vertical), (self._across, horizontal) = cosine_basis(height), cosine_basis(width)
+    def __init__(self, channels: int, height: int, width: int) -> None:
+        most = min(_N_COSINES, math.isqrt(_MOST_COSINES // channels))
+        (self._down, vertical), (self._across, horizontal) = cosine_basis(height, most), cosine_basis(width, most)
         self._prior = (1 + vertical[:, None] ** 2 + horizontal**2) ** (-_SMOOTHNESS / 2)
 
     def __call__(self, frames: th.Tensor) -> th.Tensor:
