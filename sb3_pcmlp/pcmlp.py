@@ -57,6 +57,8 @@ from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFunction
 
 FORMAT_VERSION = 5
+# Assigning to one of these would do nothing, and leave the user relying on a limit that is not there.
+_FIXED_WHEN_BUILT = "lookahead", "max_action_change", "max_deviation", "action_mask_fn"
 _SHAPE_THE_BONUS = {
     *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
     *("gamma", "reward_free", "reward_fn"),
@@ -655,6 +657,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._schedule.n_updates = value
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_WHEN_BUILT and "_experience" in vars(self):
+            raise AttributeError(f"`{name}` cannot be assigned. Give it to the constructor, or to `load`.")
         super().__setattr__(name, value)
         # SB3's users may assign a buffer of their own.
         if name == "replay_buffer" and "_experience" in vars(self):

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.nets import rate_share
+from sb3_pcmlp.core.nets import descend, rate_share
 from sb3_pcmlp.imagination.episodes import TransitionBatch
 
 _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 256, 1e-2
@@ -54,14 +54,14 @@ def _fit(
         # A mean beyond a bound is as good as one on it.
         return (mean - steps.action) * ~((steps.action.abs() >= 1) & (mean * steps.action > 1))
 
+    def loss() -> th.Tensor:
+        miss = misses(_BATCH_SIZE)
+        return (miss.square() if codec.action.is_continuous else miss).mean()
+
     n_steps = n_fits * _GRADIENT_STEPS
     optimizer = th.optim.Adam([parameter for parameter in policy.parameters() if parameter.requires_grad], fused=True)
-    for step in range(n_steps):
-        optimizer.param_groups[0]["lr"] = _LEARNING_RATE / n_fits * rate_share(step, n_steps)
-        miss = misses(_BATCH_SIZE)
-        (miss.square() if codec.action.is_continuous else miss).mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    rates = [_LEARNING_RATE / n_fits * rate_share(step, n_steps) for step in range(n_steps)]
+    descend(optimizer, (loss() for _ in rates), rates)
     miss = misses(_MEASURED_STEPS).detach()
     if not codec.action.is_continuous:
         return 1 - miss.neg().exp().mean().item()

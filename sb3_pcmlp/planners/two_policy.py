@@ -113,7 +113,8 @@ class TwoPolicyPlanner(Planner):
     @th.no_grad()
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
         n_envs = len(state)
-        was_tasks = memory[0] if memory else np.zeros(n_envs, dtype=bool)
+        # A `state` that came from `predict` says nothing of who was collecting.
+        was_tasks = memory[0] if memory and memory[0].dtype == bool else np.zeros(n_envs, dtype=bool)
         if self._balance:
             is_tasks = self._balance.assign(was_tasks, episode_start)
         else:

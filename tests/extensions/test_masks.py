@@ -15,7 +15,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.export import export_policy
 from sb3_pcmlp.imagination.episodes import Episodes
 from sb3_pcmlp.tasks.board import TicTacToe
-from tests.envs import TINY, VARIANTS, AnySpaces, Slider, logged, same_weights, tiny, weights
+from tests.envs import TINY, VARIANTS, AnySpaces, Slider, logged, same_weights, stored, tiny, weights
 
 BOARDS = np.random.default_rng(0).integers(3, size=(50, 9))
 BOARDS[:, 4] = 0
@@ -179,3 +179,9 @@ def test_it_learns_where_chance_decides_what_is_legal(n_updates):
     agent = PCMLP("MlpPolicy", env, bonus_coef=0, seed=0, device="cpu", **options).learn(200)
     actions, _ = agent.predict(np.arange(6), deterministic=True, action_masks=np.ones((6, 6)))
     assert (actions == np.arange(6)).all() == (n_updates > 0)
+
+
+def test_data_that_an_env_keeps_under_the_methods_name_is_left_alone():
+    env = AnySpaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
+    env.action_masks = np.zeros(3)
+    assert set(stored(tiny(env).learn(40)).action.argmax(axis=1)) == {0, 1, 2}

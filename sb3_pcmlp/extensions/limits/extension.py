@@ -56,6 +56,9 @@ class Limiter(Extension):
         change = self._settings.max_action_change
         return layout if change is None else layout._replace(max_change=tuple(np.ravel(change).tolist()))
 
+    def forget_columns(self) -> None:
+        self.last_readings, self.imitation, self.taper = None, Imitation(), Taper()
+
     # Planning.
 
     def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:

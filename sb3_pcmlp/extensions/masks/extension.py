@@ -9,7 +9,7 @@ import numpy as np
 import torch as th
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_pcmlp.agent.extension import ActionRequest, Blueprint, Extension, Parts
 from sb3_pcmlp.extensions.masks import checks
@@ -131,7 +131,7 @@ class Masks(Extension):
 
     def _has_masks(self, env: VecEnv) -> bool:
         if self._asked[0] is not env:
-            self._asked = env, is_masking_supported(env)
+            self._asked = env, is_masking_supported(env) and _is_a_method(env)
             if self._asked[1] and not self._can_plan:
                 warnings.warn(
                     f"Planning under the env's `action_masks()` {_NEEDS_A_POLICY}. Such an action is replaced by a "
@@ -147,3 +147,8 @@ class Masks(Extension):
             self._hooks = [LogitMask(policy, self._legality) for policy in self._policies]
         while self._hooks and not is_on:
             self._hooks.pop().remove()
+
+
+def _is_a_method(env: VecEnv) -> bool:
+    """An env may keep data of its own under this name. A worker process cannot be asked, as it would pickle its env."""
+    return not isinstance(env.unwrapped, DummyVecEnv) or callable(env.get_attr("action_masks", 0)[0])
