@@ -33,8 +33,9 @@ def quick(monkeypatch, tmp_path):
     learn_mbpo = MBPO.learn
     monkeypatch.setattr(MBPO, "learn", lambda self, n: learn_mbpo(self, min(n, 60)))
     monkeypatch.setitem(PCMLP.__init__.__kwdefaults__, "gradient_steps", 5)
-    monkeypatch.setitem(PLANNERS["trpo"].__init__.__kwdefaults__, "n_updates", 1)
-    monkeypatch.setitem(PLANNERS["trpo"].__init__.__kwdefaults__, "n_envs", 16)
+    for planner in (PLANNERS["trpo"], PLANNERS["trpo-q"]):
+        monkeypatch.setitem(planner.__init__.__kwdefaults__, "n_updates", 1)
+        monkeypatch.setitem(planner.__init__.__kwdefaults__, "n_envs", 16)
 
 
 @pytest.mark.filterwarnings("ignore")

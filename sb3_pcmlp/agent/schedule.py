@@ -10,6 +10,8 @@ from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.sb3.settings import FEW_STEPS, PcmlpSettings
 from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 
+# A policy that is planned on fewer steps often drives into a corner, where its own steps then teach nothing.
+_FIRST_STEPS = 500
 # Once learning has settled, an update waits for this share of the real steps since the return last rose.
 _WAITING_SHARE = 0.2
 # The model needs a fit if it errs more on new steps than on fitted ones: by this factor, plus this share of a change.
@@ -51,10 +53,13 @@ class TrainingSchedule(Stateful):
         return experience.n_seen > settings.learning_starts and not waits
 
     def skips(self, settings: PcmlpSettings, experience: Experience, world_model: WorldModel) -> bool:
-        """Whether to leave out an update that is due, since the model is right and the return is level."""
+        """Whether to leave out an update that is due: at the very start, and once learning has settled."""
+        if not _is_proportional(settings) or {"steps_per_iteration", "train_freq"} & settings.given:
+            return False
+        if not world_model.is_fitted:
+            return experience.n_seen < _FIRST_STEPS and "learning_starts" not in settings.given
         progress, n_new = experience.returns.progress(), experience.n_unfitted
-        is_free = _is_proportional(settings) and not {"steps_per_iteration", "train_freq"} & settings.given
-        if not (is_free and progress and progress.has_gained and not progress.has_fallen and world_model.is_fitted):
+        if not (progress and progress.has_gained and not progress.has_fallen):
             return False
         if n_new >= _WAITING_SHARE * (experience.n_seen - progress.rise_time) or _mispredicts(world_model, experience):
             return False

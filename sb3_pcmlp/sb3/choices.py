@@ -17,6 +17,8 @@ CHOSEN = "steps_per_iteration", "gradient_steps", "learning_rate", "recent_share
 _CANDIDATES = {"planner": ("trpo-q", "trpo"), "dynamics": ("hybrid", "noisy", "ensemble")}
 # The default planner improves the same policies a little at a time, so it follows the newest steps closely.
 _FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25}
+# Its policy's own value network only follows the critic, so that can be small.
+_POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}}
 _FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0}
 _GRADIENT_STEPS_PER_REAL_STEP = 0.6
 _HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 8e-3, 1e-2
@@ -31,11 +33,14 @@ class Choices(NamedTuple):
 def choose(arguments: Mapping[str, Any], codec: Codec) -> Choices:
     """:param arguments: None stands for "not given" """
     values: dict[str, Any] = {}
-    classes, parts = {}, {}
+    classes: dict[str, type] = {}
+    parts: dict[str, dict[str, Any]] = {}
     for name, table in (("planner", PLANNERS), ("dynamics", DYNAMICS)):
         values[name] = _best_match(_CANDIDATES[name], table, _keys(arguments[f"{name}_kwargs"]))
         classes[name] = checks.part_class(name, arguments[name] or values[name], table)
     values |= _FOR_THE_DEFAULT_PLANNER if classes["planner"] is QTrpoPlanner else _FOR_OTHER_PLANNERS
+    if classes["planner"] is QTrpoPlanner:
+        parts["policy"] = _POLICY_OF_THE_DEFAULT_PLANNER
     values["gradient_steps"] = round(_GRADIENT_STEPS_PER_REAL_STEP * values["steps_per_iteration"])
     values["learning_rate"] = _HYBRID_LEARNING_RATE if classes["dynamics"] is HybridEnsemble else _OTHER_LEARNING_RATE
     if classes["dynamics"] is NoisyEnsemble and former_defaults.counted_as_large(codec.obs):

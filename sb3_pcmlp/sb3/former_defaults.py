@@ -12,6 +12,7 @@ _MOST_VARIABLES_OF_A_SMALL_TASK = 6
 LARGE_NOISY_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
 LARGE_NOISY_FIT = {"gradient_steps": 250, "learning_rate": 4e-3}
 _SMALL_NOISY_MODEL = {"net_arch": (96, 96), "weight_decay": 0.01, "has_shortcut": False}
+_SMALL_POLICY = {"net_arch": [64, 64]}
 _LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
 
 
@@ -35,8 +36,7 @@ def former_parts() -> list[FormerParts]:
         for is_large in (False, True):
             options: dict[str, dict[str, Any]] = {"QTrpoPlanner": {"n_critics": 2, "critic_activation": "relu"}}
             options["NoisyEnsemble"] = LARGE_NOISY_MODEL if is_large else _SMALL_NOISY_MODEL
-            if is_large and planner == "trpo-q":
-                options["policy"] = _LARGE_POLICY
+            options["policy"] = _LARGE_POLICY if is_large and planner == "trpo-q" else _SMALL_POLICY
             # Options that only "ensemble" takes chose that model.
             found += [FormerParts({"planner": planner, "dynamics": name}, options) for name in ("noisy", "ensemble")]
     return found

@@ -45,6 +45,12 @@ def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, e
     assert (fits[0], updates[0]) == expected
 
 
+@pytest.mark.parametrize(("options", "expected"), [({}, [28]), ({"learning_starts": 100}, [14, 14])])
+def test_the_first_update_waits_for_two_batches(options, expected, updates):
+    small(**options).learn(500)
+    assert updates == expected
+
+
 class Drifting(Slider):
     """It moves the other way once ``is_reversed`` is set."""
 

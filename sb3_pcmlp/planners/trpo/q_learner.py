@@ -16,7 +16,7 @@ from sb3_pcmlp.planners.trpo.q_critic import QCritic
 from sb3_pcmlp.policies import any_possible
 
 # The states that an update tries two actions at.
-_N_STATES = 384
+_N_STATES = 768
 # A step near a goal or a fall can matter far more than the rest. Differences are cut at this many standard deviations.
 _LARGEST_ADVANTAGE = 3.0
 # For each start that the problem offers, this many more come from the real steps, which favour the newest.
