@@ -46,6 +46,7 @@ def quick(monkeypatch, tmp_path):
         *(
             f"docs/{name}.md"
             for name in (
+                "from-sac-or-ppo",
                 "own-env",
                 "images",
                 "masks",
