@@ -31,6 +31,7 @@ class Cover(nn.Module):
     ``Σ̂ₙ = λI + (1/K) Σ φ(s, a) φ(s, a)ᵀ`` over every step added (Lemma 20).
 
     The sum is exact while ``φ`` stays as it is. When the scaling under ``φ`` moves, it is rebuilt from the reservoir.
+    That is a weighted sample of all steps, and is saved with the agent, so the cover outlives the replay buffer.
 
     :param reg: λ
     :param steps_per_policy: K

@@ -2,6 +2,8 @@
 Which inputs matter: small networks that each see some of them are compared on steps that they were not fitted on.
 
 This finds hidden state, which the past gives away, and distractors, which nothing explains and which explain nothing.
+It runs each time the real steps have doubled. A history counts as helping if it removes about half of the error in a
+column that is otherwise poorly predicted. Less will do where an old action moves that column more than the present one.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,9 @@
-"""A map of where real steps have led, over the columns of the state that take many steps to change."""
+"""
+A map of where real steps have led, over the columns of the state that take many steps to change.
+
+Those columns, which move both ways but never far in one step, are the *place*. Landmarks are spread over the real
+places, a few steps apart. There is no map if the place has no column or too many, or if its landmarks do not join up.
+"""
 
 import torch as th
 

@@ -3,6 +3,11 @@ Planning on a route map, for envs that take hundreds of steps to cross.
 
 There a network does not learn walls from rare collisions, and a discounted reward is too faint for a critic to carry
 far. So imagined steps are kept where real ones have been, and are paid for their progress along the roads.
+
+The task policy's steps stop at the edge of the map, and slide along it. Its destination is the largest sparse reward,
+or a goal env's goal. Any other reward is planned for as it is, within the walls. The explorer may leave the map at
+landmarks with few visits, and its destination is the least visited ones, and outwards from there. TRPO's episodes start
+evenly over the landmarks. In a goal env, the task policy's goals are landmarks too, mostly near ones.
 """
 
 from collections.abc import Callable

@@ -69,6 +69,12 @@ class HybridEnsemble(Dynamics):
     Blends least squares with the networks' mean, column by column. Held-out steps decide the blend, so a linear plant
     gets a linear model, and a walking body gets the networks. They also set the size of the noise and of the doubt.
 
+    Each imagined step follows one network at random, so planning cannot count on what only one predicts. A network's
+    expected error is drawn as Gaussian noise, unless it is tiny. The *doubt* is that error less its 10th percentile,
+    which is put down to noise, plus the networks' disagreement. So noise that occurs only in places counts as doubt.
+
+    The sines and cosines have learned frequencies, which lets the networks find the period of an unbounded angle.
+
     :param n_members: The number of networks
     :param net_arch: The widths of their hidden layers. Neighbours of equal width have a residual connection.
     :param n_waves: How many pairs of a sine and a cosine of the state they see, beside the state itself
