@@ -385,6 +385,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """
         Add real steps, in order and in the env's own units: a batch, or one step. An episode may span calls.
 
+        If any row is bad, a ``ValueError`` names it and nothing is added. The agent's functions, such as ``reward_fn``,
+        are tried on a few rows first.
+
         :param reward: May be None if the agent has a ``reward_fn``
         :param rig: The name or number of the machine that each step came from, or one for all. With None, the rigs of
             a batched ``explore`` are told apart by their observations.
@@ -394,7 +397,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def add_dataset(self, dataset: Any, *, clip_actions: bool = False) -> None:
         """
-        Add the steps of a Minari data set.
+        Add the steps of a Minari data set, which must have the agent's spaces.
+
+        Like any long log, it is read in chunks, which need at most 300 MB beside the data set and the replay buffer.
 
         :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
         """
@@ -414,8 +419,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         clip_actions: bool = False,
     ) -> None:
         """
-        Add the steps of a pandas DataFrame. A row holds an observation, the action taken on it and the reward that
-        this earned. The next row of its episode holds the next observation; after an ending, there need not be one.
+        Add the steps of a pandas DataFrame. A row holds an observation, the action taken on it and the resulting
+        reward. The next row of its episode holds the next observation; after an ending, there need not be one.
+
+        Spaces around cells and column names are ignored. ``docs/rig.md`` covers bad cells, gaps and joined files.
 
         :param obs: The names of its columns, in the order of the space; for a Dict, a dict of such lists
         :param reward: May be None if the agent has a ``reward_fn``

@@ -1,4 +1,11 @@
-"""Which row of a table follows which: by the labels of episodes, and by time where the table has it."""
+"""
+Which row of a table follows which: by the labels of episodes, and by time where the table has it.
+
+Without times, a label that comes back after others is a rig's if it does so often, or if many turns are single rows.
+Its rows are then joined, except across an unusually long absence. Any other is taken for a run's number in concatenated
+files, and begins a new episode. Rows of one label that share a time but differ are refused, unless the times are just
+an index that is in order.
+"""
 
 from typing import Any, NamedTuple
 

@@ -124,6 +124,9 @@ def _rows_after_endings(
     """
     The row after an ending is either a closing row, with the episode's last observation, or the next one's first step.
 
+    They are closing rows if most have no action or end their label, or if all hold the same filler action. Otherwise
+    the reset's jump decides, with a warning: it comes after a closing row, and before a first step.
+
     :return: Which rows are closing rows, and which start no step: those, or else the rows that are in doubt
     """
     follows, none = np.roll(is_end & order.is_linked, 1), np.zeros(len(is_end), dtype=bool)
