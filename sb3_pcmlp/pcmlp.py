@@ -695,7 +695,12 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         super().save_replay_buffer(path)
 
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
-        """Load our own buffer or another off-policy algorithm's. The cover counts the steps that are new to it."""
+        """
+        Load our own buffer or another off-policy algorithm's. No step is added to the cover twice.
+
+        It warns of a buffer filled with ``handle_timeout_termination=False``, whose time limits look like terminations,
+        and skips steps with a reading that overflowed.
+        """
         buffer = logged.read_buffer(path, self._codec)
         self._bind_task()
         with self._threads(), self._recorder.all_or_nothing():

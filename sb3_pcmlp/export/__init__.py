@@ -50,8 +50,9 @@ def export_onnx(
     Write one ONNX file that equals ``model.predict(obs, deterministic=True)`` on a batch of any size.
 
     Its input is named ``obs``, or it has one for each key of a Dict. Its output is named ``action``, so a
-    key of that name becomes ``obs.action``. With a history or a lookahead, there is also a float64 input ``state``,
-    which is all zeros at an episode's start, and after that the last step's output ``next_state``.
+    key of that name becomes ``obs.action``; likewise a key that is empty, or clashes with another name. With a history
+    or a lookahead, there is also a float64 input ``state``. Pass zeros at an episode's start, and after that the last
+    step's output ``next_state``.
 
     In a lookahead, a network stands in for the user's functions. A warning says by how much the actions then differ.
 
@@ -60,7 +61,9 @@ def export_onnx(
     :param raw_observations: For an agent trained under ``VecNormalize``. With True the file takes the env's own
         readings, and with False normalised ones, as ``predict`` does. None is False with a warning.
     :param float32: True leaves no float64 in the file, its inputs and outputs included, and raises if that would
-        change the actions. None computes in float32 where that gives the same actions. False scales in float64.
+        move a network input by over 1e-3 standard deviations, or an action by 1e-3 of half its range. None computes in
+        float32 if no input moves by over 1e-4 standard deviations, and keeps the dtypes of inputs and outputs. False
+        scales in float64, as a lookahead does unless this is True.
     :param opset: The version of ONNX's operator set; by default torch's
     :param guards: Add an output ``ok``, which is false for readings that are not finite or far from all real steps.
         The last action is then held, so the file always has a ``state``.

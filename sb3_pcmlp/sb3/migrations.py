@@ -1,4 +1,36 @@
-"""From the attributes of an older zip to those of the next format. A step never changes once it is released."""
+"""
+From the attributes of an older zip to those of the next format. A step never changes once it is released.
+
+Every format is SB3's zip, with ``format_name`` and ``format_version`` in its data. Buffers are SB3's pickles.
+``tests/fixtures/`` holds files of each format, which must never be rewritten.
+
+PCMLP and, from format 2, PETS:
+
+1. The state dicts are ``policy``, ``policy.optimizer``, ``_planner``, ``world_model``, ``cover`` and ``_bonus``.
+2. The data gains ``recent_share``, and for PETS ``dynamics_fn``. Format 1 loads with ``recent_share=0`` and
+   ``follow_routes=False``.
+3. Each tensor is in one state dict, and the scaling in ``policy``. ``cover`` loses ``whitener``, ``policy`` gains
+   ``front.wrapper_clip``, and a goal env's ``world_model`` gains ``residual_heads``. With ``keep_best``, ``policy`` is
+   the kept one, and ``_planner`` holds the newest. ``_given`` names the settings that the user gave; for older files,
+   those that differ from that release's defaults count as given. ``_part_defaults`` includes nested parts and the
+   policy. ``_ledger`` holds the counts of steps, the returns and the bad readings, ``_goal_record`` a goal env's
+   reward, ``_balance_record`` the bonus's weight, and ``_notes`` the diagnosis. Older formats load with ``history=0``,
+   ``keep_best=False``, ``task_share=0.25`` and a fixed effort.
+4. ``_ledger`` gains ``rigs``, a ``tail`` for each rig, and ``plants``: the steps and the model of a plant that has
+   changed. The reservoir's last column also marks steps with no recorded outcome.
+5. ``_snapshots`` holds each part's values under its name, in place of ``_ledger``, ``_notes``, ``_balance_record``,
+   ``_goal_record`` and the counters beside them.
+
+MBPO:
+
+1. SAC's zip, with the state dict ``world_model``.
+2. It gains ``_given`` and ``residual_heads``, as above.
+
+ExactPCMLP:
+
+1. The data holds the pickled ``problem``. The state dict ``policy`` holds the covariance, and each policy's plan and
+   real returns. The episodes of an unfinished iteration are not saved.
+"""
 
 import re
 from collections.abc import Callable, Mapping

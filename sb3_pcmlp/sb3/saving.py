@@ -1,4 +1,4 @@
-"""The one way in which our algorithms save and load. ``docs/saving.md`` describes the formats."""
+"""The one way in which our algorithms save and load. ``migrations.py`` describes the formats."""
 
 import base64
 import warnings
@@ -43,7 +43,12 @@ class SavedAlgorithm(BaseAlgorithm):
         return vars(self).pop("_snapshots", None) or snapshot_parts(vars(self))
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """Save as SB3 does, but atomically: a failure leaves the previous file whole."""
+        """
+        Save as SB3 does, but atomically: a failure leaves the previous file whole.
+
+        The file keeps its mode, and a read-only one is refused. The temporary file of a killed save is removed by the
+        next save in that folder.
+        """
         self._prepare_to_save()
         exclude, include = list(exclude or []), list(include or [])
         stand_ins = self._stand_ins()
