@@ -1,4 +1,19 @@
-"""Bad readings: single values far outside everything that the env has ever held for two readings in a row."""
+"""
+Bad readings: single values far outside everything that the env has ever held for two readings in a row.
+
+A column's *range* runs from the lowest to the highest value that it has held for two readings in a row. A reading is an
+outlier if it lies outside that range by over four times its width, or by somewhat more in the first few hundred steps.
+In doubt, the data is kept. So such a reading counts as real if any of these holds:
+
+- It lasts for two steps.
+- Readings of about that size come three times, unless they are an error code: the same value, over 1,000 widths away.
+- It ends an episode or is in a column of whole numbers, and is within 1,000 widths.
+- It comes with a reward far above all others. Where rewards seldom vary, one far below will do, within 1,000 widths.
+- Its column is often 0, and it is within the declared bounds or, with no bounds, within a million widths.
+
+A reward is an outlier if it comes once, ends no episode, and lies 200 widths from all others. Where rewards seldom
+vary, a low one gets 100,000 widths, and a high one is always taken for a goal.
+"""
 
 import itertools
 from typing import NamedTuple
