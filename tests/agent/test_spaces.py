@@ -122,7 +122,7 @@ def test_a_missing_reading_in_a_dict_is_named_before_a_fallback_acts_on_it(key, 
 
 
 def test_policy_names_that_do_not_fit_are_refused():
-    with pytest.raises(ValueError, match="needs uint8 images"):
+    with pytest.raises(ValueError, match="needs images"):
         tiny(AnySpaces(), "CnnPolicy")
     with pytest.raises(ValueError, match="MultiInputPolicy"):
         tiny(Reach(), "MlpPolicy")
