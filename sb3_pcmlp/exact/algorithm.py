@@ -33,7 +33,8 @@ class ExactPCMLP(SavedAlgorithm):
     """
     PC-MLP with an explicit list of policies. Each iteration runs the newest policy for K episodes to estimate its
     feature covariance, runs M episodes of the list's uniform mixture to fit a model, and adds the policy that is
-    best in that model for reward plus bonus. ``predict`` uses the policy with the best mean real return.
+    best in that model for reward plus bonus. ``predict`` uses the policy with the best mean real return, and
+    ``n_policies`` is the length of the list.
 
     :param policy: ``"ExactPolicy"``.
     :param env: The env or VecEnv, or its id. Every episode must last exactly ``problem.horizon`` steps.
@@ -145,6 +146,9 @@ class ExactPCMLP(SavedAlgorithm):
     ) -> Self:
         """
         Take real steps, in whole episodes. The next call carries on with an unfinished iteration.
+
+        ``save`` drops that iteration's episodes. Each iteration logs ``cover/information_gain``, ``cover/best_policy``
+        (an index) and ``cover/best_return``.
 
         :param total_timesteps: Real steps to take, rounded up to a multiple of ``horizon * n_envs``.
         :param callback: Called at every real step. A *rollout* is one episode in each env.

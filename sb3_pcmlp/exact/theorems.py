@@ -1,4 +1,29 @@
-"""The hyperparameters of Theorems 14 and 15 as the appendix prints them, with λ = 1. See docs/theory.md."""
+"""
+The hyperparameters of Theorems 14 and 15 as the appendix prints them, with λ = 1. See docs/theory.md.
+
+The appendix disagrees with itself in these places:
+
+- Lemmas 12 and 18: They state no condition on λ, but need λ ≥ 1. At the tables' λ = 0.01, one unit feature gives a
+  trace of 100 against Lemma 18's bound of 9.2. Two orthogonal unit features give a bonus of 10c against Lemma 12's
+  6.1c. We test both lemmas at λ ≥ 1, and both counterexamples.
+- Lemma 20: It requires λ ≤ 1, so only λ = 1 suits all the lemmas.
+- Theorem 14, N: ``80x ln(40x)``, with ``x = H⁶d²/ε²``, does not meet the proof's condition ``400x ln(1 + N) ≤ N``. On
+  the lock it gives 2.4ε. The pattern of Theorem 15, ``800x ln(400x)``, would meet it.
+- Theorem 14, c: The statement has ``H√(d + 1)`` and the proof rounds it up to ``2H√d``. With the smaller one, N still
+  gives 1.2ε on the lock. We use the statement's.
+- Theorem 15, c: The statement has ``Θ(H√(d + 1) / σ)``, the proof ``8HF√dₛ / σ``, and Lemma 9 ``H√(4λF² + Nε_stat) /
+  σ``, with no dₛ. We use the proof's.
+- Theorem 15, M: The proof needs ``9N²(F² + FB)² ln²(N/δ)``, in which F⁴ has a coefficient of at least 36. Its
+  solution has 8.
+- Lemmas 7 and 16: Lemma 16 has ``√ln(1/δ)``. Lemma 7 quotes it as ``ln(1/δ)``, and its proof as ``ln(2/δ)``. We test
+  Lemma 16's, the tightest.
+- Lemmas 9 and 16: Lemma 16 projects on ``‖W‖₂ ≤ F``, but Lemma 9 needs the Frobenius norm bounded. We project on the
+  Frobenius ball.
+- Lemma 6: Its Gaussian tail ``exp(-t²/σ²)`` is too small: 0.018 at t = 2σ, where the truth is 0.046. We take B from
+  the data.
+- Lemma 13: It allows ``b̂ ≤ 4b``, but its formula and Lemma 20 give ``b ≤ b̂ ≤ 2b``. We test the factor 2.
+- Lemma 19: It prints ``V̂ₕ(s')``. The identity holds with ``V̂ₕ₊₁(s')``, as Lemma 10 uses it. We test both.
+"""
 
 import math
 from dataclasses import dataclass
