@@ -664,7 +664,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._schedule.n_updates = value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED_WHEN_BUILT and "_experience" in vars(self):
+        if name in _FIXED_WHEN_BUILT and "_experience" in vars(self) and value is not self._settings[name]:
             raise AttributeError(f"`{name}` cannot be assigned. Give it to the constructor, or to `load`.")
         super().__setattr__(name, value)
         # SB3's users may assign a buffer of their own.
