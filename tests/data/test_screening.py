@@ -43,7 +43,7 @@ def test_one_absurd_reward_moves_no_spread_and_gives_a_warning(log):
     log[2][70] = 1e4
     with pytest.warns(LearningWarning, match="the reward was 1e.04 at step 71"):
         agent = with_log(log)
-    assert agent._planner.reward_scale < 1 and agent.diagnose().real_returns["logged"] < 0
+    assert agent._problems.task(0.0).reward_scale < 1 and agent.diagnose().real_returns["logged"] < 0
 
 
 @pytest.mark.parametrize("case", ["stays", "repeats", "repeated reward", "sparse goal", "terminal prize"])

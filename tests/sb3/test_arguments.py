@@ -71,7 +71,7 @@ def test_k_is_given_once_and_a_sac_like_one_gets_a_warning():
 
 
 def test_whole_floats_and_any_letter_case_will_do():
-    agent = tiny(Slider(), buffer_size=2e3, planner="TRPO", feature_map="RFF").learn(2e1)
+    agent = tiny(Slider(), buffer_size=2e3, planner="TRPO-Q", feature_map="RFF").learn(2e1)
     assert (agent.buffer_size, agent.num_timesteps) == (2000, 20)
 
 

@@ -84,12 +84,12 @@ def with_distractors():
 
 
 @pytest.mark.slow
-def test_parameters_from_before_and_after_the_networks_were_resized():
+def test_parameters_from_before_and_after_columns_were_hidden():
     agent, env = with_distractors()
-    large, before = copy.deepcopy(agent.get_parameters()), weights(agent)
+    earlier, before = copy.deepcopy(agent.get_parameters()), weights(agent)
     agent.add_transitions(*logged(env, 500))
     after = weights(agent.plan(n_updates=0))
-    assert after["policy.action_net.weight"].shape != before["policy.action_net.weight"].shape
+    assert agent._inputs.ignored
 
     fresh, _ = with_distractors()
     fresh.set_parameters(agent.get_parameters())
@@ -99,7 +99,7 @@ def test_parameters_from_before_and_after_the_networks_were_resized():
     fresh.add_transitions(*logged(env, 500))
     assert fresh.plan(n_updates=0).policy is policy
 
-    agent.set_parameters(large)
+    agent.set_parameters(earlier)
     assert same_weights(weights(agent), before)
 
 
