@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_pcmlp import MBPO, PCMLP
@@ -30,6 +31,10 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     learn = PCMLP.learn
     monkeypatch.setattr(PCMLP, "learn", lambda self, n=60, *args, **kwargs: learn(self, min(n, 60), *args, **kwargs))
+    evaluate = EvalCallback.__init__
+    monkeypatch.setattr(
+        EvalCallback, "__init__", lambda self, env, **kwargs: evaluate(self, env, **kwargs | {"eval_freq": 60})
+    )
     learn_mbpo = MBPO.learn
     monkeypatch.setattr(MBPO, "learn", lambda self, n: learn_mbpo(self, min(n, 60)))
     monkeypatch.setitem(PCMLP.__init__.__kwdefaults__, "gradient_steps", 5)

@@ -20,6 +20,8 @@ from sb3_pcmlp.sb3.parameters import check_names, with_shared, without_shared
 from sb3_pcmlp.sb3.zips import read_checked
 from sb3_pcmlp.world_model import functions
 
+_PART_NAMES = {"planner", "dynamics", "feature_map"}
+
 
 class SavedAlgorithm(BaseAlgorithm):
     """SB3's zip, with a format name and version, written atomically and checked before it is read."""
@@ -111,7 +113,15 @@ class SavedAlgorithm(BaseAlgorithm):
         data = read_checked(path, cls.format_name, cls.format_version)
         kwargs = cls._attributes_to_load(data, custom_objects or {}, kwargs)
         replaced = replacements(data, cls._function_names, custom_objects, kwargs)
-        agent = super().load(path, env, device, replaced, print_system_info, force_reset, **kwargs)
+        try:
+            agent = super().load(path, env, device, replaced, print_system_info, force_reset, **kwargs)
+        except RuntimeError as error:
+            if "state_dict" in str(error) and (names := sorted(_PART_NAMES & {*kwargs, *replaced})):
+                raise RuntimeError(
+                    f"The saved weights do not fit the `{names[0]}` that `load` was given. Leave that out, or make a "
+                    "new agent with it and give that the old steps with `load_replay_buffer`."
+                ) from error
+            raise
         changed = {
             name
             for name in data

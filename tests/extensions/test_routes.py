@@ -199,7 +199,7 @@ def test_an_agent_that_is_mostly_at_its_goals_keeps_its_map():
 def test_examples_teach_the_way_round_the_wall_to_either_end(steers, monkeypatch):
     if not steers:
         monkeypatch.setattr("sb3_pcmlp.extensions.routes.extension.can_steer", lambda *_: False)
-    agent = goal_agent(lambda obs: obs[::-1], n_envs=64).plan(n_updates=8).plan(n_updates=8)
+    agent = goal_agent(lambda obs: obs[::-1], n_envs=64).plan(n_updates=8).plan(n_updates=8).plan(n_updates=8)
     position, goals = np.array([START, GOAL]), np.array([GOAL, START])
     for _ in range(400):
         position = moved(

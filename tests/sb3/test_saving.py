@@ -340,3 +340,9 @@ def test_the_bonus_follows_a_plan_that_rescales_the_features():
     agent, zeros = tiny(Slider(), normalize_bonus=False, bonus_coef=2).learn(20), np.zeros(5)
     agent.add_transitions(30 * OBS, ACTION, zeros, 30 * OBS + 0.1 * ACTION, zeros, zeros)
     np.testing.assert_allclose(paid_bonus(agent.plan(n_updates=0)), 2 * agent.uncertainty(OBS, ACTION), rtol=1e-3)
+
+
+def test_load_names_a_part_that_the_saved_weights_do_not_fit(tmp_path):
+    PCMLP("MlpPolicy", Slider(), device="cpu").save(tmp_path / "agent")
+    with pytest.raises(RuntimeError, match="do not fit the `planner` that `load` was given"):
+        PCMLP.load(tmp_path / "agent", planner="trpo")
