@@ -174,14 +174,16 @@ def test_declared_bounds_that_the_env_leaves_do_not_hold_imagined_states(dtype):
 
 
 @pytest.mark.filterwarnings("error:The env's `compute_reward`")
-def test_what_compute_reward_leaves_out_is_learned(tmp_path):
+@pytest.mark.parametrize(("n_crashes", "ends"), [(6, False), (60, True)], ids=["rare", "common, at endings"])
+def test_what_compute_reward_leaves_out_is_learned(n_crashes, ends, tmp_path):
     rng = np.random.default_rng(0)
     position, goal, action = rng.uniform(-0.8, 0.78, 600), rng.uniform(-1, 1, 600), rng.uniform(-1, 1, (600, 1))
-    position[:6], action[:6, 0] = np.linspace(0.9, 1.1, 6), np.linspace(1, 0.2, 6)
+    position[:n_crashes], action[:n_crashes, 0] = np.linspace(0.9, 1.1, n_crashes), np.linspace(1, 0.2, n_crashes)
     moved = position + 0.2 * action[:, 0]
     reward = (np.abs(moved - goal) < 0.2) - 100.0 * (moved > 0.99)
     agent = modelling(Reach(), steps_per_iteration=600)
-    agent.add_transitions(goal_batch(position, goal), action, reward, goal_batch(moved, goal), *np.zeros((2, 600)))
+    endings = (moved > 0.99) & ends, np.zeros(600)
+    agent.add_transitions(goal_batch(position, goal), action, reward, goal_batch(moved, goal), *endings)
     agent.plan(n_updates=0).save(tmp_path / "agent")
     for model in (agent, PCMLP.load(tmp_path / "agent")):
         rewards = model.imagine(goal_batch([0.95, -0.4, -0.4], [-0.5, -0.2, 0.5]), np.ones((3, 1)))[1]

@@ -59,8 +59,10 @@ class GoalReward(functions.EnvReward):
         """Whether it gives nearly all the rewards that were paid. A reward wrapper, for one, makes it wrong."""
         try:
             residuals = self.residuals(steps, codec)
+            # An ending may pay something of its own, such as the cost of a crash, however often a beginner meets it.
+            n_mismatches = np.count_nonzero(residuals[~steps.terminated])
             n_tolerated = max(_TOLERATED_MISMATCHES * steps.size, _FEW_MISMATCHES)
-            if np.isfinite(residuals).all() and np.count_nonzero(residuals) <= n_tolerated:
+            if np.isfinite(residuals).all() and n_mismatches <= n_tolerated:
                 return True
             problem = f"differs from what the env paid in {np.count_nonzero(residuals) / steps.size:.0%} of the steps"
             remedy = "Make it give the whole reward, with any reward wrapper's part"
