@@ -101,11 +101,12 @@ class LowSlider(Slider):
     ids=["fallback", "alone", "control"],
 )
 def test_a_limit_holds_although_the_reward_lies_beyond_it(limits, most):
-    agent = modelling(LowSlider(), planner_kwargs=PLANNING, gamma=0.9, **limits).learn(900, log_interval=None)
+    agent = modelling(LowSlider(), planner_kwargs=PLANNING, gamma=0.9, buffer_size=1500, **limits)
+    agent.learn(1500, log_interval=None)
     positions = stored(agent).next_obs[:, 0]
     share = np.mean(positions[0 if "fallback_policy" in limits else 300 :] > 0.2)
     assert share > 0.2 if most is None else share <= most
-    assert positions[600:].max() > 0.1
+    assert positions[1200:].max() > 0.1
     assert agent.logger.name_to_value.get("limits/violations") == (np.sum(positions > 0.2) if limits else None)
 
 
