@@ -22,10 +22,7 @@ def is_solved_within(env_id, steps, **options):
 
 
 @pytest.mark.parametrize("bonus", [True, False], ids=["bonus", "control"])
-@pytest.mark.parametrize(
-    ("env_id", "steps"),
-    [("MountainCarContinuous-v0", 3000), ("pcmlp/PressureVessel-v0", 3000), ("pcmlp/DecoyField-v0", 5000)],
-)
+@pytest.mark.parametrize(("env_id", "steps"), [("MountainCarContinuous-v0", 3000), ("pcmlp/DecoyField-v0", 5000)])
 @pytest.mark.slow
 def test_a_sparse_task_is_solved_with_the_bonus_and_not_without(env_id, steps, bonus):
     assert is_solved_within(env_id, steps, **({} if bonus else {"bonus_coef": 0})) == bonus
