@@ -8,6 +8,8 @@ import numpy as np
 
 from sb3_pcmlp.sb3.settings import NEED_LAST_ACTION
 
+#: The arguments that choose a part of the agent, by its name or its class.
+PART_ARGUMENTS = ("dynamics", "feature_map", "planner")
 _OTHERS = ("stable_baselines3", "abc", "builtins")
 
 _ADVICE = {

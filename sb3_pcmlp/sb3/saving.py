@@ -16,11 +16,10 @@ from sb3_pcmlp.core import files
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.snapshots import Snapshot, Stateful, snapshot_parts
 from sb3_pcmlp.sb3 import migrations
+from sb3_pcmlp.sb3.arguments import PART_ARGUMENTS
 from sb3_pcmlp.sb3.parameters import check_names, with_shared, without_shared
 from sb3_pcmlp.sb3.zips import read_checked
 from sb3_pcmlp.world_model import functions
-
-_PART_NAMES = {"planner", "dynamics", "feature_map"}
 
 
 class SavedAlgorithm(BaseAlgorithm):
@@ -116,10 +115,11 @@ class SavedAlgorithm(BaseAlgorithm):
         try:
             agent = super().load(path, env, device, replaced, print_system_info, force_reset, **kwargs)
         except RuntimeError as error:
-            if "state_dict" in str(error) and (names := sorted(_PART_NAMES & {*kwargs, *replaced})):
+            given = " or ".join(f"`{name}`" for name in PART_ARGUMENTS if name in kwargs | replaced)
+            if given and "state_dict" in str(error):
                 raise RuntimeError(
-                    f"The saved weights do not fit the `{names[0]}` that `load` was given. Leave that out, or make a "
-                    "new agent with it and give that the old steps with `load_replay_buffer`."
+                    f"The saved weights do not fit the {given} that `load` was given. Load without it, or construct a "
+                    "new agent with it and call `load_replay_buffer` to reuse the old steps."
                 ) from error
             raise
         changed = {

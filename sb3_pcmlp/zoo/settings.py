@@ -8,10 +8,10 @@ import rl_zoo3.exp_manager
 from gymnasium.envs.registration import get_env_id, parse_env_id
 
 from sb3_pcmlp.presets.yaml_file import read_yaml
+from sb3_pcmlp.sb3.arguments import PART_ARGUMENTS
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.env_ids import split_env_id
 
-_PARTS = ("dynamics", "feature_map", "planner")
 _POLICIES = {"mlppolicy": "MlpPolicy", "multiinputpolicy": "MultiInputPolicy"}
 # These go to the user's own code, where 2.0 and "2" may not mean 2.
 _PASSED_THROUGH = ("env_kwargs", "env_wrapper", "vec_env_wrapper", "callback", "monitor_kwargs")
@@ -53,7 +53,7 @@ def with_proper_types(hyperparams: dict[str, Any]) -> dict[str, Any]:
     for key, value in hyperparams.items():
         if key in _PASSED_THROUGH:
             typed[key] = value
-        elif key in _PARTS and isinstance(value, str) and value.isidentifier():
+        elif key in PART_ARGUMENTS and isinstance(value, str) and value.isidentifier():
             typed[key] = value.lower()
         elif key == "policy":
             typed[key] = _POLICIES.get(str(value).lower(), value)

@@ -58,7 +58,7 @@ def test_every_value_of_the_shared_records_of_older_formats_finds_its_owner(path
     agent = PCMLP.load(FIXTURES / path, device="cpu")
     held = [repr(value) for part in snapshots(agent).values() for value in part.values()]
     held += map(repr, snapshots(agent)["extensions"]["limits"].values())
-    # It marked the moment to restart the task policy, which no planner does.
+    # No part needs this old flag: it told when to restart the task policy, and planners no longer do that.
     del data["_balance_record"]["is_guided"]
     for value in [*data["_notes"].values(), *data["_balance_record"].values()]:
         held.remove(repr(value))

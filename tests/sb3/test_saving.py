@@ -346,3 +346,5 @@ def test_load_names_a_part_that_the_saved_weights_do_not_fit(tmp_path):
     PCMLP("MlpPolicy", Slider(), device="cpu").save(tmp_path / "agent")
     with pytest.raises(RuntimeError, match="do not fit the `planner` that `load` was given"):
         PCMLP.load(tmp_path / "agent", planner="trpo")
+    with pytest.raises(RuntimeError, match="do not fit the `dynamics` or `planner` that"):
+        PCMLP.load(tmp_path / "agent", dynamics="hybrid", planner="trpo")

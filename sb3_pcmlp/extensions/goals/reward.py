@@ -59,7 +59,7 @@ class GoalReward(functions.EnvReward):
         """Whether it gives nearly all the rewards that were paid. A reward wrapper, for one, makes it wrong."""
         try:
             residuals = self.residuals(steps, codec)
-            # An ending may pay something of its own, such as the cost of a crash, however often a beginner meets it.
+            # Terminal steps do not count: they often pay an extra, such as a crash penalty, which is learned apart.
             n_mismatches = np.count_nonzero(residuals[~steps.terminated])
             n_tolerated = max(_TOLERATED_MISMATCHES * steps.size, _FEW_MISMATCHES)
             if np.isfinite(residuals).all() and n_mismatches <= n_tolerated:
