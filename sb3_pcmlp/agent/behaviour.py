@@ -112,7 +112,7 @@ class BehaviourPolicy(Stateful):
     ) -> tuple[np.ndarray, Memory, np.ndarray]:
         """For flat observations with their history: the actions, the planner's memory, and who chose each action."""
         codec, flat = self._codec, rows.cpu().numpy()
-        is_warming_up = self._experience.n_seen < settings.learning_starts
+        is_warming_up = self._schedule.is_warming_up(settings, self._experience, self._world_model)
         is_trained = self._schedule.n_updates > 0 and not is_warming_up
         sources = np.full(len(rows), Source.UNTRAINED)
         if lookahead := self._lookahead.build(settings, is_collecting=True) if is_trained else None:

@@ -10,8 +10,9 @@ from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.sb3.settings import FEW_STEPS, PcmlpSettings
 from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 
-# A policy that is planned on fewer steps often drives into a corner, where its own steps then teach nothing.
-_FIRST_STEPS = 500
+# The first update waits for this many random steps for each dimension of the action, within these bounds. A policy
+# that is planned on fewer often ends in a corner, or on its back, where its own steps then teach nothing.
+_RANDOM_STEPS_PER_DIMENSION, _FEWEST_RANDOM_STEPS, _MOST_RANDOM_STEPS = 250, 500, 2000
 # Once learning has settled, an update waits for this share of the real steps since the return last rose.
 _WAITING_SHARE = 0.2
 # The model needs a fit if it errs more on new steps than on fitted ones: by this factor, plus this share of a change.
@@ -52,12 +53,20 @@ class TrainingSchedule(Stateful):
         waits = _is_proportional(settings) and self.n_updates and experience.n_unfitted < FEW_STEPS
         return experience.n_seen > settings.learning_starts and not waits
 
+    def is_warming_up(self, settings: PcmlpSettings, experience: Experience, world_model: WorldModel) -> bool:
+        """Whether actions are still random: for ``learning_starts`` steps, or by default until the first update."""
+        if "learning_starts" in settings.given or world_model.is_fitted or not _chooses_when(settings):
+            return experience.n_seen < settings.learning_starts
+        action = experience.codec.action
+        n_steps = _RANDOM_STEPS_PER_DIMENSION * (action.size if action.is_continuous else 1)
+        return experience.n_seen < min(max(n_steps, _FEWEST_RANDOM_STEPS), _MOST_RANDOM_STEPS)
+
     def skips(self, settings: PcmlpSettings, experience: Experience, world_model: WorldModel) -> bool:
         """Whether to leave out an update that is due: at the very start, and once learning has settled."""
-        if not _is_proportional(settings) or {"steps_per_iteration", "train_freq"} & settings.given:
+        if not _chooses_when(settings):
             return False
         if not world_model.is_fitted:
-            return experience.n_seen < _FIRST_STEPS and "learning_starts" not in settings.given
+            return self.is_warming_up(settings, experience, world_model)
         progress, n_new = experience.returns.progress(), experience.n_unfitted
         if not (progress and progress.has_gained and not progress.has_fallen):
             return False
@@ -88,6 +97,11 @@ class TrainingSchedule(Stateful):
 
 def _is_proportional(settings: PcmlpSettings) -> bool:
     return bool(settings.effort_steps) and "gradient_steps" not in settings.given
+
+
+def _chooses_when(settings: PcmlpSettings) -> bool:
+    """Whether the user has left the timing of updates to the agent."""
+    return _is_proportional(settings) and not {"steps_per_iteration", "train_freq"} & settings.given
 
 
 def _mispredicts(world_model: WorldModel, experience: Experience) -> bool:

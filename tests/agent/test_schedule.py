@@ -2,12 +2,13 @@
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.data.returns import Progress, Returns
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.world_model.model import WorldModel
-from tests.envs import Slider
+from tests.envs import AnySpaces, Slider
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 
@@ -49,6 +50,15 @@ def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, e
 def test_the_first_update_waits_for_two_batches(options, expected, updates):
     small(**options).learn(500)
     assert updates == expected
+
+
+@pytest.mark.parametrize(("n_dimensions", "first_update"), [(1, 500), (3, 750), (20, 2000)])
+def test_actions_are_uniform_until_there_are_steps_for_each_dimension(n_dimensions, first_update, updates):
+    agent = small(AnySpaces(action_space=spaces.Box(-1, 1, (n_dimensions,))), effort=1 / 14)
+    agent.learn(first_update + 1)
+    assert updates == [first_update // 250]
+    # A clipped Gaussian would put a third of them at the bounds.
+    assert np.abs(agent.replay_buffer.actions[:first_update]).mean() == pytest.approx(0.5, abs=0.05)
 
 
 class Drifting(Slider):
