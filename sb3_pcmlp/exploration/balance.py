@@ -13,13 +13,8 @@ FULL_COEF, FULL_SHARE = 15.0, 0.75
 _LEAST_WEIGHT = 0.15
 # A return has stalled once it has not risen for this share of all steps.
 _PATIENCE = 0.2
-# If rare rewards have stalled, they may be a decoy that holds the explorer too. The weight then grows by up to this.
-_STALLED_GROWTH = 8.0
 # Between these shares of the steps, a reward that depends on the state turns from rare into a guide.
 _RARE, _COMMON = 0.02, 0.15
-# While reward tells nothing, the weight doubles in this many steps, until it has outgrown any cost of acting.
-_DOUBLING_STEPS = 500
-_MAX_DOUBLINGS = 4
 
 
 class Balance(Stateful):
@@ -45,13 +40,12 @@ class Balance(Stateful):
         """
         telling = telling_share(steps, rewards, weights)
         if telling == 0 and not steps.terminated.any():
-            doublings = min(max(weights.sum() / _DOUBLING_STEPS - 1, 0), _MAX_DOUBLINGS)
-            self.coef, self.share = float(FULL_COEF * 2**doublings), 1.0
+            self.coef, self.share = FULL_COEF, 1.0
             return
         stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
         rarity = np.interp(telling, (_RARE, _COMMON), (1, 0))
         need = float(max(rarity, stall))
-        self.coef = float(FULL_COEF * max(need, _LEAST_WEIGHT) * _STALLED_GROWTH ** (rarity * stall))
+        self.coef = FULL_COEF * max(need, _LEAST_WEIGHT)
         self.share = FULL_SHARE * need
 
     def meet(self, need: float) -> None:

@@ -10,7 +10,7 @@ from sb3_pcmlp.cover.bonus import BonusSimulator, reward_scale
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.cover.sampling import favouring_recent
 from sb3_pcmlp.data.experience import reservoir_ages
-from sb3_pcmlp.data.transitions import Transitions, rare_outcome_weights
+from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -18,8 +18,7 @@ from sb3_pcmlp.world_model.model import WorldModel
 _N_START_STATES = 8192
 # Evaluation begins where episodes do, however few of the real steps are there.
 _EPISODE_START_SHARE = 0.2
-# Of the other start states: the task policy has to practise near rare rewards, and the explorer at the frontier.
-_RARE_REWARD_SHARE = 0.1
+# The share of the explorer's other start states that favours the least visited places.
 _FRONTIER_SHARE = 0.7
 # Larger temporaries would cost page faults.
 _CHUNK_ROWS = 2048
@@ -30,10 +29,8 @@ Vary = Callable[[np.ndarray], np.ndarray]
 
 def task_problem(world_model: WorldModel, cover: Cover, recent_share: float = 0.0, vary: Vary | None = None) -> Problem:
     steps, weights = cover.reservoir.view()
-    rewards = world_model.task_rewards(steps)
-    focus = rare_outcome_weights(steps._replace(reward=np.nan_to_num(rewards, posinf=0, neginf=0)))
-    starts = _start_states(cover, focus, _RARE_REWARD_SHARE, recent_share, vary)
-    return Problem(world_model, starts, reward_scale(rewards, weights))
+    starts = _start_states(cover, weights, recent_share, vary)
+    return Problem(world_model, starts, reward_scale(world_model.task_rewards(steps), weights))
 
 
 def real_steps(world_model: WorldModel, steps: Transitions, probability: np.ndarray) -> TransitionBatch:
@@ -66,7 +63,8 @@ def exploration_problem(
     metrics = simulator.bonus.calibrate(scale)
     steps, weights = cover.reservoir.view()
     frontier = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2
-    starts = _start_states(cover, frontier, _FRONTIER_SHARE, recent_share, vary)
+    claims = (1 - _FRONTIER_SHARE) * weights / weights.sum() + _FRONTIER_SHARE * frontier / max(frontier.sum(), 1e-300)
+    starts = _start_states(cover, claims, recent_share, vary)
     real = task.real and partial(_with_bonus, task.real, simulator)
     problem = Problem(simulator, starts, scale)._replace(real=real, effort=task.effort, explores=True)
     return problem, {f"cover/{name}": value for name, value in metrics.items()}
@@ -78,11 +76,11 @@ def _with_bonus(plain: Callable[[], TransitionBatch], simulator: BonusSimulator)
     return real._replace(reward=bonus if simulator.reward_free else real.reward + bonus)
 
 
-def _start_states(cover: Cover, focus: np.ndarray, share: float, recent_share: float, vary: Vary | None) -> th.Tensor:
-    """Real states to imagine from: episode starts, a fair sample, and a ``share`` drawn by ``focus``."""
+def _start_states(cover: Cover, claims: np.ndarray, recent_share: float, vary: Vary | None) -> th.Tensor:
+    """Real states to imagine from: episode starts, and the reservoir's steps in proportion to their ``claims``."""
     steps, weights = cover.reservoir.view()
-    probability = (1 - share) * weights / weights.sum() + share * focus / max(focus.sum(), 1e-300)
-    probability = favouring_recent(probability, weights, reservoir_ages(weights) / cover.steps_per_policy, recent_share)
+    ages = reservoir_ages(weights) / cover.steps_per_policy
+    probability = favouring_recent(claims / claims.sum(), weights, ages, recent_share)
     obs = steps.obs[th.multinomial(th.as_tensor(probability), _N_START_STATES, replacement=True).numpy()]
     episode_starts = cover.reservoir.read_episode_starts()
     if len(episode_starts):

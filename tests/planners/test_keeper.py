@@ -61,8 +61,8 @@ def followed(reward, time, progress=None):
     return balance.coef, balance.share
 
 
-def test_the_bonus_grows_while_reward_is_only_a_cost_of_acting_and_yields_to_a_guide():
-    assert [followed(lambda x, u: -1e-3 * u**2, time) for time in (500, 1500, 9000)] == [(15, 1), (60, 1), (240, 1)]
+def test_the_explorer_has_all_steps_while_reward_is_only_a_cost_of_acting_and_yields_to_a_guide():
+    assert followed(lambda x, u: -1e-3 * u**2, 1500) == (15, 1)
     assert followed(lambda x, u: (x > 0.99) - 1e-3 * u**2, 1500) == (15, 0.75)
     assert followed(lambda x, u: x - u**2, 1500) == (2.25, 0)
 
@@ -72,7 +72,6 @@ def test_the_explorer_comes_back_once_the_return_has_stalled():
         return followed(reward, 1000, Progress(1.0, 1.0, 0, 0.0, 0.0, False, rise_time))
 
     assert [at(time, lambda x, u: x) for time in (800, 400, 0)] == [(2.25, 0), pytest.approx((7.5, 0.375)), (15, 0.75)]
-    assert at(0, lambda x, u: 1.0 * (x > 0.99)) == (120, 0.75)
 
 
 @pytest.mark.parametrize(
