@@ -1,26 +1,42 @@
-"""Learning from pixels. It prints the return, the CPU time of learning and the peak memory after each stretch."""
+"""
+Learning from pixels, beside PPO's CnnPolicy and the same task from its state.
 
-import argparse
-import resource
+An arm is a task and an agent, such as ``car/no-bonus``. Peak memory is the process's, so run one arm at a time.
+"""
+
 import time
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
-import torch as th
+import rows
 from stable_baselines3 import PPO
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.monitor import Monitor
 
 from sb3_pcmlp import PCMLP
+from sb3_pcmlp.compare.provenance import peak_memory_mib
 from sb3_pcmlp.tasks.pixels import FromPixels, minigrid_frames
 
-#: For each: its id, the steps, and the return to reach by then.
+#: For each: its id and the real steps.
 TASKS = {
-    "pendulum": ("Pendulum-v1", 6000, -250),
-    "car": ("MountainCarContinuous-v0", 8000, 85),
-    "grid": ("MiniGrid-Empty-Random-6x6-v0", 5000, 0.85),
+    "pendulum": ("Pendulum-v1", 6000),
+    "car": ("MountainCarContinuous-v0", 8000),
+    "grid": ("MiniGrid-Empty-Random-6x6-v0", 5000),
+    "long-pendulum": ("Pendulum-v1", 50_000),
 }
-N_EPISODES = 5
+AGENTS: dict[str, Any] = {
+    "pixels": partial(PCMLP, "CnnPolicy"),
+    "no-bonus": partial(PCMLP, "CnnPolicy", bonus_coef=0),
+    "state": partial(PCMLP, "MlpPolicy"),
+    "ppo": partial(PPO, "CnnPolicy"),
+}
+ARMS = [
+    *("pendulum/pixels", "pendulum/state", "pendulum/ppo", "long-pendulum/pixels"),
+    *("car/pixels", "car/no-bonus", "car/state", "car/ppo"),
+    *("grid/pixels", "grid/ppo"),
+]
+N_EPISODES = 10
 
 
 def make_env(env_id: str, from_state: bool) -> gym.Env:
@@ -29,33 +45,21 @@ def make_env(env_id: str, from_state: bool) -> gym.Env:
     return gym.make(env_id) if from_state else FromPixels(gym.make(env_id, render_mode="rgb_array"))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--variant", choices=["pixels", "no-bonus", "state", "ppo"], default="pixels")
-    parser.add_argument("--seed", type=int, default=100)
-    parser.add_argument("--every", type=int, default=1000, help="the steps between evaluations")
-    args = parser.parse_args()
-    if (args.task, args.variant) == ("grid", "state"):
-        parser.error("MiniGrid has no observation of its state as a vector.")
-    th.set_num_threads(1)
-    env_id, n_steps, target = TASKS[args.task]
-    env, test_env = (Monitor(make_env(env_id, args.variant == "state")) for _ in range(2))
-    test_env.reset(seed=args.seed + 1)
-    algorithm = {"ppo": PPO, "no-bonus": partial(PCMLP, bonus_coef=0)}.get(args.variant, PCMLP)
-    model = algorithm("MlpPolicy" if args.variant == "state" else "CnnPolicy", env, seed=args.seed, device="cpu")
-    seconds = 0.0
-    while model.num_timesteps < n_steps:
-        start = time.process_time()
-        model.learn(args.every, reset_num_timesteps=False)
-        seconds += time.process_time() - start
-        result = evaluate_policy(model, test_env, N_EPISODES)[0]
-        megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(
-            f"{model.num_timesteps} steps: {result:.2f} (target {target}), {seconds:.0f} CPU s, {megabytes:.0f} MB",
-            flush=True,
-        )
+def run(arm: str, seed: int) -> dict[str, Any]:
+    task, _, agent = arm.partition("/")
+    env_id, n_steps = TASKS[task]
+    env, test_env = (Monitor(make_env(env_id, agent == "state")) for _ in range(2))
+    test_env.reset(seed=seed + 1000)
+    start = time.process_time()
+    model = AGENTS[agent](env, seed=seed, device="cpu").learn(n_steps)
+    seconds = time.process_time() - start
+    return {
+        "Steps": f"{model.num_timesteps:,}",
+        "Return": f"{evaluate_policy(model, test_env, N_EPISODES)[0]:.4g}",
+        "CPU ms a step": round(1000 * seconds / model.num_timesteps),
+        "Peak MiB": peak_memory_mib(),
+    }
 
 
 if __name__ == "__main__":
-    main()
+    rows.main(__doc__, "images", ARMS, run)

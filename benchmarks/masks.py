@@ -1,9 +1,8 @@
-"""PCMLP against MaskablePPO on envs with illegal actions. It prints the masked return after each stretch of steps."""
+"""PCMLP against MaskablePPO on envs with illegal actions. An arm is a task and an agent, such as ``invalid/pcmlp``."""
 
-import argparse
-import time
+from typing import Any
 
-import torch as th
+import rows
 from sb3_contrib import MaskablePPO
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from sb3_contrib.common.maskable.evaluation import evaluate_policy
@@ -12,31 +11,23 @@ from stable_baselines3.common.monitor import Monitor
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.tasks.board import TicTacToe
 
-#: For each: how to make it, MaskablePPO's steps, and the episodes of an evaluation. PCMLP gets a fifth of the steps.
+#: For each: how to make it, MaskablePPO's steps, and the episodes of an evaluation.
 TASKS = {
     "invalid": (lambda: InvalidActionEnvDiscrete(dim=20, n_invalid_actions=10), 10_240, 10),
     "tictactoe": (TicTacToe, 51_200, 1000),
 }
-N_EVALUATIONS = 5
+#: For each: its class, and its share of those steps.
+AGENTS: dict[str, Any] = {"pcmlp": (PCMLP, 0.2), "maskable-ppo": (MaskablePPO, 1.0)}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=TASKS)
-    parser.add_argument("algorithm", choices=["pcmlp", "maskable-ppo"])
-    parser.add_argument("--seed", type=int, default=100)
-    args = parser.parse_args()
-    th.set_num_threads(1)
-    make_env, n_steps, n_episodes = TASKS[args.task]
-    algorithm, n_steps = (PCMLP, n_steps // 5) if args.algorithm == "pcmlp" else (MaskablePPO, n_steps)
-    model, test_env = algorithm("MlpPolicy", make_env(), seed=args.seed, device="cpu"), Monitor(make_env())
-    test_env.reset(seed=args.seed + 1)
-    for _ in range(N_EVALUATIONS):
-        model.learn(n_steps // N_EVALUATIONS, reset_num_timesteps=False)
-        mean, std = evaluate_policy(model, test_env, n_episodes)
-        error, seconds = std / n_episodes**0.5, time.process_time()
-        print(f"{model.num_timesteps} steps: {mean:.2f} ± {error:.2f}, {seconds:.0f} CPU s", flush=True)
+def run(arm: str, seed: int) -> dict[str, Any]:
+    task, _, agent = arm.partition("/")
+    (make_env, n_steps, n_episodes), (algorithm, share) = TASKS[task], AGENTS[agent]
+    model = algorithm("MlpPolicy", make_env(), seed=seed, device="cpu").learn(round(share * n_steps))
+    test_env = Monitor(make_env())
+    test_env.reset(seed=seed + 1000)
+    return {"Steps": f"{model.num_timesteps:,}", "Return": f"{evaluate_policy(model, test_env, n_episodes)[0]:.3g}"}
 
 
 if __name__ == "__main__":
-    main()
+    rows.main(__doc__, "masks", [f"{task}/{agent}" for task in TASKS for agent in AGENTS], run)

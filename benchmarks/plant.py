@@ -1,12 +1,10 @@
 """
-Measures the recipe of docs/plant.md against the PI controller that already runs a plant.
+The recipe of docs/plant.md against the PI controller that already runs a plant.
 
-    python benchmarks/plant.py [--plant tanks] [--cases log explore diagnose speed house] [--seeds 100 101 102]
-
-Errors and travel are ratios to the PI's on the same noise. It prints each seed's figures, and then their medians.
+An arm is a plant and a case, such as ``tanks/worn``. Errors and travel are ratios to the PI's on the same noise.
 """
 
-import argparse
+import functools
 import tempfile
 import time
 import warnings
@@ -16,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch as th
+import rows
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -39,12 +37,14 @@ class Plant(NamedTuple):
     lookahead: int
     #: A twelfth of the action's range.
     max_deviation: float
+    has_change_cost: bool = False
 
 
 PLANTS = {
     "tanks": Plant(tanks.FourTanks, tanks.TankController, tanks.tank_reward, 4, 0.5),
     "exchanger": Plant(exchanger.HeatExchanger, exchanger.ExchangerController, exchanger.exchanger_reward, 7, 8.0),
 }
+PLANTS["exchanger-with-cost"] = PLANTS["exchanger"]._replace(has_change_cost=True)
 
 
 class Run(NamedTuple):
@@ -57,21 +57,22 @@ class Run(NamedTuple):
 
     def figures(self) -> dict[str, float]:
         settled = self.errors[np.arange(len(self.errors)) % PERIOD >= 2 * PERIOD // 3].mean()
-        return {"error": self.errors.mean(), "settled": settled, "travel": np.abs(np.diff(self.actions, axis=0)).mean()}
+        travel = np.abs(np.diff(self.actions, axis=0)).mean()
+        return {"Error": self.errors.mean(), "Settled error": settled, "Travel": travel}
 
-    def over(self, other: "Run", prefix: str) -> dict[str, float]:
-        return {f"{prefix} {name}": value / other.figures()[name] for name, value in self.figures().items()}
+    def over(self, other: "Run") -> dict[str, float]:
+        return {name: value / other.figures()[name] for name, value in self.figures().items()}
 
 
 def run(plant: Plant, act: Controller, seeds: Any = SCORED_SEEDS, n_steps: int = SCORED_STEPS, wear: float = 0) -> Run:
-    envs, rows = [plant.env(wear) for _ in seeds], []
+    envs, record = [plant.env(wear) for _ in seeds], []
     obs = np.array([env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True)])
     for _ in range(n_steps):
         actions = act(obs)
         steps = [env.step(action) for env, action in zip(envs, actions, strict=True)]
-        rows.append((obs, actions, [step[1] for step in steps], [step[4]["error"] for step in steps]))
+        record.append((obs, actions, [step[1] for step in steps], [step[4]["error"] for step in steps]))
         obs = np.array([step[0] for step in steps])
-    return Run(*map(np.array, zip(*rows, strict=True)))
+    return Run(*map(np.array, zip(*record, strict=True)))
 
 
 def predicting(model: PCMLP) -> Controller:
@@ -85,41 +86,48 @@ def predicting(model: PCMLP) -> Controller:
     return act
 
 
-def new_agent(plant: Plant, seed: int, **options: Any) -> PCMLP:
-    env, recipe = plant.env(), {"reward_fn": plant.reward_fn, "lookahead": plant.lookahead}
-    return PCMLP.from_spaces(env.observation_space, env.action_space, seed=seed, **recipe | options)
+def change_cost(plant: Plant, logged: Run) -> float:
+    """A tenth of the log's mean cost per step, over its mean squared change of action on the scale of [-1, 1]."""
+    space = plant.env().action_space
+    changes = 2 * np.diff(logged.actions, axis=0) / (space.high - space.low)
+    return float(-0.1 * logged.rewards.mean() / np.square(changes).sum(axis=-1).mean())
 
 
 def from_log(plant: Plant, seed: int, **options: Any) -> PCMLP:
     """From the PI's log as a historian exports it: two decimals, blank cells, an error code and an outage."""
-    logged = run(plant, plant.controller(), [seed], LOG_ROWS)
+    logged, env = run(plant, plant.controller(), [seed], LOG_ROWS), plant.env()
     table = np.hstack([logged.obs[:, 0], logged.actions[:, 0]]).astype(float).round(2)
     table[[400, 401, 1777], 0], table[900, 0] = np.nan, -9999
     log = pd.DataFrame(table, index=pd.date_range("2026-03-01", periods=LOG_ROWS, freq="5s")).add_prefix("tag")
-    model, n_readings = new_agent(plant, seed, **options), logged.obs.shape[2]
-    readings, actions = list(log.columns[:n_readings]), list(log.columns[n_readings:])
-    model.add_table(log.drop(log.index[2000:2100]), obs=readings, action=actions, clip_actions=True)
+    options |= {"reward_fn": plant.reward_fn, "lookahead": plant.lookahead}
+    if plant.has_change_cost:
+        options["action_change_cost"] = change_cost(plant, logged)
+    model = PCMLP.from_spaces(env.observation_space, env.action_space, seed=seed, **options)
+    readings, actions = np.split(log.columns.to_numpy(), [logged.obs.shape[2]])
+    model.add_table(log.drop(log.index[2000:2100]), obs=list(readings), action=list(actions), clip_actions=True)
     return model.plan()
 
 
-def control(plant: Plant, model: PCMLP) -> dict[str, float]:
-    new, worn = (run(plant, predicting(model), wear=wear) for wear in (0, WEAR))
-    figures = new.over(run(plant, plant.controller()), "log") | worn.over(
-        run(plant, plant.controller(), wear=WEAR), "worn"
-    )
-    return figures | {"worn settled, in its units": worn.figures()["settled"]}
+#: For the cases that leave the agent as it is.
+shared_agent = functools.lru_cache(maxsize=1)(from_log)
 
 
-def diagnosis(plant: Plant, model: PCMLP) -> dict[str, float]:
+def control(plant: Plant, seed: int, wear: float = 0.0) -> dict[str, float]:
+    ours = run(plant, predicting(shared_agent(plant, seed)), wear=wear)
+    return ours.over(run(plant, plant.controller(), wear=wear)) | {"Own settled error": ours.figures()["Settled error"]}
+
+
+def diagnosis(plant: Plant, seed: int) -> dict[str, float]:
+    """The interval that ``diagnose`` gives for the gain in reward per step over the log, and the true gain."""
+    model = shared_agent(plant, seed)
     per_step = model.diagnose().reward_per_step
     low, _, high = np.array(per_step["expected"]) - per_step["log"].mean
     gain = run(plant, predicting(model)).rewards.mean() - run(plant, plant.controller()).rewards.mean()
-    return {"gain low": low, "true gain": gain, "gain high": high, "holds": float(low <= gain <= high)}
+    return {"Low": low, "True gain": gain, "High": high}
 
 
-def exploration(plant: Plant, seed: int, has_log: bool) -> dict[str, float]:
-    options = {"fallback_policy": plant.controller(), "max_deviation": plant.max_deviation}
-    model = from_log(plant, seed, **options) if has_log else new_agent(plant, seed, **options)
+def exploration(plant: Plant, seed: int) -> dict[str, float]:
+    model = from_log(plant, seed, fallback_policy=plant.controller(), max_deviation=plant.max_deviation)
     last, state, n_steps = None, None, 0
 
     def act(obs: np.ndarray) -> np.ndarray:
@@ -133,16 +141,16 @@ def exploration(plant: Plant, seed: int, has_log: bool) -> dict[str, float]:
         return action[None]
 
     runs = (run(plant, controller, [seed + 1000], EXPLORED_STEPS) for controller in (act, plant.controller()))
-    return next(runs).over(next(runs), "explore" if has_log else "explore with no log")
+    return next(runs).over(next(runs))
 
 
-def speed(plant: Plant, model: PCMLP) -> dict[str, float]:
+def speed(plant: Plant, seed: int) -> dict[str, float]:
     """Median milliseconds for one action, and the error of the exported file over that of ``predict``."""
     import onnxruntime
 
     from sb3_pcmlp.export import export_onnx
 
-    options = onnxruntime.SessionOptions()
+    model, options = shared_agent(plant, seed), onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     with tempfile.TemporaryDirectory() as folder:
         export_onnx(model, path := Path(folder, "policy.onnx"), guards=True)
@@ -181,33 +189,25 @@ def house(seed: int) -> dict[str, float]:
     def mean_return(policy: Any) -> float:
         return evaluate_policy(policy, make_vec_env("pcmlp/House-v0", 30, seed=SCORED_SEEDS[0]), 30)[0]
 
-    return {"house": mean_return(model), "thermostat": mean_return(Thermostat())}
+    return {"Return": mean_return(model), "Thermostat": mean_return(Thermostat())}
 
 
-def main() -> None:
-    of_an_agent = {"log": control, "diagnose": diagnosis, "speed": speed}
-    of_a_seed = {
-        "explore": lambda seed: exploration(plant, seed, has_log=True),
-        "explore-with-no-log": lambda seed: exploration(plant, seed, has_log=False),
-        "house": house,
-    }
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--plant", choices=PLANTS, default="tanks")
-    parser.add_argument("--cases", nargs="+", choices=[*of_an_agent, *of_a_seed], default=[*of_an_agent, "explore"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
-    arguments, rows = parser.parse_args(), []
-    plant = PLANTS[arguments.plant]
-    th.set_num_threads(1)
-    # The log's bad cells are put there on purpose.
-    warnings.simplefilter("ignore")
-    for seed in arguments.seeds:
-        model, row = from_log(plant, seed) if of_an_agent.keys() & arguments.cases else None, {}
-        for case in arguments.cases:
-            row |= of_an_agent[case](plant, model) if case in of_an_agent else of_a_seed[case](seed)
-        print(f"Seed {seed}: " + ", ".join(f"{name} {value:.3g}" for name, value in row.items()), flush=True)
-        rows.append(row)
-    print(pd.DataFrame(rows).agg(["median", "mean"]).T.round(3).to_string())
+CASES: dict[str, Callable[[Plant, int], dict[str, float]]] = {
+    "log": control,
+    "worn": functools.partial(control, wear=WEAR),
+    "diagnose": diagnosis,
+    "speed": speed,
+    "explore": exploration,
+}
+
+
+def measure(arm: str, seed: int) -> dict[str, float]:
+    name, _, case = arm.partition("/")
+    figures = house(seed) if arm == "house" else CASES[case](PLANTS[name], seed)
+    return {column: float(f"{value:.4g}") for column, value in figures.items()}
 
 
 if __name__ == "__main__":
-    main()
+    # The log's bad cells are put there on purpose.
+    warnings.simplefilter("ignore")
+    rows.main(__doc__, "plant", [*(f"{name}/{case}" for name in PLANTS for case in CASES), "house"], measure)
