@@ -22,6 +22,8 @@ _STD_PER_USUAL_STEP = 1.37
 _SAME_SHARE = 0.03
 # However noisy the returns, losing this share of what has been gained is a setback.
 _SETBACK_SHARE = 0.15
+# The best of many windows is this many of its own standard errors above the rest by luck alone.
+_LUCKY_ERRORS = 3.0
 
 
 class Source(IntEnum):
@@ -72,10 +74,12 @@ class Progress(NamedTuple):
     is_climbing: bool
     #: ``best_time``, or after a deep fall, when about the best since was first reached.
     rise_time: int
+    #: The standard error of ``best``, from its own episodes. Unlike ``noise``, it counts rare lucky ones.
+    best_error: float = 0.0
 
     @property
     def has_gained(self) -> bool:
-        return self.best - self.baseline > self.noise
+        return self.best - self.baseline > max(self.noise, _LUCKY_ERRORS * self.best_error)
 
     @property
     def has_fallen(self) -> bool:
@@ -155,7 +159,8 @@ class Returns(Stateful):
             return None
         totals, lengths, _, times, *_ = np.array(episodes).T
         size = min(math.ceil(_WINDOW_STEPS / lengths[-_LONGEST_WINDOW:].mean()), _LONGEST_WINDOW, len(totals))
-        means = np.lib.stride_tricks.sliding_window_view(totals, size).mean(axis=1)
+        windows = np.lib.stride_tricks.sliding_window_view(totals, size)
+        means = windows.mean(axis=1)
         # From one episode to the next, which leaves out slow progress; and without the largest quarter, for leaps.
         steps = np.sort(np.abs(np.diff(totals[-2 * _LONGEST_WINDOW :])))
         usual = steps[: 3 * len(steps) // 4]
@@ -169,7 +174,9 @@ class Returns(Stateful):
         # Where each step costs, the first short episodes set a record that a policy which lasts takes long to beat.
         has_trough = means.min() < min(best, baseline) - noise
         best_time, rise_time = first_near_best(0), first_near_best(int(means.argmin()) * has_trough)
-        return Progress(float(means[-1]), best, best_time, noise, baseline, best_time == times[-1], rise_time)
+        best_error = float(windows[means.argmax()].std()) / math.sqrt(size)
+        is_climbing = best_time == times[-1]
+        return Progress(float(means[-1]), best, best_time, noise, baseline, is_climbing, rise_time, best_error)
 
 
 def summarise(episodes: list[Episode], clock_length: int | None) -> EpisodeSummary:

@@ -5,7 +5,7 @@ import pytest
 import torch as th
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.data.returns import Progress, Source
+from sb3_pcmlp.data.returns import Progress, Returns, Source
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.extensions.goals.moves import exploration_need
@@ -43,6 +43,15 @@ def test_only_the_policy_that_finished_the_good_episode_is_kept():
         actions.append(after_an_episode(agent, total))
     # It was planned just before the return of 100 came in. Its three successors led to the 20.
     assert [np.array_equal(actions[-1], other) for other in actions[7:-1]] == [True, False, False, False, False]
+
+
+@pytest.mark.parametrize(("n_successes", "has_gained"), [(2, False), (10, True)], ids=["luck", "skill"])
+def test_a_few_lucky_episodes_are_no_gain_that_a_policy_would_be_kept_for(n_successes, has_gained):
+    # In a goal env, an episode now and then starts at its goal. All others earn the same.
+    returns, totals = Returns(), [-50.0] * 30 + [0.0] * n_successes + [-50.0] * 30
+    returns.ended = [(-50.0, 50, int(Source.UNTRAINED), 50)]
+    returns.ended += [(total, 50, int(Source.TASK), 50 * count) for count, total in enumerate(totals, 2)]
+    assert returns.progress().has_gained == has_gained
 
 
 def test_planning_goes_on_from_a_policy_that_the_user_has_changed():
