@@ -16,9 +16,7 @@ from sb3_pcmlp.world_model.model import WorldModel
 
 # Enough that the episodes of an update seldom share one.
 _N_START_STATES = 8192
-# Evaluation begins where episodes do, however few of the real steps are there.
-_EPISODE_START_SHARE = 0.2
-# The share of the explorer's other start states that favours the least visited places.
+# The share of the explorer's start states that favours the least visited places.
 _FRONTIER_SHARE = 0.7
 # Larger temporaries would cost page faults.
 _CHUNK_ROWS = 2048
@@ -77,13 +75,9 @@ def _with_bonus(plain: Callable[[], TransitionBatch], simulator: BonusSimulator)
 
 
 def _start_states(cover: Cover, claims: np.ndarray, recent_share: float, vary: Vary | None) -> th.Tensor:
-    """Real states to imagine from: episode starts, and the reservoir's steps in proportion to their ``claims``."""
+    """Real states to imagine from: those of the reservoir's steps, in proportion to their ``claims``."""
     steps, weights = cover.reservoir.view()
     ages = reservoir_ages(weights) / cover.steps_per_policy
     probability = favouring_recent(claims / claims.sum(), weights, ages, recent_share)
     obs = steps.obs[th.multinomial(th.as_tensor(probability), _N_START_STATES, replacement=True).numpy()]
-    episode_starts = cover.reservoir.read_episode_starts()
-    if len(episode_starts):
-        n_resets = int(_N_START_STATES * _EPISODE_START_SHARE * (1 - recent_share))
-        obs[:n_resets] = episode_starts[th.randint(len(episode_starts), (n_resets,)).numpy()]
     return cover.scaler(vary(obs) if vary else obs)

@@ -10,8 +10,6 @@ from sb3_pcmlp.core.nets import StackedMlp, adamw, descend, rate_share, take
 
 # How fast the scale of the output follows that of the targets.
 _SCALE_RATE = 0.1
-# Biases of this size spread the bends of the first layer's units over the range of standardised inputs.
-_FIRST_BIAS_STD = 1.0
 
 
 class QCritic(nn.Module):
@@ -36,9 +34,7 @@ class QCritic(nn.Module):
         self.register_buffer("scale", th.zeros(2))
 
     def _new_net(self) -> StackedMlp:
-        net = StackedMlp(*self._shape, is_normalized=True)
-        nn.init.normal_(net.biases[0], std=_FIRST_BIAS_STD)
-        return net
+        return StackedMlp(*self._shape, is_normalized=True)
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self.net(th.cat([state, action], dim=-1)).mean(dim=0)[:, 0] * self.scale[1] + self.scale[0]
