@@ -25,6 +25,18 @@ def load(folder: Path) -> list[Record]:
     return [by_key[key] for key in sorted(by_key)]
 
 
+def by_arm(folder: Path) -> list[dict[str, str]]:
+    """Return a table row for each arm. A cell lists the seeds' values in order, or gives one if they are all equal."""
+    arms: dict[str, dict[str, list[str]]] = {}
+    for record in load(folder):
+        for column, value in record["row"].items():
+            arms.setdefault(record["row"]["Agent"], {}).setdefault(column, []).append(str(value))
+    return [
+        {column: "; ".join(values) if len(set(values)) > 1 else values[0] for column, values in arm.items()}
+        for arm in arms.values()
+    ]
+
+
 def measure(folder: Path, arm: str, seed: int, function: Callable[[str, int], dict[str, Any]]) -> None:
     """Save the row that ``function(arm, seed)`` returns, unless it has been saved before.
 

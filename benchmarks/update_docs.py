@@ -28,7 +28,7 @@ _END = "<!-- end of results -->"
 
 def _script_table(folder: Path) -> str:
     """The table of what ``rows.measure`` saved in a folder, if there is any."""
-    cells = [{column: str(value) for column, value in record["row"].items()} for record in rows.load(folder)]
+    cells = rows.by_arm(folder)
     return table(cells) if cells else ""
 
 
@@ -46,6 +46,7 @@ SUMMARIES = {
     "goals": summaries.goals,
     "untouched": summaries.untouched,
     "locomotion": summaries.locomotion,
+    "plant": summaries.plant,
     "model": lambda results: model.table(json.loads((results / "model.json").read_text())),
     "machine": _machine,
 }
