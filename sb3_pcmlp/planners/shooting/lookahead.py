@@ -23,8 +23,8 @@ _N_PAIRS, _SMALLEST, _LARGEST = 32, 0.01, 0.5
 # The largest pairs lie around the policy itself and not around the last plan, so that a stale plan is soon dropped.
 _N_FRESH_PAIRS = 8
 _CORRELATION = 0.8
-# The softmax's temperature is the distance from the best score to that of this rank.
-_RANK = 16
+# The softmax's temperature is this share of the distance from the best score to that of this rank.
+_TEMPERATURE, _RANK = 0.3, 16
 # A discrete action changes only where an offset outweighs the 1 of the policy's choice.
 _DISCRETE_STD = 1.0
 
@@ -188,7 +188,7 @@ class Lookahead(nn.Module):
         best, is_better = ranked[:, :1], (ranked[:, :1] > scores[:, :1])[..., None]
         if self.codec.action.is_continuous:
             gaps = (scores - best) / (best - ranked[:, -1:]).clamp(min=1e-20)
-            plan = MppiRule(1.0, 0.0, False)(plan, plan, Samples(noise, gaps, th.zeros_like(gaps)))[0]
+            plan = MppiRule(_TEMPERATURE, 0.0, False)(plan, plan, Samples(noise, gaps, th.zeros_like(gaps)))[0]
         else:
             # The mean of two good plans need not be either of them.
             is_best = scores.argmax(dim=1, keepdim=True) == th.arange(len(self.perturbations), device=plan.device)
