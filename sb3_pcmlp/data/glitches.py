@@ -5,8 +5,8 @@ A column's *range* runs from the lowest to the highest value that it has held fo
 outlier if it lies outside that range by over four times its width, or by somewhat more in the first few hundred steps.
 In doubt, the data is kept. So such a reading counts as real if any of these holds:
 
-- It lasts for two steps.
-- Readings of about that size come three times, unless they are an error code: the same value, over 1,000 widths away.
+- It lasts for two steps, or readings of about that size come three times. An error code does not count: the same value,
+  outside the declared bounds by their width or, with no bounds, over 1,000 widths away.
 - It ends an episode or is in a column of whole numbers, and is within 1,000 widths.
 - It comes with a reward far above all others. Where rewards seldom vary, one far below will do, within 1,000 widths.
 - Its column is often 0, and it is within the declared bounds or, with no bounds, within a million widths.
@@ -84,7 +84,10 @@ class Glitches(Stateful):
         """
         before, after = self._readings(steps)
         self.n_steps, n_earlier = self.n_steps + steps.size, n_before
-        self._widen(np.maximum(before, after).min(axis=0), np.minimum(before, after).max(axis=0))
+        # A failed sensor repeats its error code, which the readings that change have to expose first.
+        is_repeated = before == after
+        self._widen(*_held_range(before, after, ~is_repeated))
+        self._widen(*_held_range(before, after, ~(is_repeated & self.is_error_code(before))))
         if self.n_steps - steps.size < FEWEST_STEPS and seen.size == self.n_steps == n_before + steps.size:
             # The first steps could not be judged when they came.
             before, n_earlier = self._readings(seen)[0], 0
@@ -230,10 +233,17 @@ class Glitches(Stateful):
         widened = np.full((2, self._obs.n_read), np.nan)
         for column, (side, sign) in itertools.product({glitch.column for glitch in found}, enumerate((-1, 1))):
             values = np.array([glitch.value for glitch in found if glitch.column == column])
-            is_absurd = sign * (values - wide[side][column]) > 0
+            is_code = self.is_error_code(np.repeat(values[:, None], self._obs.n_read, axis=1))[:, column]
+            is_absurd = is_code | (sign * (values - wide[side][column]) > 0)
             values = np.append(values[~is_absurd], np.unique(values[is_absurd]))
             distances = np.sort(sign * (values - held[side, column]))
             farther, nearer = distances[_REPEATS - 1 :], distances[: 1 - _REPEATS]
             if len(recurring := farther[(nearer > 0) & (farther <= _ALIKE * nearer)]):
                 widened[side, column] = held[side, column] + sign * recurring[-1]
         self._widen(*widened)
+
+
+def _held_range(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest value that each column held over a step that counts; NaN if none does."""
+    upper, lower = (np.where(counts, pick(before, after), np.nan) for pick in (np.maximum, np.minimum))
+    return np.fmin.reduce(upper), np.fmax.reduce(lower)

@@ -49,7 +49,8 @@ def test_one_absurd_reward_moves_no_spread_and_gives_a_warning(log):
 @pytest.mark.parametrize("case", ["stays", "repeats", "repeated reward", "sparse goal", "terminal prize"])
 def test_what_is_rare_but_real_is_kept(case, log):
     if case == "stays":
-        misread(log, 43, 44)
+        # The very same value twice would be a sensor's error code.
+        misread(misread(log, 43), 44, value=1.1e9)
     elif case == "repeats":
         misread(log, 43, 85, 130, value=50.0)
     elif case == "repeated reward":
