@@ -74,12 +74,12 @@ class Progress(NamedTuple):
     is_climbing: bool
     #: ``best_time``, or after a deep fall, when about the best since was first reached.
     rise_time: int
-    #: The standard error of ``best``, from its own episodes. Unlike ``noise``, it counts rare lucky ones.
-    best_error: float = 0.0
+    #: The best mean less what luck could explain, judged by each window's own episodes. ``noise`` misses rare luck.
+    assured: float = math.inf
 
     @property
     def has_gained(self) -> bool:
-        return self.best - self.baseline > max(self.noise, _LUCKY_ERRORS * self.best_error)
+        return self.best - self.baseline > self.noise and self.assured > self.baseline
 
     @property
     def has_fallen(self) -> bool:
@@ -174,9 +174,9 @@ class Returns(Stateful):
         # Where each step costs, the first short episodes set a record that a policy which lasts takes long to beat.
         has_trough = means.min() < min(best, baseline) - noise
         best_time, rise_time = first_near_best(0), first_near_best(int(means.argmin()) * has_trough)
-        best_error = float(windows[means.argmax()].std()) / math.sqrt(size)
+        assured = float((means - _LUCKY_ERRORS * windows.std(axis=1) / math.sqrt(size)).max())
         is_climbing = best_time == times[-1]
-        return Progress(float(means[-1]), best, best_time, noise, baseline, is_climbing, rise_time, best_error)
+        return Progress(float(means[-1]), best, best_time, noise, baseline, is_climbing, rise_time, assured)
 
 
 def summarise(episodes: list[Episode], clock_length: int | None) -> EpisodeSummary:

@@ -22,4 +22,4 @@ def test_recent_share_of_the_draws_decay_with_age_over_three_iterations(share, n
     fitted, started = shares_of_the_newest(share)
     recent = 1 - np.exp(-1)
     assert fitted == pytest.approx((1 - share) * shares_of_the_newest(0)[0] + share * recent, abs=0.002)
-    assert started == pytest.approx((1 - 0.2 * (1 - share)) * ((1 - share) * 0.15 + share * recent), abs=0.02)
+    assert started == pytest.approx((1 - share) * 0.15 + share * recent, abs=0.02)

@@ -54,6 +54,13 @@ def test_a_few_lucky_episodes_are_no_gain_that_a_policy_would_be_kept_for(n_succ
     assert returns.progress().has_gained == has_gained
 
 
+def test_one_outstanding_episode_does_not_undo_a_steady_gain():
+    returns, totals = Returns(), [100.0] * 9 + [350.0] + [100.0] * 9
+    returns.ended = [(0.0, 200, int(Source.UNTRAINED), 200)]
+    returns.ended += [(total, 200, int(Source.TASK), 200 * count) for count, total in enumerate(totals, 2)]
+    assert returns.progress().has_gained
+
+
 def test_planning_goes_on_from_a_policy_that_the_user_has_changed():
     agent = tiny(Slider(), planner_kwargs=TINY_TRPO | {"n_updates": 0}).learn(20)
     with th.no_grad():

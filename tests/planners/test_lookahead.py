@@ -85,7 +85,7 @@ def test_it_obeys_the_constraint_and_the_reward_in_force(agent, tmp_path):
 
 
 def test_the_state_is_per_env_and_survives_saving(agent, tmp_path):
-    first, second = np.float32([[0.1, 0.2], [0.3, 0.2]]), np.float32([[0.2, 0.2], [0.2, 0.2]])
+    first, second = np.float32([[0.4, 0.2], [0.3, 0.2]]), np.float32([[0.2, 0.2], [0.2, 0.2]])
     state = agent.predict(first, deterministic=True)[1]
     both = reloaded(agent, tmp_path).predict(second, state, np.array([False, True]), deterministic=True)[0]
     went_on = agent.predict(second[0], (state[0][:1],), deterministic=True)[0]
