@@ -65,7 +65,8 @@ def main(batch_size: int) -> None:
 
         model, state, n_policies, delays = None, None, 0, []
         coming, steps, due = loader.submit(next_policy, steps), [], time.monotonic()
-        while n_policies < N_POLICIES:
+        exporting = None
+        while not (exporting and exporting.done()):
             # `state` passes from one policy to the next, so the filter and the bias carry on.
             action, state = model.explore(obs, state) if model else (controller(obs), None)
             delays.append(time.monotonic() - due)
@@ -75,10 +76,12 @@ def main(batch_size: int) -> None:
             if coming and coming.done():
                 model, coming, n_policies = coming.result(), None, n_policies + 1
                 print(f"Policy {n_policies} takes over at step {len(delays)}")
-            elif not coming and len(steps) >= batch_size:
+                if n_policies == N_POLICIES:
+                    exporting = trainer.submit(deploy)
+            elif not (coming or exporting) and len(steps) >= batch_size:
                 coming, steps = loader.submit(next_policy, steps), []
         print(f"Of {len(delays)} actions, {sum(delay > PERIOD for delay in delays)} took longer than a period")
-        print(trainer.submit(deploy).result())
+        print(exporting.result())
 
     # From here on, only onnxruntime is needed. The PI takes any step that the guards refuse.
     session = onnxruntime.InferenceSession("rig.onnx")

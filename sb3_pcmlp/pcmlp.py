@@ -58,7 +58,7 @@ from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFuncti
 
 FORMAT_VERSION = 5
 # Assigning to one of these would do nothing, and leave the user relying on a limit that is not there.
-_FIXED_WHEN_BUILT = "lookahead", "max_action_change", "max_deviation", "action_mask_fn"
+_FIXED_WHEN_BUILT = "lookahead", "max_action_change", "max_deviation", "action_change_cost", "action_mask_fn"
 _SHAPE_THE_BONUS = {
     *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
     *("gamma", "reward_free", "reward_fn"),
