@@ -199,4 +199,4 @@ def plant(results: Path) -> str:
             columns = "Error", "Settled error", "Travel"
             cells = {column: ", ".join(f"{seed[column]:.2f}" for seed in seeds) for column in columns}
             rows.append({"Plant": plant_name, "Case": case_name} | cells)
-    return table(rows)
+    return table(rows) if rows else ""
