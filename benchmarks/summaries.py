@@ -1,9 +1,7 @@
 """The tables and the plot that draw on several suites, or on one point of their curves."""
 
-import itertools
 from pathlib import Path
 
-import rows as saved_rows
 from matplotlib.figure import Figure
 
 from sb3_pcmlp.compare.groups import by_env, spent_to_solve, within_budget
@@ -37,8 +35,6 @@ MODEL_BASED = [
     ("parts", "MountainCarContinuous-v0", "pcmlp-mppi"),
     ("mujoco", "InvertedPendulum-v5", "mbpo"),
 ]
-PLANT_NAMES = {"tanks": "Four tanks", "exchanger": "Heat exchanger", "exchanger-with-cost": "The same, with a cost"}
-PLANT_CASES = {"log": "From the log", "worn": "Worn by 20%", "explore": "While exploring"}
 EQUAL_STEPS = [5_000, 15_000, 25_000, 50_000]
 
 
@@ -189,14 +185,3 @@ def goals(results: Path) -> str:
 def untouched(results: Path) -> str:
     """Return each seed's final return in the envs that had no part in tuning."""
     return _ends(results, ["untouched"])
-
-
-def plant(results: Path) -> str:
-    """Return each seed's errors and travel on the plants, as ratios to the PI controller's."""
-    measured, rows = [record["row"] for record in saved_rows.load(results / "plant")], []
-    for (name, plant_name), (case, case_name) in itertools.product(PLANT_NAMES.items(), PLANT_CASES.items()):
-        if seeds := [row for row in measured if row["Agent"] == f"{name}/{case}"]:
-            columns = "Error", "Settled error", "Travel"
-            cells = {column: ", ".join(f"{seed[column]:.2f}" for seed in seeds) for column in columns}
-            rows.append({"Plant": plant_name, "Case": case_name} | cells)
-    return table(rows) if rows else ""

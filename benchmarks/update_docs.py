@@ -46,7 +46,6 @@ SUMMARIES = {
     "goals": summaries.goals,
     "untouched": summaries.untouched,
     "locomotion": summaries.locomotion,
-    "plant": summaries.plant,
     "model": lambda results: model.table(json.loads((results / "model.json").read_text())),
     "machine": _machine,
 }
