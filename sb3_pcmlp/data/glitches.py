@@ -5,8 +5,8 @@ A column's *range* runs from the lowest to the highest value that it has held fo
 outlier if it lies outside that range by over four times its width, or by somewhat more in the first few hundred steps.
 In doubt, the data is kept. So such a reading counts as real if any of these holds:
 
-- It lasts for two steps, or readings of about that size come three times. An error code does not count: the same value,
-  outside the declared bounds by their width or, with no bounds, over 1,000 widths away.
+- It lasts for two steps, or readings of about that size come three times. Repeats of an error code, such as -9999, do
+  not count: see :meth:`Glitches.is_error_code`. Nor do three separate readings of one value over 1,000 widths away.
 - It ends an episode or is in a column of whole numbers, and is within 1,000 widths.
 - It comes with a reward far above all others. Where rewards seldom vary, one far below will do, within 1,000 widths.
 - Its column is often 0, and it is within the declared bounds or, with no bounds, within a million widths.
@@ -84,7 +84,8 @@ class Glitches(Stateful):
         """
         before, after = self._readings(steps)
         self.n_steps, n_earlier = self.n_steps + steps.size, n_before
-        # A failed sensor repeats its error code, which the readings that change have to expose first.
+        # A failed sensor repeats its error code, which must not widen the range. So the range first takes the readings
+        # that change, and then those repeated ones that are no error code by that range.
         is_repeated = before == after
         self._widen(*_held_range(before, after, ~is_repeated))
         self._widen(*_held_range(before, after, ~(is_repeated & self.is_error_code(before))))
@@ -243,7 +244,7 @@ class Glitches(Stateful):
         self._widen(*widened)
 
 
-def _held_range(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and the highest value that each column held over a step that counts; NaN if none does."""
-    upper, lower = (np.where(counts, pick(before, after), np.nan) for pick in (np.maximum, np.minimum))
+def _held_range(before: np.ndarray, after: np.ndarray, is_used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the lowest and the highest value held for a whole step, where ``is_used``; NaN if nowhere."""
+    upper, lower = (np.where(is_used, pick(before, after), np.nan) for pick in (np.maximum, np.minimum))
     return np.fmin.reduce(upper), np.fmax.reduce(lower)

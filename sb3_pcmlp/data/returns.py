@@ -22,7 +22,7 @@ _STD_PER_USUAL_STEP = 1.37
 _SAME_SHARE = 0.03
 # However noisy the returns, losing this share of what has been gained is a setback.
 _SETBACK_SHARE = 0.15
-# The best of many windows is this many of its own standard errors above the rest by luck alone.
+# Among many windows of episodes, luck alone can raise one's mean return by this many standard errors.
 _LUCKY_ERRORS = 3.0
 
 
@@ -74,12 +74,12 @@ class Progress(NamedTuple):
     is_climbing: bool
     #: ``best_time``, or after a deep fall, when about the best since was first reached.
     rise_time: int
-    #: The best mean less what luck could explain, judged by each window's own episodes. ``noise`` misses rare luck.
-    assured: float = math.inf
+    #: The highest lower confidence bound of any window's mean. It discounts rare lucky episodes, which ``noise`` omits.
+    best_lower_bound: float = math.inf
 
     @property
     def has_gained(self) -> bool:
-        return self.best - self.baseline > self.noise and self.assured > self.baseline
+        return self.best - self.baseline > self.noise and self.best_lower_bound > self.baseline
 
     @property
     def has_fallen(self) -> bool:
@@ -174,9 +174,9 @@ class Returns(Stateful):
         # Where each step costs, the first short episodes set a record that a policy which lasts takes long to beat.
         has_trough = means.min() < min(best, baseline) - noise
         best_time, rise_time = first_near_best(0), first_near_best(int(means.argmin()) * has_trough)
-        assured = float((means - _LUCKY_ERRORS * windows.std(axis=1) / math.sqrt(size)).max())
+        lower_bound = float((means - _LUCKY_ERRORS * windows.std(axis=1) / math.sqrt(size)).max())
         is_climbing = best_time == times[-1]
-        return Progress(float(means[-1]), best, best_time, noise, baseline, is_climbing, rise_time, assured)
+        return Progress(float(means[-1]), best, best_time, noise, baseline, is_climbing, rise_time, lower_bound)
 
 
 def summarise(episodes: list[Episode], clock_length: int | None) -> EpisodeSummary:

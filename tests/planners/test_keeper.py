@@ -45,20 +45,22 @@ def test_only_the_policy_that_finished_the_good_episode_is_kept():
     assert [np.array_equal(actions[-1], other) for other in actions[7:-1]] == [True, False, False, False, False]
 
 
+def progress_after(untrained, totals, length):
+    returns = Returns()
+    returns.ended = [(untrained, length, int(Source.UNTRAINED), length)]
+    returns.ended += [(total, length, int(Source.TASK), length * count) for count, total in enumerate(totals, 2)]
+    return returns.progress()
+
+
 @pytest.mark.parametrize(("n_successes", "has_gained"), [(2, False), (10, True)], ids=["luck", "skill"])
 def test_a_few_lucky_episodes_are_no_gain_that_a_policy_would_be_kept_for(n_successes, has_gained):
     # In a goal env, an episode now and then starts at its goal. All others earn the same.
-    returns, totals = Returns(), [-50.0] * 30 + [0.0] * n_successes + [-50.0] * 30
-    returns.ended = [(-50.0, 50, int(Source.UNTRAINED), 50)]
-    returns.ended += [(total, 50, int(Source.TASK), 50 * count) for count, total in enumerate(totals, 2)]
-    assert returns.progress().has_gained == has_gained
+    totals = [-50.0] * 30 + [0.0] * n_successes + [-50.0] * 30
+    assert progress_after(-50.0, totals, 50).has_gained == has_gained
 
 
 def test_one_outstanding_episode_does_not_undo_a_steady_gain():
-    returns, totals = Returns(), [100.0] * 9 + [350.0] + [100.0] * 9
-    returns.ended = [(0.0, 200, int(Source.UNTRAINED), 200)]
-    returns.ended += [(total, 200, int(Source.TASK), 200 * count) for count, total in enumerate(totals, 2)]
-    assert returns.progress().has_gained
+    assert progress_after(0.0, [100.0] * 9 + [350.0] + [100.0] * 9, 200).has_gained
 
 
 def test_planning_goes_on_from_a_policy_that_the_user_has_changed():
