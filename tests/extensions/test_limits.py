@@ -187,7 +187,9 @@ def test_load_can_set_the_limit_only_where_there_is_a_history(tmp_path):
     assert PCMLP.load(tmp_path / "1", max_action_change=0.1).policy.front.codec.max_change == pytest.approx(0.1, 1e-4)
 
 
-@pytest.mark.parametrize("name", ["lookahead", "max_action_change", "max_deviation", "action_mask_fn"])
+@pytest.mark.parametrize(
+    "name", ["lookahead", "max_action_change", "max_deviation", "action_change_cost", "action_mask_fn"]
+)
 def test_a_setting_that_would_not_take_effect_cannot_be_assigned(name):
     with pytest.raises(AttributeError, match="constructor, or to `load`"):
         setattr(tiny(Slider()), name, 1)
