@@ -4,7 +4,6 @@ import math
 
 from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.extensions.routes.router import Router
-from sb3_pcmlp.extensions.routes.sharpening import sharpen
 from sb3_pcmlp.extensions.routes.steering import can_steer, steer
 from sb3_pcmlp.planners.base import Improve, Improvement, PlannerContext
 from sb3_pcmlp.planners.imitation import PACE_AFTER_IMITATION
@@ -25,8 +24,6 @@ class Routes(Extension):
         if routed is None:
             return proceed(job) | {"follows_routes": 0}
         job = job._replace(problem=router.problem(job.problem, routed))
-        if job.learner.is_untrained:
-            sharpen(job.learner.policy, routed.routes)
         if can_steer(job.problem, codec):
             steer(job.learner.policy, job.planner.actor(is_collecting=True), job.problem, codec)
             job = job._replace(n_updates=math.ceil(_EFFORT_AFTER_STEERING * job.n_updates), pace=PACE_AFTER_IMITATION)

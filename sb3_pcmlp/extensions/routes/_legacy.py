@@ -1,4 +1,4 @@
-"""First-layer weights with which a small policy can tell the places on a route map apart."""
+"""Only for programs of earlier releases, which could import this. The agent does not use it."""
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
