@@ -15,7 +15,6 @@ EXTENSIONS: dict[str, type[Extension]] = {
     "images": Images,
     "logs": Logs,
     "routes": Routes,
-    # After the routes, whose pay for progress makes the pull towards a goal needless.
     "goals": Goals,
     # Last, so that no other extension can put an illegal action in the place of a legal one.
     "masks": Masks,

@@ -57,8 +57,6 @@ class Problem(_Essentials):
     follows_log: bool = False
     #: Whether it holds the bonus.
     explores: bool = False
-    #: Whether its rewards have been shaped to pay for progress towards a goal.
-    pays_progress: bool = False
 
     def _replace(self, **changes: Any) -> "Problem":
         problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))

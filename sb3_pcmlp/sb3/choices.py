@@ -11,7 +11,10 @@ from sb3_pcmlp.sb3 import former_defaults
 from sb3_pcmlp.world_model.dynamics import DYNAMICS, HybridEnsemble, NoisyEnsemble
 
 #: The settings that are chosen here.
-CHOSEN = "steps_per_iteration", "gradient_steps", "learning_rate", "recent_share", "dynamics", "planner", "effort_steps"
+CHOSEN = (
+    *("steps_per_iteration", "gradient_steps", "learning_rate", "recent_share"),
+    *("gamma", "dynamics", "planner", "effort_steps"),
+)
 
 # The default part is the first of these that takes the most of the options given for it.
 _CANDIDATES = {"planner": ("trpo-q", "trpo"), "dynamics": ("hybrid", "noisy", "ensemble")}
@@ -19,6 +22,8 @@ _CANDIDATES = {"planner": ("trpo-q", "trpo"), "dynamics": ("hybrid", "noisy", "e
 _FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25}
 # Its policy's own value network only follows the critic, so that can be small.
 _POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}}
+# Goals are mostly a few dozen steps away, and a short horizon lets the critic tell those steps apart.
+_GAMMA_WITH_GOALS = 0.96
 _FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0}
 _GRADIENT_STEPS_PER_REAL_STEP = 0.6
 _HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 8e-3, 1e-2
@@ -41,6 +46,8 @@ def choose(arguments: Mapping[str, Any], codec: Codec) -> Choices:
     values |= _FOR_THE_DEFAULT_PLANNER if classes["planner"] is QTrpoPlanner else _FOR_OTHER_PLANNERS
     if classes["planner"] is QTrpoPlanner:
         parts["policy"] = _POLICY_OF_THE_DEFAULT_PLANNER
+        if codec.obs.has_comparable_goals:
+            values["gamma"] = _GAMMA_WITH_GOALS
     values["gradient_steps"] = round(_GRADIENT_STEPS_PER_REAL_STEP * values["steps_per_iteration"])
     values["learning_rate"] = _HYBRID_LEARNING_RATE if classes["dynamics"] is HybridEnsemble else _OTHER_LEARNING_RATE
     if classes["dynamics"] is NoisyEnsemble and former_defaults.counted_as_large(codec.obs):

@@ -7,19 +7,24 @@ from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.extensions.goals.contact import NearContact
+from sb3_pcmlp.extensions.goals.manipulation import NearContact
 from sb3_pcmlp.extensions.goals.moves import favouring_moves
+from sb3_pcmlp.extensions.goals.workspace import Workspace
 from tests.envs import TINY, VARIANTS
 
 
-def pushing_agent(reach=0.1, is_by_chance=False):
+def is_there(obs, action, next_obs):
+    return np.abs(next_obs["achieved_goal"] - obs["desired_goal"])[:, 0] < 0.2
+
+
+def pushing_agent(reach=0.1, is_by_chance=False, **arguments):
     rng = np.random.default_rng(0)
     block, offset, goal, action, luck = rng.uniform(-1, 1, (5, 1000, 1))
     push = 0.1 * action * (np.abs(luck if is_by_chance else offset) < reach)
     obs = {"achieved_goal": block, "desired_goal": goal, "observation": offset}
     next_obs = {"achieved_goal": block + push, "desired_goal": goal, "observation": offset + 0.1 * action - push}
     space = spaces.Dict({key: spaces.Box(-9, 9, (1,), np.float64) for key in obs})
-    agent = PCMLP.from_spaces(space, spaces.Box(-1, 1, (1,)), **TINY | VARIANTS["trpo-q"] | {"history": 0})
+    agent = PCMLP.from_spaces(space, spaces.Box(-1, 1, (1,)), **TINY | VARIANTS["trpo-q"] | {"history": 0} | arguments)
     agent.add_transitions(obs, action, np.zeros(1000), next_obs, *np.zeros((2, 1000)))
     return agent.plan(n_updates=0)
 
@@ -42,6 +47,51 @@ def test_the_explorer_moves_the_block_only_from_nearby_and_pays_for_keeping_away
     assert 0 < near < far < further
 
 
+@th.no_grad()
+def cost_to_the_task_policy(agent, rows):
+    state, action = agent.cover.scaler(np.array(rows, dtype=float)), th.zeros(len(rows), 1)
+    paid, plain = (
+        world.outcome(state, action, state)[0] for world in (agent._problems.task(0.0).simulator, agent.world_model)
+    )
+    return (plain - paid).tolist()
+
+
+def test_the_task_policy_pays_for_keeping_away_and_a_bounded_amount_for_the_gap():
+    agent = pushing_agent(reward_fn=is_there)
+    # The columns are the block, the goal, the arm's offset and the gap.
+    touching, beside, away = cost_to_the_task_policy(agent, [[0, 0, offset, 0] for offset in (0, 0.15, 0.9)])
+    assert touching == beside == pytest.approx(0, abs=1e-5) and away > 0.5
+    near, far, furthest = cost_to_the_task_policy(agent, [[0, gap, 0, gap] for gap in (0.1, 1, 1000)])
+    assert 0 < near < far < furthest == pytest.approx(2)
+
+
+def test_a_reward_that_ignores_the_goal_is_planned_for_as_it_is():
+    agent = pushing_agent(reward_fn=lambda obs, action, next_obs: next_obs["achieved_goal"][:, 0])
+    assert cost_to_the_task_policy(agent, [[0, 1, 0.9, 1]]) == [0]
+
+
+def test_the_workspace_holds_the_starts_and_the_goals_with_a_margin():
+    block, goal, flags = np.array([0.0, 0.1, 0.2, -7.0]), np.full(4, 4.0), np.zeros(4, dtype=bool)
+    obs = np.c_[block, goal]
+    steps = Transitions(obs, obs[:, :1], flags, obs + [0.1, 0], flags, np.arange(4) == 0, flags)
+    workspace = Workspace.of(steps, slice(0, 1), slice(1, 2))
+    np.testing.assert_allclose([*workspace.low, *workspace.high, workspace.distance], [-0.6, 4.6, 4])
+    assert workspace.holds(block[:, None]).tolist() == [True, True, True, False]
+
+
+def test_steps_after_the_block_has_left_the_workspace_are_not_learned_from():
+    agent, zeros = pushing_agent(buffer_size=2000), np.zeros((50, 1))
+    # In one more episode, the block falls at once and stays there.
+    block = np.append(0.0, np.full(50, -3.0))[:, None]
+    obs, next_obs = (
+        {"achieved_goal": end, "desired_goal": zeros, "observation": zeros} for end in (block[:-1], block[1:])
+    )
+    agent.add_transitions(obs, zeros, np.zeros(50), next_obs, *np.zeros((2, 50)))
+    steps, probability = agent._problems.fitting_set(0.0)
+    assert (steps.obs[:, 0] == -3).sum() == 49
+    np.testing.assert_array_equal(probability == 0, steps.obs[:, 0] == -3)
+
+
 @pytest.mark.parametrize("options", [{"reach": 0}, {"reach": 0.9}, {"is_by_chance": True}])
 def test_nothing_changes_if_the_block_moves_never_mostly_or_wherever_the_arm_is(options):
     assert not isinstance(explorers_world(pushing_agent(**options)), NearContact)
@@ -53,4 +103,4 @@ def test_a_move_and_the_steps_of_its_episode_before_it_are_drawn_more_often():
     claims = np.array([0, 0, np.exp(-2 / 5), np.exp(-1 / 5), 1, 0])
     uniform = np.full(6, 1 / 6)
     np.testing.assert_allclose(favouring_moves(uniform, steps, slice(1)), 0.4 / 6 + 0.6 * claims / claims.sum())
-    np.testing.assert_array_equal(favouring_moves(uniform, steps._replace(next_obs=obs), slice(1)), uniform)
+    np.testing.assert_allclose(favouring_moves(uniform, steps._replace(next_obs=obs), slice(1)), uniform)

@@ -1,11 +1,10 @@
-"""Hindsight goals, and the pull towards a goal."""
+"""Hindsight goals."""
 
 import numpy as np
 import pytest
-import torch as th
 
-from sb3_pcmlp.extensions.goals.hindsight import Pulled, with_hindsight
-from sb3_pcmlp.imagination.rollout import open_loop, outcomes
+from sb3_pcmlp import PCMLP
+from sb3_pcmlp.extensions.goals.hindsight import with_hindsight
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from tests.envs import VARIANTS, Reach, tiny
 
@@ -25,25 +24,28 @@ def test_a_goal_comes_from_later_in_the_same_episode_and_is_paid_for(agent):
     assert probability.sum() == pytest.approx(1)
 
 
-@th.no_grad()
-def test_the_pull_adds_up_to_a_difference_of_potentials(agent):
-    world, gamma = agent.world_model, 0.9
-    path = open_loop(world.advance, agent._problems.task(0.0).starts[:8], th.rand(6, 8, 1))
-    extra = outcomes(Pulled(world, world, gamma, 1.0), path)[0] - outcomes(world, path)[0]
-    rows = world.scaler.unscale(path.states)
-    distances = (rows[..., 1] - rows[..., 0]).abs() / world.scaler.scale[3]
-    expected = 10 * (distances[0] - gamma**6 * distances[-1])
-    np.testing.assert_allclose(gamma ** th.arange(6) @ extra, expected, atol=1e-3)
+def test_a_copy_that_starts_at_its_goal_is_seldom_drawn(agent):
+    both, probability = with_hindsight(agent.world_model, agent._experience.steps(), np.full(60, 1 / 60))
+    weights = np.where(np.abs(both.obs[60:, 3]) < 0.2, 0.03, 1.0)
+    assert len(set(weights)) == 2
+    np.testing.assert_allclose(probability, np.append(np.full(60, 0.5 / 60), 0.5 * weights / weights.sum()))
 
 
 @pytest.mark.parametrize("reward_free", [False, True])
-def test_the_explorer_gets_neither_hindsight_goals_nor_the_pull(reward_free, monkeypatch):
+def test_the_explorer_gets_no_hindsight_goals(reward_free, monkeypatch):
     seen, improve = {}, TrpoLearner.improve
 
     def spy(learner, problem, *arguments):
-        seen[problem.explores] = isinstance(problem.simulator, Pulled), len(problem.real().state)
+        seen[problem.explores] = len(problem.real().state)
         return improve(learner, problem, *arguments)
 
     monkeypatch.setattr(TrpoLearner, "improve", spy)
     tiny(Reach(), reward_free=reward_free, **VARIANTS["trpo-q"]).learn(20)
-    assert seen == {True: (False, 20)} | ({} if reward_free else {False: (True, 40)})
+    assert seen == {True: 20} | ({} if reward_free else {False: 40})
+
+
+@pytest.mark.parametrize(("arguments", "gamma"), [({}, 0.96), ({"gamma": 0.99}, 0.99), ({"planner": "trpo"}, 0.99)])
+def test_hindsight_brings_a_shorter_horizon_unless_gamma_is_given(arguments, gamma, tmp_path):
+    PCMLP("MultiInputPolicy", Reach(), **arguments).save(tmp_path / "agent")
+    loaded = PCMLP.load(tmp_path / "agent")
+    assert loaded.gamma == loaded._planner.task_learner.trpo.gamma == gamma

@@ -93,7 +93,7 @@ def test_the_explorer_comes_back_once_the_return_has_stalled():
 
 
 @pytest.mark.parametrize(
-    ("moving", "goal_range", "share"), [(0.05, 0.5, 0.75), (1.0, 5.0, 0.75), (0.25, 0.5, 0.375), (1.0, 0.5, 0.1125)]
+    ("moving", "goal_range", "share"), [(0.02, 0.5, 0.75), (1.0, 5.0, 0.75), (0.065, 0.5, 0.375), (1.0, 0.5, 0.1125)]
 )
 def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(moving, goal_range, share):
     flags, achieved = np.zeros(400, bool), np.linspace(-1, 1, 400)
@@ -103,6 +103,13 @@ def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(mo
     balance = Balance(500)
     balance.meet(exploration_need(steps, np.ones(400), slice(0, 1), slice(1, 2)))
     assert balance.share == pytest.approx(share)
+
+
+def test_a_goal_on_a_limit_that_is_nearly_reached_does_not_lie_beyond():
+    flags, sines = np.zeros(400, bool), np.sin(np.arange(401.0))
+    obs, next_obs = np.c_[sines[:-1], np.ones(400)], np.c_[sines[1:], np.ones(400)]
+    steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
+    assert sines.max() < 1 and exploration_need(steps, np.ones(400), slice(0, 1), slice(1, 2)) == 0
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])

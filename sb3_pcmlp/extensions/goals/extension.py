@@ -9,12 +9,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_pcmlp.agent.extension import Blueprint, Extension, WeightedSteps
 from sb3_pcmlp.core.codec import GOAL_KEYS, Codec, Layout
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.extensions.goals.contact import Contact, near_contact
-from sb3_pcmlp.extensions.goals.hindsight import pulled, with_hindsight
-from sb3_pcmlp.extensions.goals.moves import exploration_need, favouring_moves
+from sb3_pcmlp.extensions.goals.contact import Contact
+from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
+from sb3_pcmlp.extensions.goals.manipulation import for_explorer, for_task_policy
+from sb3_pcmlp.extensions.goals.moves import exploration_need, favouring_moves, seldom_moves
 from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
+from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.planners.base import Improve, Improvement
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
@@ -86,7 +87,9 @@ class HindsightGoals(Goals):
         return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
-        return favouring_moves(probability, steps, self._achieved)
+        matters, weights = self._matters(steps), np.zeros(steps.size)
+        weights[matters] = favouring_moves(probability[matters], steps.kept(matters), self._achieved)
+        return weights
 
     def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
         if not self._can_judge_any_goal:
@@ -96,17 +99,34 @@ class HindsightGoals(Goals):
     def exploration_need(self) -> float | None:
         if not self._can_judge_any_goal:
             return None
-        return exploration_need(*self.parts.cover.reservoir.view(), self._achieved, self._desired)
+        steps, weights = self.parts.cover.reservoir.view()
+        matters = self._matters(steps)
+        return exploration_need(steps.kept(matters), weights[matters], self._achieved, self._desired)
 
     def shape(self, problem: Problem) -> Problem:
-        experience, cover, _, exploring = self.parts
-        contact = Contact.of(experience.steps(), experience.codec.obs, cover.scaler) if problem.explores else None
-        return near_contact(problem, contact, exploring.bonus.coef) if contact else problem
+        experience, cover, world_model, exploring = self.parts
+        if not (problem.real and (workspace := self._workspace())):
+            return problem
+        steps = experience.steps()
+        if not (contact := Contact.of(steps.kept(self._matters(steps)), experience.codec.obs, cover.scaler)):
+            return problem
+        if problem.explores:
+            return for_explorer(problem, world_model, contact, workspace, exploring.bonus.coef)
+        # A user's `reward_fn` may have nothing to do with the goal, and then pays the same wherever that is.
+        if self._can_judge_any_goal and not is_at_goal(world_model, cover.reservoir.view()[0]).all():
+            return for_task_policy(problem, world_model, contact, workspace)
+        return problem
 
-    def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
-        if self._can_judge_any_goal and not (job.problem.explores or job.problem.pays_progress):
-            job = job._replace(problem=pulled(job.problem, self.parts.world_model, job.context.gamma))
-        return proceed(job)
+    def _matters(self, steps: Transitions) -> np.ndarray:
+        """Whether each step starts in the workspace."""
+        workspace = self._workspace()
+        is_inside = workspace.holds(steps.obs[:, self._achieved]) if workspace else np.zeros(steps.size, dtype=bool)
+        return is_inside if is_inside.any() else ~is_inside
+
+    def _workspace(self) -> Workspace | None:
+        """None unless ``achieved_goal`` is an object that has to be touched."""
+        steps = self.parts.experience.steps()
+        return Workspace.of(steps, self._achieved, self._desired) if seldom_moves(steps, self._achieved) else None
 
     @property
     def _can_judge_any_goal(self) -> bool:

@@ -1,18 +1,16 @@
-"""Goals that were reached stand in for those that were set, and a pull leads towards the goal."""
+"""Hindsight experience replay (Andrychowicz et al., 2017): goals that were reached stand in for those that were set."""
 
 import numpy as np
 import torch as th
 
 from sb3_pcmlp.data import transitions
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.model import WorldModel
-from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 _HINDSIGHT_SHARE = 0.5
-# The potential of being one standard deviation from the goal, in reward ranges: about the steps to get there.
-_PULL = 10.0
+# An object mostly rests, so most copies start at their goal, and teach only to keep away from it. They weigh this much.
+_WEIGHT_AT_GOAL = 0.03
 
 
 @th.no_grad()
@@ -29,34 +27,17 @@ def with_hindsight(
     state = world_model.scaler(obs)
     action = th.as_tensor(steps.action).to(state)
     _, ends = world_model.outcome(state, action, world_model.scaler(next_obs), (obs, next_obs))
-    twins = steps._replace(obs=obs, next_obs=next_obs, terminated=ends.cpu().numpy())
-    twins = twins._replace(reward=world_model.task.net_rewards_of_made_up(twins))
-    shares = [(1 - _HINDSIGHT_SHARE) * probability, _HINDSIGHT_SHARE * probability]
-    return transitions.concatenate([steps, twins]), np.concatenate(shares)
+    copies = steps._replace(obs=obs, next_obs=next_obs, terminated=ends.cpu().numpy())
+    copies = copies._replace(reward=world_model.task.net_rewards_of_made_up(copies))
+    weights = probability * np.where(is_at_goal(world_model, copies), _WEIGHT_AT_GOAL, 1.0)
+    shares = [(1 - _HINDSIGHT_SHARE) * probability, _HINDSIGHT_SHARE * weights / weights.sum()]
+    return transitions.concatenate([steps, copies]), np.concatenate(shares)
 
 
-class Pulled(ShapedSimulator):
-    """Adds the change of a potential (Ng et al., 1999), which leaves the order of all policies as it is."""
-
-    def __init__(self, simulator: Simulator, world_model: WorldModel, gamma: float, reward_range: float) -> None:
-        super().__init__(simulator)
-        self.gamma, self._weight = gamma, _PULL * reward_range
-        self._gap, scaler = world_model.codec.obs.gap, world_model.scaler
-        self._closed = scaler(np.zeros(len(scaler.mean)))[self._gap]
-
-    def shaped(
-        self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
-    ) -> th.Tensor:
-        return reward + self.pull(state, next_state, terminated)
-
-    def pull(self, state: th.Tensor, next_state: th.Tensor, terminated: th.Tensor) -> th.Tensor:
-        before, after = ((end[:, self._gap] - self._closed).square().mean(dim=1).sqrt() for end in (state, next_state))
-        return self._weight * (before - self.gamma * after * (1 - terminated.float()))
-
-
-def pulled(problem: Problem, world_model: WorldModel, gamma: float) -> Problem:
-    assert problem.real is not None
-    real = problem.real()
-    simulator = Pulled(problem.simulator, world_model, gamma, real.reward_range)
-    real = real._replace(reward=real.reward + simulator.pull(real.state, real.next_state, real.terminated))
-    return problem._replace(simulator=simulator, real=lambda: real)
+def is_at_goal(world_model: WorldModel, steps: Transitions) -> np.ndarray:
+    """Whether staying put at each step's start is paid as much as it would be if the goal were exactly there."""
+    codec, reward_fn, action = world_model.codec, world_model.reward_fn, th.as_tensor(steps.action)
+    assert reward_fn is not None
+    exact = codec.obs.with_goals(steps.obs, steps.obs[:, codec.obs.fields["achieved_goal"].columns])
+    paid, best = (functions.evaluate("reward_fn", reward_fn, codec, obs, action, obs) for obs in (steps.obs, exact))
+    return paid >= best

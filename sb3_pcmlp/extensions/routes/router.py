@@ -139,8 +139,7 @@ class Router:
             goals = scaler.restore(plain.starts)[:, codec.is_goal]
         starts = codec.with_goals(starts, goals)
         real = plain.real and partial(_paid_by, simulator, plain)
-        pays_progress = simulator.destination is not None
-        return plain._replace(simulator=simulator, starts=scaler(starts), real=real, pays_progress=pays_progress)
+        return plain._replace(simulator=simulator, starts=scaler(starts), real=real)
 
 
 @th.no_grad()

@@ -132,7 +132,7 @@ class HybridEnsemble(Dynamics):
         ids = th.arange(len(inputs), device=inputs.device) if data.groups is None else data.groups
         is_held_out = (ids - th.arange(net.n_members, device=ids.device)[:, None]) % _N_FOLDS == 0
         loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
-        self._calibrate(inputs, data.change, *_tested(is_held_out, ids))
+        self._calibrate(inputs, data.change, *_tested(is_held_out & (data.probability > 0), ids))
         return {"dynamics_loss": loss}
 
     def _train(
