@@ -8,7 +8,7 @@ from gymnasium import spaces
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.manipulation import NearContact
-from sb3_pcmlp.extensions.goals.moves import favouring_moves
+from sb3_pcmlp.extensions.goals.moves import favouring_moves, moves, seldom_moves
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from tests.envs import TINY, VARIANTS
 
@@ -17,15 +17,20 @@ def is_there(obs, action, next_obs):
     return np.abs(next_obs["achieved_goal"] - obs["desired_goal"])[:, 0] < 0.2
 
 
-def pushing_agent(reach=0.1, is_by_chance=False, **arguments):
-    rng = np.random.default_rng(0)
-    block, offset, goal, action, luck = rng.uniform(-1, 1, (5, 1000, 1))
+def pushes(reach, is_by_chance=False, spread=1.0, n_steps=1000):
+    block, offset, goal, action, luck = np.random.default_rng(0).uniform(-1, 1, (5, n_steps, 1))
+    offset = spread * offset
     push = 0.1 * action * (np.abs(luck if is_by_chance else offset) < reach)
     obs = {"achieved_goal": block, "desired_goal": goal, "observation": offset}
     next_obs = {"achieved_goal": block + push, "desired_goal": goal, "observation": offset + 0.1 * action - push}
-    space = spaces.Dict({key: spaces.Box(-9, 9, (1,), np.float64) for key in obs})
+    return obs, action, np.zeros(n_steps), next_obs, *np.zeros((2, n_steps))
+
+
+def pushing_agent(reach=0.1, is_by_chance=False, **arguments):
+    steps = pushes(reach, is_by_chance)
+    space = spaces.Dict({key: spaces.Box(-9, 9, (1,), np.float64) for key in steps[0]})
     agent = PCMLP.from_spaces(space, spaces.Box(-1, 1, (1,)), **TINY | VARIANTS["trpo-q"] | {"history": 0} | arguments)
-    agent.add_transitions(obs, action, np.zeros(1000), next_obs, *np.zeros((2, 1000)))
+    agent.add_transitions(*steps)
     return agent.plan(n_updates=0)
 
 
@@ -68,28 +73,57 @@ def test_the_task_policy_pays_for_keeping_away_and_a_bounded_amount_for_the_gap(
 def test_a_reward_that_ignores_the_goal_is_planned_for_as_it_is():
     agent = pushing_agent(reward_fn=lambda obs, action, next_obs: next_obs["achieved_goal"][:, 0])
     assert cost_to_the_task_policy(agent, [[0, 1, 0.9, 1]]) == [0]
+    assert (fitting_set_after_a_fall(agent)[1] > 0).all()
+
+
+def test_terminating_is_no_way_to_avoid_the_cost():
+    agent = pushing_agent(reward_fn=is_there, gamma=0.9)
+    world, state = agent._problems.task(0.0).simulator, agent.cover.scaler(np.array([[0, 1, 0.9, 1]] * 2))
+    going_on, ending = world.shaped(state, th.zeros(2, 1), state, th.zeros(2), th.tensor([False, True]))
+    assert going_on < 0 and ending == pytest.approx(going_on / (1 - 0.9))
+
+
+def test_an_angle_that_wraps_round_is_no_object():
+    walk = np.cumsum(np.random.default_rng(0).uniform(-0.2, 0.3, (1001, 1)), axis=0)
+    changes = np.diff(walk % (2 * np.pi), axis=0)
+    assert moves(changes).mean() < 0.05 and not seldom_moves(changes)
+    assert seldom_moves(changes * moves(changes)[:, None])
+
+
+def test_an_object_stays_one_once_the_policy_moves_it_all_the_time(tmp_path):
+    agent = pushing_agent()
+    agent.add_transitions(*pushes(0.1, spread=0.1, n_steps=9000))
+    agent.plan(n_updates=0).save(tmp_path / "agent")
+    assert PCMLP.load(tmp_path / "agent")._extensions.snapshot()["goals"]["has_object"] is True
 
 
 def test_the_workspace_holds_the_starts_and_the_goals_with_a_margin():
     block, goal, flags = np.array([0.0, 0.1, 0.2, -7.0]), np.full(4, 4.0), np.zeros(4, dtype=bool)
     obs = np.c_[block, goal]
-    steps = Transitions(obs, obs[:, :1], flags, obs + [0.1, 0], flags, np.arange(4) == 0, flags)
-    workspace = Workspace.of(steps, slice(0, 1), slice(1, 2))
+    steps = Transitions(obs, obs[:, :1], flags, obs + np.array([0.1, 0]), flags, flags, flags)
+    workspace = Workspace.of(steps, obs[:1], slice(0, 1), slice(1, 2))
     np.testing.assert_allclose([*workspace.low, *workspace.high, workspace.distance], [-0.6, 4.6, 4])
     assert workspace.holds(block[:, None]).tolist() == [True, True, True, False]
 
 
-def test_steps_after_the_block_has_left_the_workspace_are_not_learned_from():
-    agent, zeros = pushing_agent(buffer_size=2000), np.zeros((50, 1))
-    # In one more episode, the block falls at once and stays there.
-    block = np.append(0.0, np.full(50, -3.0))[:, None]
+def fitting_set_after_a_fall(agent):
+    """In one more episode, the block falls at once and stays there."""
+    zeros, block = np.zeros((50, 1)), np.append(0.0, np.full(50, -3.0))[:, None]
     obs, next_obs = (
         {"achieved_goal": end, "desired_goal": zeros, "observation": zeros} for end in (block[:-1], block[1:])
     )
     agent.add_transitions(obs, zeros, np.zeros(50), next_obs, *np.zeros((2, 50)))
-    steps, probability = agent._problems.fitting_set(0.0)
-    assert (steps.obs[:, 0] == -3).sum() == 49
-    np.testing.assert_array_equal(probability == 0, steps.obs[:, 0] == -3)
+    agent.refresh_cover()
+    return agent._problems.fitting_set(0.0)
+
+
+def test_steps_after_the_block_has_left_the_workspace_are_never_drawn(tmp_path):
+    agent = pushing_agent(buffer_size=2000)
+    before = fitting_set_after_a_fall(agent)
+    agent.save(tmp_path / "agent")
+    for steps, probability in (before, PCMLP.load(tmp_path / "agent")._problems.fitting_set(0.0)):
+        assert (steps.obs[:, 0] == -3).sum() == 49
+        np.testing.assert_array_equal(probability == 0, steps.obs[:, 0] == -3)
 
 
 @pytest.mark.parametrize("options", [{"reach": 0}, {"reach": 0.9}, {"is_by_chance": True}])

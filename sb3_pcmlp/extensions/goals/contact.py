@@ -16,7 +16,7 @@ _RESTING_CHANGE = 0.15
 # Another column marks contact if its range during moves is less than this share of its range in all steps. The two
 # ranges leave out these tails.
 _TELLING_WIDTH, _MOVE_TAIL, _OVERALL_TAIL = 0.4, 0.1, 0.01
-# The box is at least this many steps wide. That leaves out speeds, which cross their whole range in a few steps.
+# The box is at least this many typical changes wide. That leaves out speeds, which cross their range in a few steps.
 _LEAST_STEPS = 4.0
 
 

@@ -1,6 +1,7 @@
 """What an agent does differently in a goal env."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 import torch as th
@@ -20,12 +21,14 @@ from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 _GOAL_SHARPNESS = 2.0
+# This many first steps tell whether `achieved_goal` is an object. A skilled policy would move one all the time.
+_FIRST_STEPS = 1000
 
 
 class Goals(Extension):
     """Plans on the env's own ``compute_reward``, and from any state towards any goal that the env has set."""
 
-    saved = "is_true", "pickled"
+    saved: ClassVar[tuple[str, ...]] = "is_true", "pickled"
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._settings = blueprint.settings
@@ -77,6 +80,10 @@ class Goals(Extension):
 class HindsightGoals(Goals):
     """Also learns from the goals that were reached, and looks for the steps that move ``achieved_goal``."""
 
+    saved = (*Goals.saved, "has_object")
+    #: Whether ``achieved_goal`` rests until it is touched; None until there are enough steps to be sure.
+    has_object: bool | None = None
+
     def layout(self, layout: Layout) -> Layout:
         return layout._replace(shows_gap=True)
 
@@ -110,23 +117,35 @@ class HindsightGoals(Goals):
         steps = experience.steps()
         if not (contact := Contact.of(steps.kept(self._matters(steps)), experience.codec.obs, cover.scaler)):
             return problem
+        gamma = self._settings.gamma
         if problem.explores:
-            return for_explorer(problem, world_model, contact, workspace, exploring.bonus.coef)
-        # A user's `reward_fn` may have nothing to do with the goal, and then pays the same wherever that is.
-        if self._can_judge_any_goal and not is_at_goal(world_model, cover.reservoir.view()[0]).all():
-            return for_task_policy(problem, world_model, contact, workspace)
+            return for_explorer(problem, world_model, contact, workspace, gamma, exploring.bonus.coef)
+        if self._can_judge_any_goal and not self._ignores_goal():
+            return for_task_policy(problem, world_model, contact, workspace, gamma)
         return problem
 
     def _matters(self, steps: Transitions) -> np.ndarray:
-        """Whether each step starts in the workspace."""
+        """Whether each step starts in the workspace. All true if there is none, or no step is in it."""
         workspace = self._workspace()
         is_inside = workspace.holds(steps.obs[:, self._achieved]) if workspace else np.zeros(steps.size, dtype=bool)
         return is_inside if is_inside.any() else ~is_inside
 
     def _workspace(self) -> Workspace | None:
         """None unless ``achieved_goal`` is an object that has to be touched."""
-        steps = self.parts.experience.steps()
-        return Workspace.of(steps, self._achieved, self._desired) if seldom_moves(steps, self._achieved) else None
+        reservoir = self.parts.cover.reservoir
+        steps, has_object = reservoir.view()[0], self.has_object
+        if has_object is None and steps.size:
+            has_object = seldom_moves((steps.next_obs - steps.obs)[:_FIRST_STEPS, self._achieved])
+            self.has_object = has_object if steps.size >= _FIRST_STEPS else None
+        if not (has_object and len(starts := reservoir.read_episode_starts())):
+            return None
+        workspace = Workspace.of(steps, starts, self._achieved, self._desired)
+        return workspace.unbounded() if self._ignores_goal() else workspace
+
+    def _ignores_goal(self) -> bool:
+        """Whether a user's ``reward_fn`` pays the same wherever the goal is, and so sets another task."""
+        world_model, steps = self.parts.world_model, self.parts.cover.reservoir.view()[0]
+        return self._settings.reward_fn is not None and bool(is_at_goal(world_model, steps).all())
 
     @property
     def _can_judge_any_goal(self) -> bool:

@@ -9,7 +9,7 @@ from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.model import WorldModel
 
 _HINDSIGHT_SHARE = 0.5
-# An object mostly rests, so most copies start at their goal, and teach only to keep away from it. They weigh this much.
+# An object mostly rests, so most copies already meet their goal and teach only to leave it be. They weigh this much.
 _WEIGHT_AT_GOAL = 0.03
 
 

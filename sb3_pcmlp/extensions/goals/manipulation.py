@@ -2,7 +2,7 @@
 The problems that are planned for where an object seldom moves.
 
 A model that has seen few contacts lets the object move from afar, and both policies would count on that. So in
-imagination it moves only near contact, and keeping away from it costs.
+imagination it moves only near contact, and there is a penalty for being far from it.
 """
 
 from collections.abc import Callable
@@ -20,18 +20,21 @@ from sb3_pcmlp.world_model.shaping import ShapedSimulator
 # In widths from the middle of the contact box: how far contact is still likely, and how far the task policy may go at
 # no cost. It needs that room to get round the object.
 _REACH, _ROOM = 1.5, 1.0
-# Against the bonus of what was never seen: the explorer's costs for keeping away, and for leaving the workspace.
+# In units of an unvisited state's bonus: the explorer's costs for keeping away, and for leaving the workspace.
 _EXPLORER_AWAY, _EXPLORER_OUTSIDE = 0.2, 0.5
-# Against the range of the rewards: the task policy's costs for keeping away, and for an object far from its goal.
+# In units of the rewards' range: the task policy's costs for keeping away, and for an object far from its goal.
 _TASK_AWAY, _TASK_GAP = 1.0, 2.0
 
 
 class NearContact(ShapedSimulator):
     """:param cost: Of a step, from the state that it leads to"""
 
-    def __init__(self, simulator: Simulator, contact: Contact, cost: Callable[[th.Tensor], th.Tensor]) -> None:
+    def __init__(
+        self, simulator: Simulator, contact: Contact, cost: Callable[[th.Tensor], th.Tensor], gamma: float
+    ) -> None:
         super().__init__(simulator)
         self.contact, self.cost = contact, cost
+        self._later_steps = gamma / max(1 - gamma, 1e-3)
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         next_state, drift = self.simulator.advance(state, action)
@@ -41,13 +44,14 @@ class NearContact(ShapedSimulator):
     def shaped(
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
     ) -> th.Tensor:
-        return reward - self.cost(next_state)
+        # An episode that terminates pays for all later steps too, or failing would be a way to avoid the cost.
+        return reward - self.cost(next_state) * (1 + self._later_steps * terminated)
 
 
 def for_explorer(
-    problem: Problem, world_model: WorldModel, contact: Contact, workspace: Workspace, bonus_coef: float
+    problem: Problem, world_model: WorldModel, contact: Contact, workspace: Workspace, gamma: float, bonus_coef: float
 ) -> Problem:
-    """The explorer pays for keeping away from the object, and for moving it out of the workspace."""
+    """Penalise being far from the object, and moving it out of the workspace."""
     unit, achieved = bonus_coef * problem.reward_scale, world_model.codec.obs.fields["achieved_goal"].columns
 
     def cost(state: th.Tensor) -> th.Tensor:
@@ -55,11 +59,13 @@ def for_explorer(
         is_outside = th.as_tensor(~workspace.holds(world_model.scaler.restore(state)[:, achieved])).to(state)
         return unit * (_EXPLORER_AWAY * away + _EXPLORER_OUTSIDE * is_outside)
 
-    return _near_contact(problem, NearContact(problem.simulator, contact, cost))
+    return _near_contact(problem, NearContact(problem.simulator, contact, cost, gamma))
 
 
-def for_task_policy(problem: Problem, world_model: WorldModel, contact: Contact, workspace: Workspace) -> Problem:
-    """The task policy pays for keeping away from the object, and for the object's distance from its goal."""
+def for_task_policy(
+    problem: Problem, world_model: WorldModel, contact: Contact, workspace: Workspace, gamma: float
+) -> Problem:
+    """Penalise being far from the object, and the object's distance from its goal."""
     assert problem.real is not None
     unit, usual_gap = problem.real().reward_range, max(workspace.distance, float(np.finfo(np.float32).tiny))
 
@@ -69,7 +75,7 @@ def for_task_policy(problem: Problem, world_model: WorldModel, contact: Contact,
         # The gap's cost is bounded, or the risk of a clumsy push would teach the policy not to push at all.
         return unit * (_TASK_AWAY * away + _TASK_GAP * (1 - th.exp(-gap / usual_gap)))
 
-    return _near_contact(problem, NearContact(problem.simulator, contact, cost))
+    return _near_contact(problem, NearContact(problem.simulator, contact, cost, gamma))
 
 
 def _near_contact(problem: Problem, simulator: NearContact) -> Problem:
@@ -79,6 +85,7 @@ def _near_contact(problem: Problem, simulator: NearContact) -> Problem:
 
     def real() -> TransitionBatch:
         steps = plain()
-        return steps._replace(reward=steps.reward - simulator.cost(steps.next_state))
+        reward = simulator.shaped(steps.state, steps.action, steps.next_state, steps.reward, steps.terminated)
+        return steps._replace(reward=reward)
 
     return problem._replace(simulator=simulator, real=real)

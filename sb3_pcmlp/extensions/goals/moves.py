@@ -8,13 +8,16 @@ from sb3_pcmlp.data.transitions import Transitions
 _LEAST_MOVE = 0.5
 # The share that goes to moves, and to the steps before one. Their claim falls by a factor of e in this many steps.
 _MOVE_SHARE, _LEAD_UP = 0.6, 5.0
-# Between these shares, moves, or goals beyond their range, turn from few to many.
-_FEW, _MANY = 0.1, 0.4
+# The need to explore falls from all to none as the share of moves rises between these.
 _FEW_MOVES, _MANY_MOVES = 0.03, 0.1
+# It rises from none to all as the share of goals beyond the range reached so far rises between these.
+_FEW_BEYOND, _MANY_BEYOND = 0.1, 0.4
 # As a share of that range. A goal may lie on a limit that is never quite reached, such as a sine of 1.
 _SLACK = 0.01
-# An object has to be touched if it moves in less than this share of the first steps, which are about random.
-_RARE_SHARE, _FIRST_STEPS = 0.2, 1000
+# An object moves in less than this share of random steps.
+_RARE_SHARE = 0.2
+# It also really rests: its median change is below this share of the mean. An angle that wraps round has rare jumps too.
+_RESTING_SHARE = 0.1
 
 
 def moves(changes: np.ndarray) -> np.ndarray:
@@ -23,9 +26,10 @@ def moves(changes: np.ndarray) -> np.ndarray:
     return lengths > _LEAST_MOVE * np.sqrt(np.mean(lengths**2))
 
 
-def seldom_moves(steps: Transitions, columns: slice) -> bool:
-    changes = steps.next_obs[:_FIRST_STEPS, columns] - steps.obs[:_FIRST_STEPS, columns]
-    return bool(moves(changes).mean() < _RARE_SHARE)
+def seldom_moves(changes: np.ndarray) -> bool:
+    """Whether these rows of changes are those of an object that rests until it is touched."""
+    lengths = np.linalg.norm(changes, axis=1)
+    return bool(moves(changes).mean() < _RARE_SHARE and np.median(lengths) <= _RESTING_SHARE * lengths.mean())
 
 
 def favouring_moves(probability: np.ndarray, steps: Transitions, columns: slice) -> np.ndarray:
@@ -49,5 +53,5 @@ def exploration_need(steps: Transitions, weights: np.ndarray, achieved: slice, d
     slack = _SLACK * np.ptp(reached, axis=0)
     is_beyond = ((goals < reached.min(axis=0) - slack) | (goals > reached.max(axis=0) + slack)).any(axis=1)
     moving = np.interp(np.average(is_move, weights=weights), (_FEW_MOVES, _MANY_MOVES), (0, 1))
-    beyond = np.interp(np.average(is_beyond, weights=weights), (_FEW, _MANY), (0, 1))
+    beyond = np.interp(np.average(is_beyond, weights=weights), (_FEW_BEYOND, _MANY_BEYOND), (0, 1))
     return float(max(1 - moving, beyond))

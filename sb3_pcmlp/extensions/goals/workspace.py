@@ -1,4 +1,4 @@
-"""Where an object matters. A block that has been knocked off the table is new to the cover, and of no use."""
+"""Where an object matters. A block that has been knocked off the table earns a large bonus, and is of no use."""
 
 from typing import NamedTuple
 
@@ -20,14 +20,17 @@ class Workspace(NamedTuple):
     distance: float
 
     @classmethod
-    def of(cls, steps: Transitions, achieved: slice, desired: slice) -> "Workspace":
-        starts = steps.obs[steps.first if steps.first.any() else slice(None)]
+    def of(cls, steps: Transitions, starts: np.ndarray, achieved: slice, desired: slice) -> "Workspace":
+        """:param starts: The first observations of episodes"""
         places = np.concatenate([starts[:, achieved], steps.obs[:, desired]])
         changes = steps.next_obs[:, achieved] - steps.obs[:, achieved]
         lengths = np.linalg.norm(changes[moves(changes)], axis=1)
         margin = np.maximum(_MARGIN * np.ptp(places, axis=0), _MARGIN_MOVES * np.median(lengths) if len(lengths) else 0)
         distance = np.linalg.norm(starts[:, desired] - starts[:, achieved], axis=1).mean()
         return cls(places.min(axis=0) - margin, places.max(axis=0) + margin, float(distance))
+
+    def unbounded(self) -> "Workspace":
+        return self._replace(low=self.low - np.inf, high=self.high + np.inf)
 
     def holds(self, achieved_goals: np.ndarray) -> np.ndarray:
         return ((self.low <= achieved_goals) & (achieved_goals <= self.high)).all(axis=1)
