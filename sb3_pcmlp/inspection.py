@@ -56,7 +56,7 @@ def _plot_frames(agent: PCMLP | MBPO) -> Figure:
     for key, (above, below) in zip(codec.encoders, grid.reshape(-1, 2, _SHOWN_FRAMES), strict=True):
         frames, codes = arrays[key], codec.fields[key].encode(arrays[key])
         frames = np.moveaxis(frames, 1, -1) if frames.shape[1] == min(frames.shape[1:]) else frames
-        # Of stacked frames, the newest is shown.
+        # Channels in threes are taken for RGB, and any others for grey frames. Of a stack, the newest is shown.
         frames = frames[..., -3:] if frames.shape[-1] % 3 == 0 else frames[..., -1:].repeat(3, axis=-1)
         for frame, code, real, kept in zip(frames, codes, above, below, strict=False):
             nearest = np.linalg.norm(codes - code, axis=1).argsort()[: _ALIKE_FRAMES + 1]

@@ -252,6 +252,8 @@ class ObservationCodec:
         goals = [self.fields[key] for key in GOAL_KEYS] if self.has_goal else []
         #: Whether one that was achieved could have been the desired one.
         self.has_comparable_goals = self.has_goal and goals[0].encoded_shape == goals[1].encoded_shape
+        #: Whether it has an image that is not a stack, and so shows no speed.
+        self.has_single_frames = any(field.is_coded and min(field.shape) <= 3 for field in self.fields.values())
         n_gaps = goals[0].columns.stop - goals[0].columns.start if layout.shows_gap else 0
         self.gap = slice(self.n_read, self.n_read + n_gaps)
         self.history = History(layout.history, self.n_read, action_size, self.gap.stop)

@@ -38,13 +38,23 @@ def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) 
             "VecNormalize the outermost wrapper, as in VecNormalize(VecFrameStack(env, n)), or remove it: "
             "observations are standardised anyway."
         )
+    elif wrapper and wrapper.norm_obs and any(moments.mean.ndim == 3 for moments in _statistics(wrapper)):
+        warnings.warn(
+            "VecNormalize turns images into floats, so each pixel counts as a variable of its own. Give it "
+            "`norm_obs=False`, or `norm_obs_keys` without the images.",
+            stacklevel=2,
+        )
     wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
     if unwrap_vec_normalize(wrapped) and wrapped.observation_space != env.observation_space:
         raise ValueError(
             "SB3 would transpose the images outside VecNormalize, so their raw values cannot be recovered. Use "
-            "VecNormalize(VecTransposeImage(env), ...), or remove it: observations are standardised anyway."
+            "VecNormalize(VecTransposeImage(env), norm_obs=False), or remove it: observations are standardised anyway."
         )
     return wrapped
+
+
+def _statistics(wrapper: VecNormalize) -> list[Any]:
+    return list(wrapper.obs_rms.values()) if isinstance(wrapper.obs_rms, dict) else [wrapper.obs_rms]
 
 
 def time_limit(env: VecEnv | None) -> int | None:

@@ -149,11 +149,21 @@ def about_learning(
         )
 
 
+def has_found_history(experience: Experience, settings: PcmlpSettings) -> bool:
+    """Whether the agent has made its history longer than it was at the start."""
+    at_start = settings.needs_last_action or experience.codec.obs.has_single_frames
+    return "history" not in settings.given and settings.history > at_start
+
+
 def adaptations(experience: Experience, inputs: InputSelector, settings: PcmlpSettings) -> Iterator[str]:
     """What the agent has done about its inputs."""
     if settings.history and "history" not in settings.given:
-        is_found = settings.history > settings.needs_last_action
-        reason = "reveal a delay or hidden state" if is_found else "the cost or limit on changes of action needs"
+        if has_found_history(experience, settings):
+            reason = "reveal a delay or hidden state"
+        elif settings.needs_last_action:
+            reason = "the cost or limit on changes of action needs"
+        else:
+            reason = "show how fast things in a frame move"
         yield (
             f"The state holds the last {settings.history} step(s), which {reason}. Pass "
             "`predict`'s state on: `action, state = model.predict(obs, state)`."

@@ -87,7 +87,7 @@ class Reporter(Stateful):
             self.judged_at, found = experience.n_seen, self.report(settings, lr_schedule, is_thorough=False).findings
         else:
             found = list(findings.about_the_env(experience, self._monitor, self._inputs, settings))
-        if settings.history > settings.needs_last_action and "history" not in settings.given:
+        if findings.has_found_history(experience, settings):
             found.append(Finding("history", next(findings.adaptations(experience, self._inputs, settings))))
         return [finding for finding in found if finding.kind not in self.warned]
 

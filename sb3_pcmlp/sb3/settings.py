@@ -271,7 +271,7 @@ class PcmlpSettings(Settings):
             if "history" in given:
                 raise ValueError(f"`{names[0]}` needs the last action in the state. Remove `history=0`.")
             values["history"] = 1
-        if "history" not in given and any(f.is_coded and min(f.shape) <= 3 for f in setup.codec.obs.fields.values()):
+        if "history" not in given and setup.codec.obs.has_single_frames:
             # A single frame shows no speed, so without a history faster steps would look like a change of the plant.
             values["history"] = max(values["history"], 1)
         if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:

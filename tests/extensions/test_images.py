@@ -20,7 +20,7 @@ from sb3_pcmlp.core.codec import UNREAD, Codec
 from sb3_pcmlp.export import export_onnx
 from sb3_pcmlp.extensions.images.encoder import FrameEncoder
 from sb3_pcmlp.extensions.images.fitting import Cosines
-from tests.envs import TINY, TINY_MBPO, AnySpaces, Slider, distance_to_half, logged, same_weights, tiny, weights
+from tests.envs import TINY, TINY_MBPO, TINY_Q, AnySpaces, Slider, distance_to_half, logged, same_weights, tiny, weights
 from tests.extensions.test_masks import Shop
 
 IMAGE = spaces.Box(0, 255, (12, 16, 1), np.uint8)
@@ -94,6 +94,26 @@ def test_the_encoder_goes_with_the_agent_its_parameters_and_its_policy(agent, tm
     for model in (PCMLP.load(tmp_path / "agent"), other, type(agent.policy).load(tmp_path / "policy")):
         np.testing.assert_allclose(actions(model), actions(agent), atol=1e-6)
     assert np.ptp(actions(agent)) > 1e-3
+
+
+def test_a_code_that_came_with_parameters_is_kept_and_so_are_the_networks(agent):
+    other = tiny(spot(), "CnnPolicy", history=0, planner_kwargs=TINY_Q | {"n_updates": 0})
+    other.set_parameters(copy.deepcopy(agent.get_parameters()))
+    policy, codes = other.policy, other.world_model.codec.obs.encode(drawn(POSITIONS))
+    assert other.learn(40).policy is policy
+    np.testing.assert_array_equal(other.world_model.codec.obs.encode(drawn(POSITIONS)), codes)
+
+
+def test_the_history_that_single_frames_start_with_is_no_finding():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        report = tiny(spot(), "CnnPolicy", history="auto").learn(20).diagnose()
+    assert not [warning for warning in caught if "history" in str(warning.message)]
+    assert "how fast things in a frame move" in str(report)
+
+
+def test_normalised_images_are_warned_of():
+    with pytest.warns(UserWarning, match="norm_obs_keys"):
+        tiny(VecNormalize(make_vec_env(spot_and_reading)))
 
 
 def test_learning_resumes_across_a_change_of_the_code_with_no_warning_and_no_new_episode():

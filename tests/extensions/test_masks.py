@@ -185,3 +185,25 @@ def test_data_that_an_env_keeps_under_the_methods_name_is_left_alone():
     env = AnySpaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
     env.action_masks = np.zeros(3)
     assert set(stored(tiny(env).learn(40)).action.argmax(axis=1)) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda obs: np.zeros(obs.shape, dtype=bool), "forbids every action"),
+        (lambda obs: np.arange(9) == obs.argmax(axis=1, keepdims=True), "allows none of the actions"),
+        (lambda env: env.action_masks(), "not the env"),
+    ],
+)
+def test_a_mask_function_is_tried_against_the_envs_masks_before_the_first_update(function, message):
+    agent = tiny(TicTacToe(), action_mask_fn=function)
+    with pytest.raises(ValueError, match=message):
+        agent.learn(40)
+    assert not agent.world_model.is_fitted
+
+
+def test_export_stays_refused_after_the_classifier_is_forgotten():
+    agent = tiny(TicTacToe()).learn(20)
+    agent._extensions.forget_columns()
+    with pytest.raises(ValueError, match="action masks"):
+        export_policy(agent)

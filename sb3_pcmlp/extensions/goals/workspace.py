@@ -33,4 +33,4 @@ class Workspace(NamedTuple):
         return self._replace(low=self.low - np.inf, high=self.high + np.inf)
 
     def holds(self, achieved_goals: np.ndarray) -> np.ndarray:
-        return ((self.low <= achieved_goals) & (achieved_goals <= self.high)).all(axis=1)
+        return np.asarray(((self.low <= achieved_goals) & (achieved_goals <= self.high)).all(axis=1))

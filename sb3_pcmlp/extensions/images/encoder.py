@@ -33,6 +33,11 @@ class FrameEncoder(FieldEncoder):
         self.register_buffer("background", th.zeros(math.prod(self._shape), dtype=th.float64))
         # Until the first fit, codes only have to tell frames apart, by which the agent knows the steps it proposed.
         self._set_weight(th.linspace(0, 1, self.weight.shape[1])[None] / self.weight.shape[1])
+        self._unfitted = self.weight[0].clone()
+
+    @property
+    def is_fitted(self) -> bool:
+        return not th.equal(self.weight[0].cpu(), self._unfitted)
 
     def forward(self, rows: th.Tensor) -> th.Tensor:
         return (rows - self.background.to(rows.dtype)) @ self.weight.to(rows.dtype).T

@@ -23,7 +23,7 @@ _FUNCTIONS = "reward_fn", "termination_fn", "constraint_fn", "fallback_policy", 
 
 
 class Images(Extension):
-    """The encoders are tested each time the real steps have doubled, until there is a code and replay lacks steps."""
+    """The encoders are tested each time the real steps have doubled, while the buffer still holds every step."""
 
     saved = "tested_at", "n_changes"
 
@@ -74,8 +74,10 @@ class Images(Extension):
     def revise_columns(self) -> bool:
         experience = self.parts.experience
         n_stored = replay.count(experience.buffer)
-        # A change loses the steps that replay lacks. Without a first code, though, nothing can be learned at all.
-        is_frozen = self.n_changes and (n_stored < experience.n_seen or not self._settings.gradient_steps)
+        # A new code starts all learning anew from the buffer. That would lose any steps that are no longer there, or
+        # the networks that `set_parameters` gave along with their code.
+        is_costly = n_stored < experience.n_seen or not self.n_changes or not self._settings.gradient_steps
+        is_frozen = self._has_code and is_costly
         if is_frozen or n_stored < _FEWEST_STEPS or experience.n_seen < 2 * self.tested_at:
             return False
         n_steps = min(_MOST_STEPS, _MOST_BYTES // replay.step_bytes(experience.codec))
@@ -88,8 +90,12 @@ class Images(Extension):
         self.tested_at, self.n_changes = experience.n_seen, self.n_changes + any(is_changed)
         return any(is_changed)
 
+    @property
+    def _has_code(self) -> bool:
+        return any(encoder.is_fitted for encoder in self._encoders.values())
+
     def notes(self) -> list[str]:
-        if not self.n_changes:
+        if not self._has_code:
             return ["Nothing in the images has been found to last from one step to the next, so they have no code yet."]
         return [
             f"The image {key or 'obs'} is read as {int(encoder.weight.any(dim=1).sum())} number(s)."

@@ -28,7 +28,7 @@ _NEEDS_A_POLICY = "needs the planner 'trpo-q' or 'trpo', and no `lookahead`: sho
 class Masks(Extension):
     """The first mask may come with any call, so every agent with discrete actions has this. Until then it is idle."""
 
-    saved = "examples", "weights"
+    saved = "examples", "weights", "has_met_masks"
     options = ("action_masks",)
 
     def __init__(self, blueprint: Blueprint) -> None:
@@ -40,6 +40,7 @@ class Masks(Extension):
         self._capacity = min(_MOST_EXAMPLES, _MOST_VALUES // (codec.obs.n_read + codec.action.size))
         #: The env's own columns of real observations, each with its mask.
         self.examples: list[tuple[np.ndarray, np.ndarray]] = []
+        self.has_met_masks = False
         self._policies: list[Any] = []
         self._hooks: list[LogitMask] = []
         #: The env that was last asked whether it has masks, which is slow across processes, and its answer.
@@ -75,7 +76,7 @@ class Masks(Extension):
         self._switch(is_on=self._legality.is_known)
 
     def export_obstacle(self) -> str | None:
-        if not self._legality.is_known:
+        if not (self.has_met_masks or self._legality.is_known):
             return None
         return "The agent acts under action masks, which an exported policy would ignore. Deploy it with `predict`."
 
@@ -96,11 +97,14 @@ class Masks(Extension):
         """Policies choose legal actions. Those of the warm-up, a fallback or a shooting planner are replaced here."""
         if (masks := REAL_MASKS.get()) is None:
             return actions
+        self.has_met_masks, rows = True, rows[:, : self._codec.obs.n_read]
         if self._function is None:
-            self.examples += zip(rows[:, : self._codec.obs.n_read].copy(), masks.numpy(), strict=True)
+            self.examples += zip(rows.copy(), masks.numpy(), strict=True)
             del self.examples[: -self._capacity]
+        elif not self.parts.world_model.is_fitted:
+            self._try_function(rows, masks.numpy())
         codec = self._codec.action
-        # Legal choices score above illegal ones, and the proposed choice above other legal ones. Chance breaks ties.
+        # Being legal scores 3, which outweighs being the proposed choice (1) and chance (below 1) together.
         scores = 3 * masks + codec.to_vector(th.as_tensor(actions)) + th.rand(masks.shape)
         return codec.from_vector(scores).numpy()
 
@@ -123,11 +127,23 @@ class Masks(Extension):
         if request.env is not None and self._has_masks(request.env):
             masks = request.env.env_method("action_masks")
             return checks.checked("The env's `action_masks()`", masks, request.env.num_envs, codec.action)
-        if self._function is None:
-            return None
-        rows = request.rows()
-        masks = self._function(codec.obs.decode(rows))
-        return checks.checked("The result of `action_mask_fn`", masks, len(rows), codec.action)
+        return None if self._function is None else self._computed_masks(request.rows())
+
+    def _computed_masks(self, rows: np.ndarray) -> np.ndarray:
+        assert self._function is not None
+        try:
+            masks = self._function(self._codec.obs.decode(rows))
+        except (AttributeError, TypeError) as error:
+            raise ValueError(
+                f"`action_mask_fn` failed with {error!r}. It must take a batch of observations, and not the env as "
+                "ActionMasker's does."
+            ) from error
+        return checks.checked("The result of `action_mask_fn`", masks, len(rows), self._codec.action)
+
+    def _try_function(self, rows: np.ndarray, real_masks: np.ndarray) -> None:
+        """Planning would hide a wrong one, since it allows every action where a mask leaves none."""
+        if not (self._computed_masks(rows) & real_masks).any(axis=1).all():
+            raise ValueError("`action_mask_fn` allows none of the actions that the real mask allows. True means legal.")
 
     def _has_masks(self, env: VecEnv) -> bool:
         if self._asked[0] is not env:

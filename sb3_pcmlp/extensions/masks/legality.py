@@ -14,8 +14,8 @@ from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.extensions.masks import checks
 
 _HIDDEN_WIDTHS = (96, 96)
-# Where chance decides what is legal, an action is allowed unless it is unlikelier than all but this share of those that
-# were legal. With the likeliest mask instead, the policy would never learn to choose among the others.
+# The classifier's threshold is lowered until it forbids only this share of the actions that were legal. Where chance
+# decides what is legal, the policy would otherwise never learn to choose among the less likely actions.
 _MISSED_SHARE = 0.005
 
 
