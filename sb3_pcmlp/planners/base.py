@@ -86,6 +86,11 @@ class Learner:
         """Whether some actions did better than others in the last problem."""
         raise NotImplementedError
 
+    @property
+    def is_untrained(self) -> bool:
+        """Whether the policy still has its initial weights."""
+        return False
+
     def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         """
         Update the policy, with its noise held above ``min_std``, and return metrics.

@@ -167,6 +167,17 @@ def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_the
     assert simulator.is_open[places[:, 1] > 2.6].all() and not simulator.is_open[places[:, 1] < 0.6].all()
 
 
+@pytest.mark.parametrize("fast", [True, False])
+def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
+    sharpened = []
+    monkeypatch.setattr(
+        "sb3_pcmlp.extensions.routes.extension.sharpen", lambda policy, routes: sharpened.append(policy)
+    )
+    agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
+    agent.plan(n_updates=1).plan(n_updates=1)
+    assert sharpened == [agent._planner.task_learner.policy]
+
+
 def goal_agent(goals_of, **planner_kwargs):
     obs, action, next_obs = walk()
     obs, next_obs = ({"achieved_goal": end, "desired_goal": goals_of(obs)} for end in (obs, next_obs))

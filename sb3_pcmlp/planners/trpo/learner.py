@@ -68,6 +68,11 @@ class TrpoLearner(Learner):
     def has_signal(self) -> bool:
         return self.episodes.has_signal
 
+    @property
+    def is_untrained(self) -> bool:
+        # The critic's scale is 0 until a policy's first update. With `fast=False`, 0.1.0 left it so.
+        return bool(self.policy.value_scale[1] == 0) and not self.policy.optimizer.state
+
     def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
         self.episodes.begin(problem)
         _, callback = self.trpo._setup_learn(1)

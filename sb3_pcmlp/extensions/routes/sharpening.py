@@ -1,4 +1,4 @@
-"""Only for programs of earlier releases, which could import this. The agent does not use it."""
+"""First-layer weights with which a small policy can tell the places on a route map apart."""
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
