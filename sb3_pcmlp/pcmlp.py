@@ -562,6 +562,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         settings = self._resolve_settings()
         self._setup_lr_schedule()
         self.set_random_seed(settings.seed)
+        # The snapshots are restored again once the parts are built, which must not undo the seed.
+        snapshots = {**snapshots, "streams": self._streams.snapshot()}
         self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
         # Orthogonal weights would round differently on more threads.
         with fitting_threads():

@@ -280,3 +280,14 @@ def test_on_a_gpu(variant, device, tmp_path):
     on_cpu = type(agent).load(tmp_path / "agent", device="cpu")
     np.testing.assert_allclose(on_cpu.imagine(obs, action)[0], agent.imagine(obs, action)[0], atol=1e-3)
     assert agent.predict(obs)[0].shape == (4,)
+
+
+def test_what_training_draws_differs_from_seed_to_seed_and_after_load_with_another(tmp_path):
+    def random_actions(agent):
+        return tuple(agent.learn(10).replay_buffer.actions[:10].ravel())
+
+    agents = [tiny(Slider(), learning_starts=100, seed=seed) for seed in (0, 1, None, None)]
+    agents[0].save(tmp_path / "agent")
+    same, other = (random_actions(PCMLP.load(tmp_path / "agent", Slider(), seed=seed)) for seed in (0, 1))
+    actions = list(map(random_actions, agents))
+    assert len(set(actions)) == 4 and [same, other] == actions[:2]
