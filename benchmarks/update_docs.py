@@ -27,9 +27,11 @@ _END = "<!-- end of results -->"
 
 
 def _script_table(folder: Path) -> str:
-    """The table of what ``rows.measure`` saved in a folder, if there is any."""
-    cells = rows.by_arm(folder)
-    return table(cells) if cells else ""
+    """What ``rows.measure`` saved in a folder, if anything: a table for each set of columns."""
+    tables: dict[tuple[str, ...], list[dict[str, str]]] = {}
+    for cells in rows.by_arm(folder):
+        tables.setdefault(tuple(cells), []).append(cells)
+    return "\n\n".join(map(table, tables.values()))
 
 
 def _machine(results: Path) -> str:

@@ -80,3 +80,11 @@ def test_a_suite_has_all_of_its_runs_committed(suite):
     runs, folder = expand(read_yaml(suite), {}), BENCHMARKS / "results" / suite.stem
     assert [str(run) for run in unfinished(runs, folder)] == []
     assert len(results.load_all(folder)) == len(runs) > 0
+
+
+def test_arms_with_other_columns_get_a_table_of_their_own(with_tables, tmp_path):
+    rows = importlib.import_module("rows")
+    for arm, column in [("a", "Error"), ("b", "Return"), ("c", "Error")]:
+        rows.measure(tmp_path / "toy", arm, 1, lambda *_, column=column: {column: 3})
+    cells = re.findall(r"^\| (\w+) \| \w+ \| (\w+) ", with_tables(block("toy"), tmp_path), re.MULTILINE)
+    assert cells == [("Agent", "Error"), ("a", "3"), ("c", "3"), ("Agent", "Return"), ("b", "3")]
