@@ -118,6 +118,7 @@ def test_the_settings_documented_defaults_are_those_in_force():
         assert len(documented) > 5 and documented == {key: defaults[key] for key in documented}
 
 
+@pytest.mark.slow
 def test_the_documented_metrics_are_those_that_are_logged():
     class Keys(KVWriter):
         def write(self, values, excluded, step=0):

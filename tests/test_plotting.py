@@ -16,6 +16,7 @@ def agent():
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_the_heat_map_is_hotter_outside_the_visited_states(agent):
     ax = plotting.plot_coverage(agent, dims=(0, 1))
     heat, points = ax.collections[0].get_array(), ax.collections[1].get_offsets()
@@ -36,6 +37,7 @@ def test_bad_dimensions_are_named(agent):
         plotting.plot_coverage(agent, dims=(0, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_buffer", [True, False])
 def test_inspect_prints_the_settings_and_writes_the_plots(with_buffer, tmp_path, monkeypatch, capsys):
     agent = tiny(Reach(), bonus_coef=3).learn(40)
@@ -56,6 +58,7 @@ def test_inspect_names_a_folder_with_no_agent(tmp_path, monkeypatch):
         main()
 
 
+@pytest.mark.slow
 def test_inspect_chooses_the_class_that_saved_the_agent(tmp_path, monkeypatch, capsys):
     fixtures, picture = Path(__file__).parent / "fixtures", str(tmp_path / "plots.png")
     monkeypatch.setattr(sys, "argv", ["sb3-pcmlp", "inspect", str(fixtures / "format-2/pets.zip"), "-o", picture])

@@ -36,6 +36,7 @@ def unpacked(path):
     return io.BytesIO(gzip.decompress(path.read_bytes()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_env", [True, False])
 @pytest.mark.parametrize("path", AGENTS + OTHER_AGENTS, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_released_agent_answers_as_it_did_and_resumes(path, has_env):

@@ -84,6 +84,7 @@ class Greedy(Planner):
         return self.policy.best(state, explores=True) + th.randn(len(state), 1), None
 
 
+@pytest.mark.slow
 def test_a_users_own_planner_dynamics_and_features_learn_save_and_resume(tmp_path):
     parts = {"dynamics": Linear, "feature_map": Bumps, "planner": Greedy, "planner_kwargs": {"n_choices": 5}}
     agent = PCMLP("MlpPolicy", Slider(), steps_per_iteration=100, gradient_steps=100, seed=0, device="cpu", **parts)

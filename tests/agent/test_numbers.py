@@ -95,6 +95,7 @@ def test_one_nan_reward_skips_the_update(fast):
     assert agent.logger.name_to_value["task/skipped_updates"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Every update")
 @pytest.mark.parametrize("part", ["dynamics", "heads.net"])
 def test_a_model_of_nans_never_reaches_the_policy(variant, part):
@@ -108,6 +109,7 @@ def test_a_model_of_nans_never_reaches_the_policy(variant, part):
     assert np.isfinite(agent.predict(np.zeros(1))[0]).all()
 
 
+@pytest.mark.slow
 def test_no_reward_and_no_bonus_keep_the_exploration_noise(variant):
     agent = tiny(Slider(reward_scale=0), bonus_coef=0, **variant)
     before = [parameter.clone() for parameter in agent.policy.parameters()]
@@ -116,6 +118,7 @@ def test_no_reward_and_no_bonus_keep_the_exploration_noise(variant):
     assert stored(agent).action[-40:].std() > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learning_starts", [0, 1])
 def test_one_sample_and_one_step_episodes(variant, learning_starts):
     agent = tiny(Counter(length=1), learning_starts=learning_starts, **variant).learn(1)
@@ -135,6 +138,7 @@ class Breaks(gym.Wrapper):
         return obs, reward, *rest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("field", ["observation", "reward"])
 def test_nan_from_the_env_is_named_and_changes_nothing(field, value, tmp_path, either):

@@ -72,6 +72,7 @@ def test_an_older_formats_goal_reward_goes_to_its_extension():
     assert snapshots(agent)["extensions"]["goals"]["is_true"] and agent.world_model.reward_fn is not None
 
 
+@pytest.mark.slow
 def test_a_diagnosis_changes_nothing(variant):
     agent = tiny(Slider(), **variant).learn(40)
     before = weights(agent), snapshots(agent)

@@ -32,6 +32,7 @@ def run_batches(agent, env, n_batches, size, path):
     return agent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [Slider, Reach])
 def test_every_variant_learns_with_no_env(variant, make, tmp_path):
     agent = run_batches(without_env(make(), **variant), make(), 2, 30, tmp_path / "agent")
@@ -59,6 +60,7 @@ def test_ask_and_tell_solves_a_task(n_updates, tmp_path):
     assert (slider_return(run_batches(agent, Slider(), 3, 200, tmp_path / "agent")) > -4.5) == bool(n_updates)
 
 
+@pytest.mark.slow
 def test_a_log_is_planned_on_before_the_first_real_step():
     agent = modelling(Slider(), bonus_coef=0)
     agent.add_transitions(*logged(Slider(), 100, lambda obs: np.float32([[0.6]])))

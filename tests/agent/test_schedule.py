@@ -36,6 +36,7 @@ def test_training_is_in_proportion_to_the_new_steps(updates):
     assert updates == [14, 2, 2, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("effort", "expected"), [(0.5, (75, 7)), (2, (300, 28))])
 def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, expected, updates, monkeypatch):
     fits, fit = [], WorldModel.fit
@@ -46,12 +47,14 @@ def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, e
     assert (fits[0], updates[0]) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("options", "expected"), [({}, [28]), ({"learning_starts": 100}, [14, 14])])
 def test_the_first_update_waits_for_two_batches(options, expected, updates):
     small(**options).learn(500)
     assert updates == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_dimensions", "first_update"), [(1, 500), (3, 750), (20, 2000)])
 def test_actions_are_uniform_until_there_are_steps_for_each_dimension(n_dimensions, first_update, updates):
     agent = small(AnySpaces(action_space=spaces.Box(-1, 1, (n_dimensions,))), effort=1 / 14)

@@ -44,12 +44,14 @@ def check_spaces(env, options):
     assert agent.uncertainty(obs, actions).shape == (3,)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
 @pytest.mark.parametrize("name", OBSERVATIONS)
 def test_observation_spaces(name, variant):
     check_spaces(AnySpaces(observation_space=OBSERVATIONS[name]), variant)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
 @pytest.mark.parametrize("name", ACTIONS)
 def test_action_spaces(name, variant):
@@ -76,6 +78,7 @@ def test_unsupported_spaces_are_refused_at_construction(observation_space, actio
         tiny(AnySpaces(observation_space, action_space), **either)
 
 
+@pytest.mark.slow
 def test_any_text_serves_as_a_key_and_changes_nothing(variant, tmp_path):
     names = {key: f"key{index}" for index, key in enumerate(ODD_KEYS)}
 
@@ -165,6 +168,7 @@ class Ladder(Counter):
         self.observation_space, self.count = spaces.Box(0, high, (1,), dtype), np.zeros(1, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.int64, np.uint8, np.float32])
 def test_declared_bounds_that_the_env_leaves_do_not_hold_imagined_states(dtype):
     obs, action = np.arange(10)[:, None].astype(dtype), np.zeros((10, 1))
@@ -173,6 +177,7 @@ def test_declared_bounds_that_the_env_leaves_do_not_hold_imagined_states(dtype):
     assert th.equal(*(th.as_tensor(agent.policy.parameters_to_vector()) for agent in (narrow, true)))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The env's `compute_reward`")
 @pytest.mark.parametrize(("n_crashes", "ends"), [(6, False), (60, True)], ids=["rare", "common, at endings"])
 def test_what_compute_reward_leaves_out_is_learned(n_crashes, ends, tmp_path):

@@ -83,6 +83,7 @@ def test_rollouts_end_at_a_learned_termination_but_not_at_a_time_limit():
     assert limited.size == 60 and not limited.terminated.any()
 
 
+@pytest.mark.slow
 def test_the_schedule_the_lifetime_and_the_log(tmp_path):
     agent = mbpo(Counter(99), rollout_length=[[21, 1], [41, 5]], rollout_lifetime=40, **ACCURATE).learn(55)
     assert [replay.count(buffer) // 20 for buffer in agent._imagined] == [1, 3, 5, 5]
@@ -103,6 +104,7 @@ def test_a_model_of_nans_leaves_sac_the_real_steps():
     assert not agent._imagined and agent._n_updates == 30 and np.isfinite(agent.predict(OBS)[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*Casting input x to numpy array")
 @pytest.mark.parametrize(
     ("observation_space", "action_space"),

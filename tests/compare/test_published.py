@@ -74,6 +74,7 @@ def test_a_page_shows_the_committed_results(with_tables, name):
     assert with_tables(page, BENCHMARKS / "results") == page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suite", sorted((BENCHMARKS / "suites").glob("*.yml")), ids=lambda path: path.stem)
 def test_a_suite_has_all_of_its_runs_committed(suite):
     """No seed is left out, and none stems from other settings."""

@@ -124,6 +124,7 @@ def test_mistakes_are_named(changes, message):
         expand(MINIMAL | changes, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(SUITES.glob("*.yml")), ids=lambda path: path.stem)
 def test_committed_suites_cover_the_algorithms_they_list(path):
     suite = read_yaml(path)

@@ -23,6 +23,7 @@ def test_only_wide_layers_get_more_than_one_thread(two_threads, width, n_threads
     assert th.get_num_threads() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("planner", ["trpo", "trpo-q"])
 def test_a_second_thread_starts_no_process_and_changes_no_weight(two_threads, planner, monkeypatch):
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("A process was forked."), raising=False)

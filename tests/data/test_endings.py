@@ -147,6 +147,7 @@ def test_an_ending_lacks_its_outcome_after_saving_too_and_sac_takes_it_as_an_end
         np.testing.assert_equal((steps.has_outcome, steps.terminated), (expected.has_outcome, expected.terminated))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 def test_the_users_functions_never_see_a_stand_in(variant):
     def judge(obs, action, next_obs):
@@ -172,6 +173,7 @@ def counting(n_episodes, last=4.0):
 COUNTING = {"obs": "x", "action": "u", "reward": "r", "terminated": "done", "episode": "run"}
 
 
+@pytest.mark.slow
 def test_endings_teach_the_task_but_neither_the_dynamics_nor_their_errors():
     agent = modelling(Counter(), gradient_steps=100)
     agent.add_table(counting(30), **COUNTING)
@@ -192,6 +194,7 @@ def test_the_screens_still_find_a_bad_last_reading_and_a_clock():
     assert "clock" in kinds(agent) and not agent._experience.steps().terminated.any()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 @pytest.mark.parametrize("space", [spaces.Discrete(2), spaces.Box(0, 1, (1,))], ids=["discrete", "box"])
 def test_a_log_of_nothing_but_endings_teaches_the_reward(space):

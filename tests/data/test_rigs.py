@@ -27,6 +27,7 @@ def in_turns(logs):
     return [np.stack(columns, axis=1).reshape(-1, *columns[0].shape[1:]) for columns in zip(*logs, strict=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2, 7, 100])
 @pytest.mark.parametrize("names", [None, ["left", "right"]])
 def test_rigs_that_take_turns_count_as_if_each_had_come_alone(size, names, tmp_path):

@@ -28,6 +28,7 @@ def log():
     return logged(Slider(), 160)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("row", "size"), [(5, 1), (5, None), (107, 20), (110, 37)])
 @pytest.mark.parametrize("history", [0, 2])
 def test_one_bad_reading_moves_no_scale_and_is_named(row, size, history, log):
@@ -46,6 +47,7 @@ def test_one_absurd_reward_moves_no_spread_and_gives_a_warning(log):
     assert agent._problems.task(0.0).reward_scale < 1 and agent.diagnose().real_returns["logged"] < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["stays", "repeats", "repeated reward", "sparse goal", "terminal prize"])
 def test_what_is_rare_but_real_is_kept(case, log):
     if case == "stays":
@@ -63,6 +65,7 @@ def test_what_is_rare_but_real_is_kept(case, log):
     assert agent._experience.steps().size == 160 and "outliers" not in kinds(agent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_truncated", [False, True])
 def test_a_clock_raised_as_terminated_is_a_time_limit(with_truncated, log):
     log[4], log[5] = log[5], log[5] & with_truncated
@@ -71,6 +74,7 @@ def test_a_clock_raised_as_terminated_is_a_time_limit(with_truncated, log):
     assert "clock" in kinds(agent) and not agent.world_model.heads.has_terminated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Counter(), gym.make("CartPole-v1")], ids=["fixed step", "any step"])
 def test_terminations_that_the_state_explains_stay(env):
     log = logged(env, 160)
@@ -78,6 +82,7 @@ def test_terminations_that_the_state_explains_stay(env):
     assert agent._experience.steps().terminated.sum() == log[4].sum() > 3 and "clock" not in kinds(agent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_events", [1, 3])
 @pytest.mark.parametrize("is_dense", [False, True])
 def test_a_wild_reading_that_comes_with_a_rare_reward_is_kept(n_events, is_dense, log):
@@ -99,6 +104,7 @@ def test_a_penalty_for_an_error_code_does_not_excuse_it(log):
     assert with_log(misread(log, 63, value=-9999.0))._experience.steps().size == 158
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("values", "n_kept"),
     [([2e6, 3e6, 4e6], 160), ([1e9] * 3, 154), ([1e9, 3e12, 7e15], 154), ([50.0, -50.0, 60.0], 154)],
@@ -115,6 +121,7 @@ def test_a_single_prize_is_kept_however_large(log):
     assert with_log(log)._experience.steps().reward.max() == 1e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("bound", "is_kept"), [(np.inf, True), (1e4, True), (10.0, False)])
 def test_the_first_impact_in_a_column_that_rests_at_zero_is_real_within_its_bounds(bound, is_kept):
     forces = dict.fromkeys([20, 21], 0.1) | {107: 5000.0}
@@ -123,6 +130,7 @@ def test_the_first_impact_in_a_column_that_rests_at_zero_is_real_within_its_boun
     assert ("outliers" not in kinds(with_log(logged(env, 160), 20, env))) == is_kept
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10, 500])
 def test_episodes_that_often_end_by_chance_are_no_clock(size):
     for seed in range(3):

@@ -33,6 +33,7 @@ class StopAt(BaseCallback):
         return self.num_timesteps != self.step
 
 
+@pytest.mark.slow
 def test_several_envs_with_episodes_of_different_lengths(any_variant):
     env = DummyVecEnv([lambda n=n: Counter(n) for n in (3, 5, 7)])
     steps = assert_counts_up(tiny(env, **any_variant | {"buffer_size": 33}).learn(60))
@@ -77,6 +78,7 @@ def test_evaluation_on_the_training_env_resynchronises(shared, either):
     env.close()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", ["vec_env", "gym_env", "steps", "subprocess", "another_agent"])
 def test_use_of_the_training_env_between_two_calls_resynchronises(use, either):
     env = SubprocVecEnv([Counter], start_method="fork") if use == "subprocess" else Counter()

@@ -48,6 +48,7 @@ def test_no_gain_is_claimed_from_a_log_of_pure_feedback(monkeypatch):
     assert "far worse than the log" in dict(report.findings)["narrow_log"]
 
 
+@pytest.mark.slow
 def test_the_replay_keeps_the_limit_on_changes_of_action():
     agent = tiny(Lag(), max_action_change=1e-3, reward_fn=lambda obs, action, next_obs: action[:, 0]).learn(40)
     steps = agent._experience.steps()

@@ -17,6 +17,7 @@ def warned(agent, n_steps):
     return [str(warning.message).partition(":")[0] for warning in caught if warning.category is LearningWarning]
 
 
+@pytest.mark.slow
 def test_it_works_with_any_planner_at_any_time_and_changes_nothing(variant):
     agent, twin = tiny(Slider(), **variant), tiny(Slider(), **variant)
     report = agent.diagnose()
@@ -91,6 +92,7 @@ class Ledge(Slider):
         return obs + 9 * is_over, self.last_reward if is_over else reward - 1, is_over, False, dict(self.info)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("last_reward", "info", "quits"),

@@ -38,6 +38,7 @@ def explorers_world(agent):
     return agent._problems.with_bonus(agent._problems.task(0.0), 0.0)[0].simulator
 
 
+@pytest.mark.slow
 @th.no_grad()
 def test_the_explorer_moves_the_block_only_from_nearby_and_pays_for_keeping_away():
     agent = pushing_agent()
@@ -61,6 +62,7 @@ def cost_to_the_task_policy(agent, rows):
     return (plain - paid).tolist()
 
 
+@pytest.mark.slow
 def test_the_task_policy_pays_for_keeping_away_and_a_bounded_amount_for_the_gap():
     agent = pushing_agent(reward_fn=is_there)
     # The columns are the block, the goal, the arm's offset and the gap.
@@ -70,12 +72,14 @@ def test_the_task_policy_pays_for_keeping_away_and_a_bounded_amount_for_the_gap(
     assert 0 < near < far < furthest == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_a_reward_that_ignores_the_goal_is_planned_for_as_it_is():
     agent = pushing_agent(reward_fn=lambda obs, action, next_obs: next_obs["achieved_goal"][:, 0])
     assert cost_to_the_task_policy(agent, [[0, 1, 0.9, 1]]) == [0]
     assert (fitting_set_after_a_fall(agent)[1] > 0).all()
 
 
+@pytest.mark.slow
 def test_terminating_is_no_way_to_avoid_the_cost():
     agent = pushing_agent(reward_fn=is_there, gamma=0.9)
     world, state = agent._problems.task(0.0).simulator, agent.cover.scaler(np.array([[0, 1, 0.9, 1]] * 2))
@@ -90,6 +94,7 @@ def test_an_angle_that_wraps_round_is_no_object():
     assert seldom_moves(changes * moves(changes)[:, None])
 
 
+@pytest.mark.slow
 def test_an_object_stays_one_once_the_policy_moves_it_all_the_time(tmp_path):
     agent = pushing_agent()
     agent.add_transitions(*pushes(0.1, spread=0.1, n_steps=9000))
@@ -117,6 +122,7 @@ def fitting_set_after_a_fall(agent):
     return agent._problems.fitting_set(0.0)
 
 
+@pytest.mark.slow
 def test_steps_after_the_block_has_left_the_workspace_are_never_drawn(tmp_path):
     agent = pushing_agent(buffer_size=2000)
     before = fitting_set_after_a_fall(agent)
@@ -126,6 +132,7 @@ def test_steps_after_the_block_has_left_the_workspace_are_never_drawn(tmp_path):
         np.testing.assert_array_equal(probability == 0, steps.obs[:, 0] == -3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"reach": 0}, {"reach": 0.9}, {"is_by_chance": True}])
 def test_nothing_changes_if_the_block_moves_never_mostly_or_wherever_the_arm_is(options):
     assert not isinstance(explorers_world(pushing_agent(**options)), NearContact)

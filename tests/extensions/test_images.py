@@ -127,6 +127,7 @@ def test_learning_resumes_across_a_change_of_the_code_with_no_warning_and_no_new
         assert agent.learn(10, reset_num_timesteps=False)._experience.steps().first.sum() == 2
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 def test_an_interrupted_update_takes_a_new_code_back(monkeypatch):
     agent = PCMLP.from_spaces(IMAGE, Slider().action_space, **TINY)
@@ -177,6 +178,7 @@ def test_the_model_speaks_in_codes(agent):
     assert env.observation_space.contains(env.step(agent.predict(env.reset())[0])[0][0])
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 def test_functions_read_the_vectors_beside_stacked_images():
     def reward(obs, action, next_obs):

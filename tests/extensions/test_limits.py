@@ -56,6 +56,7 @@ def test_only_what_cannot_hold_a_state_counts_as_stateless(controller, expected)
     assert is_stateless(controller) == expected
 
 
+@pytest.mark.slow
 def test_a_controller_with_a_state_sees_each_real_step_once_and_nothing_else():
     controller = Integrating()
     agent = tiny(Lag(), fallback_policy=controller, constraint_fn=lambda o, a, n: n[:, 0] > 0.1).learn(60)
@@ -145,11 +146,13 @@ def test_exploration_tapers_once_the_model_stops_improving_and_returns_for_a_cha
     assert shares == [1, 1, 1 / 2, 1 / 4, 1 / 8, 1 / 8, 1, 1]
 
 
+@pytest.mark.slow
 def test_the_taper_follows_the_agents_model():
     options = {"fallback_policy": Integrating(), "max_deviation": 0.05, "steps_per_iteration": 100}
     assert tiny(Lag(), gradient_steps=0, **options).learn(300)._extensions.metrics() == {"limits/exploration": 0.5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bound", [3, np.inf, np.finfo(np.float32).max])
 def test_an_implausible_reading_hands_the_step_to_the_fallback_which_sees_no_error_code(bound):
     env, controller = Lag(), Integrating()

@@ -69,6 +69,7 @@ def reloaded(agent):
     return PCMLP.load(io.BytesIO(file.getvalue()), device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["trpo-q", "trpo", "stock-trpo", "history"])
 def test_no_illegal_action_reaches_the_env(variant):
     obs_space = spaces.Dict(b=spaces.Box(-1, 1, (2,)), a=spaces.Discrete(2))

@@ -114,6 +114,7 @@ def test_a_goal_behind_the_wall_is_reached_only_on_the_map(planner, follow_route
     np.testing.assert_allclose(*actions, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_progress_adds_up_to_the_road_and_never_shows_in_the_users_model():
     agent = logged_agent(*walk(), lambda *step: 10.0 * at_goal(*step) - 1)
     path = np.concatenate([np.linspace(*ends, 80) for ends in [(START, [2.7, 0.3]), ([2.7, 0.3], [2.7, 2.7])]])
@@ -128,6 +129,7 @@ def test_progress_adds_up_to_the_road_and_never_shows_in_the_users_model():
     assert set(model_env.step(np.ones((64, 2)))[1]) <= {-1, 9}
 
 
+@pytest.mark.slow
 def test_a_dense_reward_or_one_that_depends_on_a_context_has_no_destination():
     obs, action, next_obs = walk()
     context = np.random.default_rng(1).uniform(0, 3, (len(obs), 1))
@@ -141,6 +143,7 @@ def test_a_dense_reward_or_one_that_depends_on_a_context_has_no_destination():
     assert destination(lambda o, a, n: np.abs(n[:, 0] - n[:, 2]) < 0.2) is None
 
 
+@pytest.mark.slow
 def test_a_goal_env_heads_for_each_states_own_goal_and_gets_new_goals(monkeypatch):
     obs, action, next_obs = walk()
     goals = np.array([START, GOAL, [2.7, 1.5]])[np.arange(len(obs)) % 3]
@@ -157,6 +160,7 @@ def test_a_goal_env_heads_for_each_states_own_goal_and_gets_new_goals(monkeypatc
     assert problem.simulator.destination.lengths(state).shape == (2, len(problem.simulator.routes.states))
 
 
+@pytest.mark.slow
 def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_there():
     obs, action, next_obs = walk()
     kept = (obs[:, 1] < 2.4) | (np.arange(len(obs)) % 3 == 0)
@@ -167,6 +171,7 @@ def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_the
     assert simulator.is_open[places[:, 1] > 2.6].all() and not simulator.is_open[places[:, 1] < 0.6].all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
     sharpened = []
@@ -188,6 +193,7 @@ def goal_agent(goals_of, **planner_kwargs):
     return logged_agent(obs, action, next_obs, reward, **planner_kwargs)
 
 
+@pytest.mark.slow
 def test_an_agent_that_is_mostly_at_its_goals_keeps_its_map():
     agent = goal_agent(lambda obs: np.where(np.arange(len(obs))[:, None] % 3, obs, obs[::-1]))
     destination = routed_task(agent).simulator.destination

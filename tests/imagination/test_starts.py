@@ -7,6 +7,7 @@ from sb3_pcmlp.imagination.starts import task_problem
 from tests.envs import Counter, tiny
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_envs", [1, 2])
 @pytest.mark.parametrize("share", [0, 0.5, 1])
 def test_recent_share_of_the_draws_decay_with_age_over_three_iterations(share, n_envs):

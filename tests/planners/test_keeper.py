@@ -22,6 +22,7 @@ def after_an_episode(agent, total):
     return agent.update().predict(OBS, deterministic=True)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep_best", [True, False], ids=["kept", "control"])
 def test_a_policy_that_did_better_is_kept_until_a_newer_one_matches_it(keep_best, tmp_path):
     agent = tiny(Slider(), planner_kwargs=TINY_TRPO | {"keep_best": keep_best}).learn(20)

@@ -118,6 +118,7 @@ def test_explore_looks_ahead_for_the_task_policy(agent, tmp_path):
     assert means[0] > means[1] + 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("make", "options"),

@@ -21,6 +21,7 @@ SWITCHES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("purpose", [{}, {"bonus_coef": 0}, {"reward_free": True}], ids=["both", "task", "bonus"])
 @pytest.mark.parametrize(("planner", "name", "value"), SWITCHES)

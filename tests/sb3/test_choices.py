@@ -54,6 +54,7 @@ def probed(env, **options):
     return agent, [str(warning.message).partition(":")[0] for warning in caught if warning.category is LearningWarning]
 
 
+@pytest.mark.slow
 def test_a_delay_gets_its_history_and_the_agent_says_so(tmp_path):
     agent, warned = probed(gym.make("pcmlp/Kiln-v0"))
     assert (agent.settings.history, warned) == (4, ["history"]) and "hidden_state" not in kinds(agent)
@@ -70,17 +71,20 @@ def test_a_delay_gets_its_history_and_the_agent_says_so(tmp_path):
         PCMLP.load(tmp_path / "agent", history=0)
 
 
+@pytest.mark.slow
 def test_with_history_off_the_cause_is_named():
     agent, warned = probed(gym.make("pcmlp/Kiln-v0"), history=0)
     assert (agent.settings.history, warned) == (0, ["hidden_state"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "pcmlp/RiverCrossing-v0", "Hopper-v5"])
 def test_a_clean_env_is_left_as_it_is(env_id):
     agent, warned = probed(gym.make(env_id))
     assert (agent.settings.history, agent._inputs.inert, warned) == (0, [], [])
 
 
+@pytest.mark.slow
 def test_a_hidden_speed_distractors_and_error_codes_at_once():
     agent, warned = probed(gym.make("pcmlp/Gantry-v0"))
     assert agent.settings.history >= 1 and agent._inputs.ignored == [1, 2, 3] and "outliers" in warned
@@ -89,6 +93,7 @@ def test_a_hidden_speed_distractors_and_error_codes_at_once():
     assert "distractors" in probed(gym.make("pcmlp/Gantry-v0"), dynamics="ensemble")[1]
 
 
+@pytest.mark.slow
 def test_a_column_that_no_action_moves_is_seen_if_it_matters_but_earns_no_bonus():
     rng = np.random.default_rng(0)
 
@@ -106,6 +111,7 @@ def test_a_column_that_no_action_moves_is_seen_if_it_matters_but_earns_no_bonus(
     assert (agent._inputs.inert, agent._inputs.ignored, agent.cover.input_weights[1]) == ([1], [], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "n_threads"), [(8, 1), (300, 2)])
 def test_small_networks_train_on_one_thread_and_the_users_setting_stays(width, n_threads):
     seen = []

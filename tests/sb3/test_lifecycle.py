@@ -46,6 +46,7 @@ def test_callbacks_count_real_steps_and_see_the_update_that_is_due(variant):
     assert recorder.events == ["start", *[0] * 19, 1, "end", "start", *[1] * 4, 2, "end"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_envs", [1, 3, 8])
 def test_more_envs_neither_overshoot_nor_mean_fewer_updates(n_envs):
     rates = []
@@ -95,6 +96,7 @@ def test_bonus_coef_can_be_changed_during_training():
     assert bonus_mean(6) == pytest.approx(3 * bonus_mean(2))
 
 
+@pytest.mark.slow
 def test_every_iteration_is_logged_once(variant, tmp_path):
     agent = tiny(Slider(), **variant)
     agent.set_logger(configure(str(tmp_path), ["csv"]))
@@ -168,6 +170,7 @@ def test_deterministic_predict_repeats_exactly(any_variant):
     np.testing.assert_array_equal(agent.predict(obs, deterministic=True)[0], first)
 
 
+@pytest.mark.slow
 def test_the_stopping_callbacks(any_variant, tmp_path):
     def steps_with(callback):
         return tiny(Counter(), **any_variant).learn(200, callback).num_timesteps
@@ -182,6 +185,7 @@ def test_the_stopping_callbacks(any_variant, tmp_path):
     assert any_variant.get("algorithm", PCMLP).load(tmp_path / "best_model").num_timesteps == 10
 
 
+@pytest.mark.slow
 def test_a_stack_of_vec_env_wrappers(any_variant):
     env = VecNormalize(VecFrameStack(VecMonitor(SubprocVecEnv([Counter] * 2, start_method="fork")), 2))
     agent = tiny(env, **any_variant).learn(40)
@@ -191,6 +195,7 @@ def test_a_stack_of_vec_env_wrappers(any_variant):
     env.close()
 
 
+@pytest.mark.slow
 def test_under_vec_normalize_predict_takes_normalised_observations(variant, tmp_path):
     env = VecNormalize(make_vec_env(Slider, env_kwargs={"offset": 50}))
     agent = tiny(env, **variant).learn(40)
@@ -204,6 +209,7 @@ def test_under_vec_normalize_predict_takes_normalised_observations(variant, tmp_
         np.testing.assert_allclose(model.predict(env.normalize_obs(raw), deterministic=True)[0], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_rare_flag_that_vec_normalize_clips_reaches_the_policy_whole(variant, tmp_path):
     env = VecNormalize(make_vec_env(Slider, env_kwargs={"extra": lambda step: step == 7}), clip_obs=3.3)
     agent = tiny(env, **variant).learn(40)
@@ -221,6 +227,7 @@ def test_clipping_that_cannot_be_undone_gets_a_warning():
         tiny(VecNormalize(env, clip_obs=2.5)).learn(60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_envs", [1, 2])
 def test_action_noise_is_added_and_stored(any_variant, n_envs):
     for noise in (
@@ -231,6 +238,7 @@ def test_action_noise_is_added_and_stored(any_variant, n_envs):
         assert (stored(agent).action == 1).all()
 
 
+@pytest.mark.slow
 def test_set_env_and_a_custom_buffer_class(any_variant):
     class Mine(ReplayBuffer):
         pass

@@ -95,12 +95,14 @@ def test_the_zip_holds_only_what_is_allowed(variant):
     np.testing.assert_equal(answers(type(agent).load(file, device="cpu")), answers(agent))
 
 
+@pytest.mark.slow
 def test_set_parameters_carries_everything(variant):
     source, target = tiny(Slider(), **variant).learn(40), tiny(Slider(), **variant, seed=1)
     target.set_parameters(source.get_parameters())
     np.testing.assert_equal(answers(target), answers(source))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("draw", [th.rand_like, th.randn_like])
 def test_random_parameters_do_not_crash(any_variant, draw, tmp_path):
@@ -114,6 +116,7 @@ def test_random_parameters_do_not_crash(any_variant, draw, tmp_path):
     assert np.isfinite(loaded.predict(OBS)[0]).all() and np.isfinite(loaded.learn(40).predict(OBS)[0]).all()
 
 
+@pytest.mark.slow
 def test_the_policy_alone_can_be_saved(variant, tmp_path):
     agent = tiny(Slider(2, 10, offset=0.3), reward_fn=lambda o, a, n: -n[:, 0], **variant).learn(40)
     agent.policy.save(tmp_path / "policy")
@@ -160,6 +163,7 @@ def test_a_failed_save_leaves_the_previous_file(tmp_path, either):
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_the_middle_of_an_update_leaves_a_whole_agent(variant, tmp_path, monkeypatch):
     def interrupt(*args):
         raise KeyboardInterrupt
@@ -212,6 +216,7 @@ def test_a_subclass_loads_with_its_own_arguments_an_env_id_and_an_included_buffe
     assert agent.flavour == "mint" and stored(agent.learn(5)).size == 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [25, 40])
 def test_with_its_buffer_training_goes_on_as_if_it_had_not_stopped(variant, stop, tmp_path):
     unbroken = tiny(Counter(), **variant).learn(60)
@@ -289,6 +294,7 @@ class Locked(Slider):
         return next_obs[:, 0]
 
 
+@pytest.mark.slow
 def test_a_function_that_cannot_be_pickled_is_named_at_once_and_asked_for_by_load(any_variant, tmp_path):
     env = Locked()
     with pytest.warns(UserWarning, match="`reward_fn` cannot be pickled.*lock"):
@@ -305,6 +311,7 @@ def test_a_function_that_cannot_be_pickled_is_named_at_once_and_asked_for_by_loa
     np.testing.assert_array_equal(*(model.predict(OBS, deterministic=True)[0] for model in (agent, loaded)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [Slider, Reach])
 def test_each_tensor_has_one_owner_so_that_what_set_parameters_leaves_out_stays(any_variant, env):
     agent = tiny(env(), **any_variant)

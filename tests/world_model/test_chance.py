@@ -32,6 +32,7 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.mark.slow
 @BOTH
 def test_noise_is_drawn_where_it_is(dynamics, works, rng):
     obs, action = rng.uniform(-1, 1, (2, N, 1))
@@ -44,6 +45,7 @@ def test_noise_is_drawn_where_it_is(dynamics, works, rng):
     assert (rough.drift.mean() < 0.05) == (dynamics != "hybrid")
 
 
+@pytest.mark.slow
 def test_noise_that_is_everywhere_is_little_doubt(rng):
     obs, action = rng.uniform(-1, 1, (2, N, 1))
     next_obs = obs + 0.1 * action + 0.2 * rng.normal(size=(N, 1))
@@ -52,6 +54,7 @@ def test_noise_that_is_everywhere_is_little_doubt(rng):
     assert steps.next_state.std() == pytest.approx(0.2, abs=0.04) and steps.drift.mean() < 0.05
 
 
+@pytest.mark.slow
 @BOTH
 def test_a_rare_reward_and_a_rare_termination_have_their_true_means(dynamics, works, rng):
     obs, action = rng.uniform(-1, 1, (2, N, 1))
@@ -63,6 +66,7 @@ def test_a_rare_reward_and_a_rare_termination_have_their_true_means(dynamics, wo
         assert (abs(mean - real.mean()) < 2.5 * real.std() / N**0.5) == works
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("action_space", [spaces.Discrete(2), spaces.Box(-1, 1, (2,))], ids=["discrete", "continuous"])
 def test_categories_are_drawn_with_their_chances(dynamics, works, action_space, rng):
@@ -73,6 +77,7 @@ def test_categories_are_drawn_with_their_chances(dynamics, works, action_space, 
     assert np.allclose(chances, [0, 0.6, 0.3, 0.1, 0], atol=0.06) == works
 
 
+@pytest.mark.slow
 @BOTH
 def test_bits_are_drawn_with_their_chances(dynamics, works, rng):
     obs, next_obs = rng.integers(2, size=(N, 2)), (rng.random((N, 2)) < [0.2, 0.7]).astype(int)
@@ -80,6 +85,7 @@ def test_bits_are_drawn_with_their_chances(dynamics, works, rng):
     assert np.allclose(draws(model, [0, 1], [0.0]).next_state.mean(axis=0), [0.2, 0.7], atol=0.06) == works
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamics", ["hybrid", "noisy"])
 def test_a_world_without_noise_gets_none_even_far_from_the_data(dynamics, rng):
     obs, action = rng.uniform(-1, 1, (2, N, 1))

@@ -55,6 +55,7 @@ def test_a_linear_column_gets_least_squares_and_a_curved_one_the_networks():
     assert model(th.tensor([[50.0, 0.0]]), th.zeros(1, 1))[0, 0].item() == pytest.approx(-50, abs=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_waves", "generalises"), [(16, True), (0, False)], ids=["waves", "control"])
 def test_an_angle_is_understood_on_a_turn_that_was_never_seen(n_waves, generalises):
     angle, later = 6 * th.rand(2000, 1) - 3, 3 + 2.5 * th.rand(200, 1)

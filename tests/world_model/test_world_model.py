@@ -73,6 +73,7 @@ def test_a_knr_recovers_its_own_kind_of_system(options, tolerance):
     assert (model.sample(state, action)[0] - model(state, action)).std().item() == pytest.approx(0.1, abs=tolerance)
 
 
+@pytest.mark.slow
 def test_a_goal_seen_once_in_two_thousand_steps_is_learned():
     rng = np.random.default_rng(0)
     obs, action = rng.uniform(-1, 0.8, (2000, 1)), rng.uniform(-1, 1, (2000, 1))
