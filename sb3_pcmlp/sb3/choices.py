@@ -20,11 +20,11 @@ CHOSEN = (
 _CANDIDATES = {"planner": ("trpo-q", "trpo"), "dynamics": ("hybrid", "noisy", "ensemble")}
 # The default planner improves the same policies a little at a time, so it follows the newest steps closely.
 _FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25}
-# Its policy's own value network only follows the critic, so that can be small.
+_FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0}
+# The default planner's value network only follows the critic, so it can be small.
 _POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}}
 # Goals are mostly a few dozen steps away, and a short horizon lets the critic tell those steps apart.
 _GAMMA_WITH_GOALS = 0.96
-_FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0}
 _GRADIENT_STEPS_PER_REAL_STEP = 0.6
 _HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 8e-3, 1e-2
 

@@ -144,4 +144,4 @@ def test_a_move_and_the_steps_of_its_episode_before_it_are_drawn_more_often():
     claims = np.array([0, 0, np.exp(-2 / 5), np.exp(-1 / 5), 1, 0])
     uniform = np.full(6, 1 / 6)
     np.testing.assert_allclose(favouring_moves(uniform, steps, slice(1)), 0.4 / 6 + 0.6 * claims / claims.sum())
-    np.testing.assert_allclose(favouring_moves(uniform, steps._replace(next_obs=obs), slice(1)), uniform)
+    np.testing.assert_array_equal(favouring_moves(uniform, steps._replace(next_obs=obs), slice(1)), uniform)

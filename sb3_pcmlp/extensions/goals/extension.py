@@ -21,7 +21,7 @@ from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 _GOAL_SHARPNESS = 2.0
-# This many first steps tell whether `achieved_goal` is an object. A skilled policy would move one all the time.
+# Only the first steps tell whether `achieved_goal` is an object, since a skilled policy moves one all the time.
 _FIRST_STEPS = 1000
 
 
@@ -94,8 +94,9 @@ class HindsightGoals(Goals):
         return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
-        matters, weights = self._matters(steps), np.zeros(steps.size)
-        weights[matters] = favouring_moves(probability[matters], steps.kept(matters), self._achieved)
+        counts, weights = self._within(self._workspace(), steps), np.zeros(steps.size)
+        shares = probability[counts] / probability[counts].sum()
+        weights[counts] = favouring_moves(shares, steps.kept(counts), self._achieved)
         return weights
 
     def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
@@ -107,15 +108,15 @@ class HindsightGoals(Goals):
         if not self._can_judge_any_goal:
             return None
         steps, weights = self.parts.cover.reservoir.view()
-        matters = self._matters(steps)
-        return exploration_need(steps.kept(matters), weights[matters], self._achieved, self._desired)
+        counts = self._within(self._workspace(), steps)
+        return exploration_need(steps.kept(counts), weights[counts], self._achieved, self._desired)
 
     def shape(self, problem: Problem) -> Problem:
         experience, cover, world_model, exploring = self.parts
         if not (problem.real and (workspace := self._workspace())):
             return problem
         steps = experience.steps()
-        if not (contact := Contact.of(steps.kept(self._matters(steps)), experience.codec.obs, cover.scaler)):
+        if not (contact := Contact.of(steps.kept(self._within(workspace, steps)), experience.codec.obs, cover.scaler)):
             return problem
         gamma = self._settings.gamma
         if problem.explores:
@@ -124,11 +125,11 @@ class HindsightGoals(Goals):
             return for_task_policy(problem, world_model, contact, workspace, gamma)
         return problem
 
-    def _matters(self, steps: Transitions) -> np.ndarray:
-        """Whether each step starts in the workspace. All true if there is none, or no step is in it."""
-        workspace = self._workspace()
-        is_inside = workspace.holds(steps.obs[:, self._achieved]) if workspace else np.zeros(steps.size, dtype=bool)
-        return is_inside if is_inside.any() else ~is_inside
+    def _within(self, workspace: Workspace | None, steps: Transitions) -> np.ndarray:
+        """Whether each step starts in the workspace. All count if there is none, or no step is in it."""
+        if workspace and (is_inside := workspace.holds(steps.obs[:, self._achieved])).any():
+            return is_inside
+        return np.ones(steps.size, dtype=bool)
 
     def _workspace(self) -> Workspace | None:
         """None unless ``achieved_goal`` is an object that has to be touched."""

@@ -34,7 +34,6 @@ def seldom_moves(changes: np.ndarray) -> bool:
 
 def favouring_moves(probability: np.ndarray, steps: Transitions, columns: slice) -> np.ndarray:
     """Favour the steps that move these columns, and those that lead up to one."""
-    probability = probability / probability.sum()
     (moving,) = np.nonzero(moves(steps.next_obs[:, columns] - steps.obs[:, columns]))
     if not len(moving):
         return probability
