@@ -79,8 +79,11 @@ def score(result: Result, task: dict[str, Any]) -> Score:
     return Score(float(values[is_late].mean()), float(raw[is_late].mean()), has_collapsed, curve[-1].cpu_seconds)
 
 
-def scores(folder: Path, tasks: dict[str, Any], seeds: range) -> dict[str, list[Score]]:
-    """For each task, those of the seeds."""
+#: For each task, the scores of the seeds.
+Board = dict[str, list[Score]]
+
+
+def scores(folder: Path, tasks: dict[str, Any], seeds: range) -> Board:
     results = {(result.run.env_label, result.run.seed): result for result in load_all(folder)}
     return {
         name: [score(results[name, seed], task) if (name, seed) in results else FAILED for seed in seeds]
@@ -88,9 +91,9 @@ def scores(folder: Path, tasks: dict[str, Any], seeds: range) -> dict[str, list[
     }
 
 
-def report(boards: dict[str, dict[str, list[Score]]]) -> str:
+def report(boards: dict[str, Board]) -> str:
     """A table of the tasks, and one of the totals. Differences are from the first variant, on the same seeds."""
-    first, task_rows, total_rows = next(iter(boards.values())), [], []
+    first, task_rows = next(iter(boards.values())), []
     for task in first:
         for name, board in boards.items():
             runs = board[task]
@@ -100,6 +103,12 @@ def report(boards: dict[str, dict[str, list[Score]]]) -> str:
                 differences = (run.value - other.value for run, other in zip(runs, first[task], strict=True))
                 row["Difference by seed"] = ", ".join(f"{difference:+.2f}" for difference in differences)
             task_rows.append(row | {"CPU s": f"{np.mean([run.cpu_seconds for run in runs]):.0f}"})
+    return f"{table(task_rows)}\n\n{totals(boards)}"
+
+
+def totals(boards: dict[str, Board]) -> str:
+    """A row for each variant, over all its runs."""
+    first, total_rows = next(iter(boards.values())), []
     for name, board in boards.items():
         values, _, collapses, seconds = np.array(list(board.values())).transpose(2, 0, 1)
         worst = np.sort(values, axis=None)[: math.ceil(values.size / 4)]
@@ -110,7 +119,7 @@ def report(boards: dict[str, dict[str, list[Score]]]) -> str:
             row["Difference ± standard error"] = f"{differences.mean():+.3f} ± {error:.3f}"
         row["Collapsed runs"] = f"{collapses.sum():.0f} of {collapses.size}"
         total_rows.append(row | {"CPU s a seed": f"{seconds.sum(axis=0).mean():.0f}"})
-    return f"{table(task_rows)}\n\n{table(total_rows)}"
+    return table(total_rows)
 
 
 def carry_out(variant: Variant, suite: dict[str, Any], folder: Path, jobs: int) -> None:

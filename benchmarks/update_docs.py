@@ -10,6 +10,7 @@ from pathlib import Path
 
 import model
 import rows
+import scoreboard_tables
 import summaries
 import visits
 
@@ -43,6 +44,9 @@ def _machine(results: Path) -> str:
 
 SUMMARIES = {
     "headline": summaries.headline,
+    "scoreboard": scoreboard_tables.defaults,
+    "scoreboard-variants": scoreboard_tables.variants,
+    "scoreboard-efforts": scoreboard_tables.efforts,
     "steps": summaries.steps_to_solve,
     "model-based": summaries.model_based,
     "goals": summaries.goals,

@@ -94,9 +94,9 @@ class HindsightGoals(Goals):
         return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
-        counts, weights = self._within(self._workspace(), steps), np.zeros(steps.size)
-        shares = probability[counts] / probability[counts].sum()
-        weights[counts] = favouring_moves(shares, steps.kept(counts), self._achieved)
+        is_inside, weights = self._within(self._workspace(), steps), np.zeros(steps.size)
+        shares = probability[is_inside] / probability[is_inside].sum()
+        weights[is_inside] = favouring_moves(shares, steps.kept(is_inside), self._achieved)
         return weights
 
     def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
@@ -108,8 +108,8 @@ class HindsightGoals(Goals):
         if not self._can_judge_any_goal:
             return None
         steps, weights = self.parts.cover.reservoir.view()
-        counts = self._within(self._workspace(), steps)
-        return exploration_need(steps.kept(counts), weights[counts], self._achieved, self._desired)
+        is_inside = self._within(self._workspace(), steps)
+        return exploration_need(steps.kept(is_inside), weights[is_inside], self._achieved, self._desired)
 
     def shape(self, problem: Problem) -> Problem:
         experience, cover, world_model, exploring = self.parts
