@@ -91,18 +91,24 @@ def scores(folder: Path, tasks: dict[str, Any], seeds: range) -> Board:
     }
 
 
+def mean_cells(runs: list[Score]) -> tuple[str, str]:
+    """The mean score and the mean CPU seconds, as a table shows them."""
+    return f"{np.mean([run.value for run in runs]):.2f}", f"{np.mean([run.cpu_seconds for run in runs]):.0f}"
+
+
 def report(boards: dict[str, Board]) -> str:
     """A table of the tasks, and one of the totals. Differences are from the first variant, on the same seeds."""
     first, task_rows = next(iter(boards.values())), []
     for task in first:
         for name, board in boards.items():
             runs = board[task]
-            row = {"Task": task, "Variant": name, "Score": f"{np.mean([run.value for run in runs]):.2f}"}
+            mean_score, seconds = mean_cells(runs)
+            row = {"Task": task, "Variant": name, "Score": mean_score}
             row["By seed"] = ", ".join("failed" if run is FAILED else f"{run.raw:.4g}" for run in runs)
             if board is not first:
                 differences = (run.value - other.value for run, other in zip(runs, first[task], strict=True))
                 row["Difference by seed"] = ", ".join(f"{difference:+.2f}" for difference in differences)
-            task_rows.append(row | {"CPU s": f"{np.mean([run.cpu_seconds for run in runs]):.0f}"})
+            task_rows.append(row | {"CPU s": seconds})
     return f"{table(task_rows)}\n\n{totals(boards)}"
 
 

@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from scoreboard import BOARD, FAILED, Board, Score, Variant, scores, totals
+from scoreboard import BOARD, FAILED, Board, Score, Variant, mean_cells, scores, totals
 
 from sb3_pcmlp.compare.table import table
 from sb3_pcmlp.presets.yaml_file import read_yaml
@@ -12,7 +11,7 @@ from sb3_pcmlp.presets.yaml_file import read_yaml
 DEFAULTS = Variant("0.3.0", "af121083bc", {})
 PREVIOUS = Variant("0.2.0", "46d74afa10", {})
 LOW_EFFORT, HIGH_EFFORT = (Variant(f"effort={effort}", DEFAULTS.commit, {"effort": effort}) for effort in (0.5, 4))
-#: The high effort ran only the first seed of these.
+#: The highest effort is costly, so it was run only on these tasks, with the first seed.
 HIGH_EFFORT_TASKS = ["Pendulum", "FrozenLake", "House", "HalfCheetah"]
 SEEDS = range(100, 103)
 
@@ -41,14 +40,15 @@ def defaults(results: Path) -> str:
     tasks, rows = _all_tasks(), []
     for name, runs in _board(results, DEFAULTS, tasks, SEEDS).items():
         task = tasks[name]
+        mean_score, seconds = mean_cells(runs)
         rows.append(
             {
                 "Task": name,
                 "Real steps": f"{task['steps']:,}",
                 "Each seed": _results(runs, task),
                 "Reference": _figure(task["scale"][1], task),
-                "Score": f"{np.mean([run.value for run in runs]):.2f}",
-                "CPU s": f"{np.mean([run.cpu_seconds for run in runs]):.0f}",
+                "Score": mean_score,
+                "CPU s": seconds,
             }
         )
     return table(rows)
