@@ -1,6 +1,5 @@
 """Setting the coefficient of the exploration bonus."""
 
-from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.experience import Experience
@@ -27,9 +26,8 @@ class BonusWeight:
         world_model: WorldModel,
         cover: Cover,
         experience: Experience,
-        extensions: Extension,
     ) -> None:
-        self._balance, self._exploring, self._extensions = balance, exploring, extensions
+        self._balance, self._exploring = balance, exploring
         self._world_model, self._cover, self._experience = world_model, cover, experience
 
     def update(self, settings: PcmlpSettings) -> None:
@@ -37,8 +35,6 @@ class BonusWeight:
         experience = self._experience
         if settings.bonus_coef != "auto" or settings.reward_free:
             self._balance.hold()
-        elif (need := self._extensions.exploration_need()) is not None:
-            self._balance.meet(need)
         else:
             steps, weights = self._cover.reservoir.view()
             rewards = self._world_model.task_rewards(steps)

@@ -164,10 +164,6 @@ class Extension(Stateful):
         """Change the real steps that the task's critic learns from. They carry what the task pays."""
         return steps, probability
 
-    def exploration_need(self) -> float | None:
-        """From 0 to 1, how much to explore under ``bonus_coef="auto"``. With None, the rewards decide."""
-        return None
-
     def shape(self, problem: Problem) -> Problem:
         """Change the task, or the explorer's problem, which ``problem.explores`` tells apart."""
         return problem
@@ -288,10 +284,6 @@ class Extensions(Extension):
         for extension in self.by_name.values():
             steps, probability = extension.relabel(steps, probability)
         return steps, probability
-
-    def exploration_need(self) -> float | None:
-        answers = (extension.exploration_need() for extension in self.by_name.values())
-        return max((answer for answer in answers if answer is not None), default=None)
 
     def shape(self, problem: Problem) -> Problem:
         for extension in self.by_name.values():

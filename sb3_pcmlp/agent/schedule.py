@@ -68,7 +68,7 @@ class TrainingSchedule(Stateful):
         if not world_model.is_fitted:
             return self.is_warming_up(settings, experience, world_model)
         progress, n_new = experience.returns.progress(), experience.n_unfitted
-        if not (progress and progress.has_gained and not progress.has_fallen):
+        if not (progress and progress.has_gained and not progress.has_setback):
             return False
         if n_new >= _WAITING_SHARE * (experience.n_seen - progress.rise_time) or _mispredicts(world_model, experience):
             return False

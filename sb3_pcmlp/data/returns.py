@@ -83,7 +83,12 @@ class Progress(NamedTuple):
 
     @property
     def has_fallen(self) -> bool:
-        return self.best - self.recent > min(self.noise, _SETBACK_SHARE * (self.best - self.baseline))
+        return self.best - self.recent > self.noise or self.has_setback
+
+    @property
+    def has_setback(self) -> bool:
+        """A fall that matters. Smaller ones are often chance, since the best of many windows is a lucky one."""
+        return self.best - self.recent > _SETBACK_SHARE * (self.best - self.baseline)
 
 
 class Returns(Stateful):

@@ -6,7 +6,7 @@ from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.returns import Progress
 from sb3_pcmlp.data.transitions import Transitions, telling_share
 
-#: While rewards are rare, or the task policy has stalled.
+#: While only endings pay, or the task policy has stalled. Rare rewards get the full weight too.
 FULL_COEF, FULL_SHARE = 15.0, 0.75
 # While rewards guide every step and the return is climbing, the explorer waits: it would lead a body that has yet to
 # learn to walk into states from which it never gets up. The weight is then this share of the full one.
@@ -44,14 +44,10 @@ class Balance(Stateful):
             return
         stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
         rarity = np.interp(telling, (_RARE, _COMMON), (1, 0))
-        need = float(max(rarity, stall))
-        self.coef = FULL_COEF * max(need, _LEAST_WEIGHT)
-        self.share = FULL_SHARE * need
-
-    def meet(self, need: float) -> None:
-        """Explore as much as something other than the rewards asks for, from 0 to 1."""
-        need = max(need, _LEAST_WEIGHT)
-        self.coef, self.share = FULL_COEF * need, FULL_SHARE * need
+        self.coef = FULL_COEF * float(max(rarity, stall, _LEAST_WEIGHT))
+        # A reward that is paid step by step takes practice to hold, however rare it is, so the explorer gives way. An
+        # ending that pays takes little practice, and may be a decoy.
+        self.share = FULL_SHARE * (float(stall) if telling else 1.0)
 
     def hold(self) -> None:
         """The weight is given, so the shares are fixed too."""

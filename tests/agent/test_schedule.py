@@ -74,16 +74,16 @@ class Drifting(Slider):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", ["none", "plant", "fall", "rise", "fixed iterations"])
+@pytest.mark.parametrize("change", ["none", "dip", "plant", "fall", "rise", "fixed iterations"])
 def test_updates_thin_out_while_the_model_is_right_and_the_return_is_level(change, updates, monkeypatch):
     env = Drifting()
     agent = small(env, **({"steps_per_iteration": 250} if change == "fixed iterations" else {})).learn(500)
     # The return last rose long ago, unless it is rising now.
     rise_time = 1000 if change == "rise" else -10_000
-    level = Progress(0.0 if change == "fall" else 1.0, 1.0, rise_time, 0.01, 0.0, False, rise_time)
+    level = Progress({"fall": 0.8, "dip": 0.9}.get(change, 1.0), 1.0, rise_time, 0.01, 0.0, False, rise_time)
     monkeypatch.setattr(Returns, "progress", lambda _: level)
     env.is_reversed = change == "plant"
     updates.clear()
     agent.learn(500, reset_num_timesteps=False)
     # The last update of `learn` is never left out, and does not make up for those that were.
-    assert updates == ([14] if change == "none" else [14, 14])
+    assert updates == ([14] if change in ("none", "dip") else [14, 14])

@@ -7,6 +7,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
+from sb3_pcmlp.extensions.routes import steering
 from sb3_pcmlp.extensions.routes.map import RouteMap
 from sb3_pcmlp.extensions.routes.router import Router
 from sb3_pcmlp.imagination.starts import task_problem
@@ -216,3 +217,18 @@ def test_examples_teach_the_way_round_the_wall_to_either_end(steers, monkeypatch
 
     # About one seed in four gets caught at the wall's corner, and which one depends on the CPU's rounding.
     assert any(map(arrives, range(3))) == steers
+
+
+@pytest.mark.slow
+def test_a_policy_is_judged_by_the_road_that_it_leaves_and_not_by_a_quick_start():
+    agent = goal_agent(lambda obs: obs[::-1])
+    simulator, start = routed_task(agent).simulator, agent.cover.scaler(np.array([[1.5, 0.3, 1.5, 2.7]]))
+
+    def into_the_wall(_, state):
+        return (th.tensor([[0.0, 1.0]]),)
+
+    def slowly_round_it(_, state):
+        return (0.9 * steering._downhill(simulator, state, 2),)
+
+    assert steering._road_left(simulator, into_the_wall, start) == pytest.approx((0.9 + 2.1 + 0.9) / SPEED, rel=0.2)
+    assert steering._road_left(simulator, slowly_round_it, start) < 20

@@ -8,7 +8,6 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.data.returns import Progress, Returns, Source
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.exploration.balance import Balance
-from sb3_pcmlp.extensions.goals.moves import exploration_need
 from tests.envs import TINY_TRPO, Slider, tiny
 
 OBS = np.linspace(-1, 1, 5)[:, None]
@@ -71,10 +70,11 @@ def test_planning_goes_on_from_a_policy_that_the_user_has_changed():
     assert (agent.learn(20).policy.action_net.bias == 0.7).all()
 
 
-def followed(reward, time, progress=None):
+def followed(reward, time, progress=None, pays_at_endings=False):
     rng, flags = np.random.default_rng(0), np.zeros(time, bool)
     obs, action = rng.uniform(-1, 1, (2, time, 1))
-    steps = Transitions(obs, action, reward(obs[:, 0], action[:, 0]), obs, flags, flags, flags)
+    rewards = reward(obs[:, 0], action[:, 0])
+    steps = Transitions(obs, action, rewards, obs, (rewards > 0) & pays_at_endings, flags, flags)
     balance = Balance(500)
     balance.follow(steps, steps.reward, np.ones(time), progress, time)
     return balance.coef, balance.share
@@ -82,8 +82,12 @@ def followed(reward, time, progress=None):
 
 def test_the_explorer_has_all_steps_while_reward_is_only_a_cost_of_acting_and_yields_to_a_guide():
     assert followed(lambda x, u: -1e-3 * u**2, 1500) == (15, 1)
-    assert followed(lambda x, u: (x > 0.99) - 1e-3 * u**2, 1500) == (15, 0.75)
     assert followed(lambda x, u: x - u**2, 1500) == (2.25, 0)
+
+
+@pytest.mark.parametrize(("pays_at_endings", "share"), [(False, 0), (True, 0.75)])
+def test_the_explorer_yields_to_a_rare_reward_unless_that_ends_the_episode(pays_at_endings, share):
+    assert followed(lambda x, u: (x > 0.99) - 1e-3 * u**2, 1500, pays_at_endings=pays_at_endings) == (15, share)
 
 
 def test_the_explorer_comes_back_once_the_return_has_stalled():
@@ -91,26 +95,6 @@ def test_the_explorer_comes_back_once_the_return_has_stalled():
         return followed(reward, 1000, Progress(1.0, 1.0, 0, 0.0, 0.0, False, rise_time))
 
     assert [at(time, lambda x, u: x) for time in (800, 400, 0)] == [(2.25, 0), pytest.approx((7.5, 0.375)), (15, 0.75)]
-
-
-@pytest.mark.parametrize(
-    ("moving", "goal_range", "share"), [(0.02, 0.5, 0.75), (1.0, 5.0, 0.75), (0.065, 0.5, 0.375), (1.0, 0.5, 0.1125)]
-)
-def test_a_goal_env_is_explored_while_moves_are_rare_or_goals_lie_beyond_them(moving, goal_range, share):
-    flags, achieved = np.zeros(400, bool), np.linspace(-1, 1, 400)
-    obs = np.c_[achieved, goal_range * achieved]
-    next_obs = obs + np.c_[0.1 * (np.arange(400) < 400 * moving), np.zeros(400)]
-    steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
-    balance = Balance(500)
-    balance.meet(exploration_need(steps, np.ones(400), slice(0, 1), slice(1, 2)))
-    assert balance.share == pytest.approx(share)
-
-
-def test_a_goal_on_a_limit_that_is_nearly_reached_does_not_lie_beyond():
-    flags, sines = np.zeros(400, bool), np.sin(np.arange(401.0))
-    obs, next_obs = np.c_[sines[:-1], np.ones(400)], np.c_[sines[1:], np.ones(400)]
-    steps = Transitions(obs, obs[:, :1], np.zeros(400), next_obs, flags, flags, flags)
-    assert sines.max() < 1 and exploration_need(steps, np.ones(400), slice(0, 1), slice(1, 2)) == 0
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])

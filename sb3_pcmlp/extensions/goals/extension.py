@@ -13,7 +13,7 @@ from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
 from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
 from sb3_pcmlp.extensions.goals.manipulation import for_explorer, for_task_policy
-from sb3_pcmlp.extensions.goals.moves import exploration_need, favouring_moves, seldom_moves
+from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
 from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.imagination.episodes import Problem
@@ -104,13 +104,6 @@ class HindsightGoals(Goals):
             return steps, probability
         return with_hindsight(self.parts.world_model, steps, probability)
 
-    def exploration_need(self) -> float | None:
-        if not self._can_judge_any_goal:
-            return None
-        steps, weights = self.parts.cover.reservoir.view()
-        is_inside = self._within(self._workspace(), steps)
-        return exploration_need(steps.kept(is_inside), weights[is_inside], self._achieved, self._desired)
-
     def shape(self, problem: Problem) -> Problem:
         experience, cover, world_model, exploring = self.parts
         if not (problem.real and (workspace := self._workspace())):
@@ -120,7 +113,7 @@ class HindsightGoals(Goals):
             return problem
         gamma = self._settings.gamma
         if problem.explores:
-            return for_explorer(problem, world_model, contact, workspace, gamma, exploring.bonus.coef)
+            return for_explorer(problem, contact, gamma, exploring.bonus.coef)
         if self._can_judge_any_goal and not self._ignores_goal():
             return for_task_policy(problem, world_model, contact, workspace, gamma)
         return problem

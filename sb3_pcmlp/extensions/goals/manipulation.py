@@ -20,8 +20,8 @@ from sb3_pcmlp.world_model.shaping import ShapedSimulator
 # In widths from the middle of the contact box: how far contact is still likely, and how far the task policy may go at
 # no cost. It needs that room to get round the object.
 _REACH, _ROOM = 1.5, 1.0
-# In units of an unvisited state's bonus: the explorer's costs for keeping away, and for leaving the workspace.
-_EXPLORER_AWAY, _EXPLORER_OUTSIDE = 0.2, 0.5
+# In units of an unvisited state's bonus: the explorer's cost for keeping away.
+_EXPLORER_AWAY = 0.2
 # In units of the rewards' range: the task policy's costs for keeping away, and for an object far from its goal.
 _TASK_AWAY, _TASK_GAP = 1.0, 2.0
 
@@ -48,16 +48,12 @@ class NearContact(ShapedSimulator):
         return reward - self.cost(next_state) * (1 + self._later_steps * terminated)
 
 
-def for_explorer(
-    problem: Problem, world_model: WorldModel, contact: Contact, workspace: Workspace, gamma: float, bonus_coef: float
-) -> Problem:
-    """Penalise being far from the object, and moving it out of the workspace."""
-    unit, achieved = bonus_coef * problem.reward_scale, world_model.codec.obs.fields["achieved_goal"].columns
+def for_explorer(problem: Problem, contact: Contact, gamma: float, bonus_coef: float) -> Problem:
+    """Penalise being far from the object."""
+    unit = bonus_coef * problem.reward_scale
 
     def cost(state: th.Tensor) -> th.Tensor:
-        away = contact.offsets(state).norm(dim=1).log1p()
-        is_outside = th.as_tensor(~workspace.holds(world_model.scaler.restore(state)[:, achieved])).to(state)
-        return unit * (_EXPLORER_AWAY * away + _EXPLORER_OUTSIDE * is_outside)
+        return unit * _EXPLORER_AWAY * contact.offsets(state).norm(dim=1).log1p()
 
     return _near_contact(problem, NearContact(problem.simulator, contact, cost, gamma))
 

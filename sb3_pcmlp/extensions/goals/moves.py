@@ -8,12 +8,6 @@ from sb3_pcmlp.data.transitions import Transitions
 _LEAST_MOVE = 0.5
 # The share that goes to moves, and to the steps before one. Their claim falls by a factor of e in this many steps.
 _MOVE_SHARE, _LEAD_UP = 0.6, 5.0
-# The need to explore falls from all to none as the share of moves rises between these.
-_FEW_MOVES, _MANY_MOVES = 0.03, 0.1
-# It rises from none to all as the share of goals beyond the range reached so far rises between these.
-_FEW_BEYOND, _MANY_BEYOND = 0.1, 0.4
-# As a share of that range. A goal may lie on a limit that is never quite reached, such as a sine of 1.
-_SLACK = 0.01
 # An object moves in less than this share of random steps.
 _RARE_SHARE = 0.2
 # It also really rests: its median change is below this share of the mean. An angle that wraps round has rare jumps too.
@@ -43,14 +37,3 @@ def favouring_moves(probability: np.ndarray, steps: Transitions, columns: slice)
         probability * np.exp(-np.abs(coming - rows) / _LEAD_UP) * ((coming >= rows) & (episodes[coming] == episodes))
     )
     return (1 - _MOVE_SHARE) * probability + _MOVE_SHARE * claims / claims.sum()
-
-
-def exploration_need(steps: Transitions, weights: np.ndarray, achieved: slice, desired: slice) -> float:
-    """Hindsight pays for every move, so explore only for as long as moves are rare or goals lie beyond them."""
-    reached, goals = steps.next_obs[:, achieved], steps.obs[:, desired]
-    is_move = moves(reached - steps.obs[:, achieved])
-    slack = _SLACK * np.ptp(reached, axis=0)
-    is_beyond = ((goals < reached.min(axis=0) - slack) | (goals > reached.max(axis=0) + slack)).any(axis=1)
-    moving = np.interp(np.average(is_move, weights=weights), (_FEW_MOVES, _MANY_MOVES), (0, 1))
-    beyond = np.interp(np.average(is_beyond, weights=weights), (_FEW_BEYOND, _MANY_BEYOND), (0, 1))
-    return float(max(1 - moving, beyond))

@@ -1,4 +1,4 @@
-"""Where an object matters. A block that has been knocked off the table earns a large bonus, and is of no use."""
+"""Where an object matters. Steps with a block that has been knocked off the table teach nothing of use."""
 
 from typing import NamedTuple
 

@@ -13,14 +13,14 @@ import torch as th
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.extensions.routes.router import RoutedSimulator
 from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
-from sb3_pcmlp.imagination.rollout import Actor, episode_rewards, open_loop
+from sb3_pcmlp.imagination.rollout import Actor, after_first, open_loop, outcomes, rollout
 from sb3_pcmlp.planners.imitation import imitate
 
 # With more, it is a body that has to walk, and no one action that is held takes it anywhere.
 _MOST_ACTIONS = 4
 _HELD_STEPS = 5
 _CHUNK_ROWS = 2048
-_JUDGED_STARTS, _JUDGED_STEPS = 256, 100
+_JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 
 def can_steer(problem: Problem, codec: Codec) -> bool:
@@ -30,21 +30,33 @@ def can_steer(problem: Problem, codec: Codec) -> bool:
 
 
 def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
-    """Fit the policy to the actions that shorten the road most, and keep that if the model approves of it."""
+    """Fit the policy to the actions that shorten the road most, and keep that if it then ends nearer its goals."""
     simulator, starts = problem.simulator, problem.starts
     assert isinstance(simulator, RoutedSimulator)
 
-    def imagined_return() -> float:
-        return episode_rewards(simulator, act, starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
-
-    before, weights = imagined_return(), copy.deepcopy(policy.state_dict())
+    before, weights = _road_left(simulator, act, starts[:_JUDGED_STARTS]), copy.deepcopy(policy.state_dict())
     actions = th.cat([_downhill(simulator, states, codec.action.size) for states in starts.split(_CHUNK_ROWS)])
     nothing = starts.new_zeros(len(starts))
     imitate(
         policy, codec, TransitionBatch(starts, actions, nothing, starts, nothing, (nothing.double() + 1).cumsum(0), 0.0)
     )
-    if not imagined_return() > before:
+    if not _road_left(simulator, act, starts[:_JUDGED_STARTS]) < before:
         policy.load_state_dict(weights)
+
+
+@th.no_grad()
+def _road_left(simulator: RoutedSimulator, act: Actor, starts: th.Tensor) -> float:
+    """
+    The mean length of road from where imagined episodes end to their goals.
+
+    Their return would favour a policy that is quick to reach near goals, and stays at a wall for all the others.
+    """
+    assert simulator.destination is not None
+    path = rollout(simulator.advance, act, starts, _JUDGED_STEPS)
+    n_steps = (~after_first(outcomes(simulator, path)[1])[:-1]).sum(dim=0)
+    ends = path.states[n_steps, th.arange(len(starts))]
+    # Where no road leads to the goal, the length is infinite.
+    return simulator.routes.road_ahead(ends, simulator.destination.lengths(starts)).nan_to_num(posinf=0.0).mean().item()
 
 
 @th.no_grad()
