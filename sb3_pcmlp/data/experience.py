@@ -18,9 +18,10 @@ from sb3_pcmlp.data.returns import Endings, EpisodeSummary, Returns, Source, sum
 from sb3_pcmlp.data.rigs import Rigs
 from sb3_pcmlp.data.transitions import Transitions
 
-# These bound what is read at once, so that an iteration costs the same however much is stored.
-_MAX_READ_STEPS = 40_000
-_MAX_READ_VALUES = 2**24
+# These bound what is read at once, so that an iteration costs the same however much is stored. A fit makes about
+# ten copies of those values, so wide observations get fewer steps. Each iteration draws them anew.
+_MIN_READ_STEPS, _MAX_READ_STEPS = 4096, 40_000
+_MAX_READ_VALUES = 2**21
 _MAX_PROPOSALS = 100_000
 
 
@@ -90,7 +91,8 @@ class Experience(Stateful):
     def aged_steps(self) -> tuple[Transitions, np.ndarray]:
         """:meth:`steps`, and for each about how many came after it."""
         buffer = self.buffer
-        sampled = replay.sample_ages(buffer, min(_MAX_READ_STEPS, _MAX_READ_VALUES // self.codec.obs.size))
+        n_steps = min(max(_MAX_READ_VALUES // self.codec.obs.size, _MIN_READ_STEPS), _MAX_READ_STEPS)
+        sampled = replay.sample_ages(buffer, n_steps)
         steps = replay.read(buffer, self.codec, sampled)
         ages = buffer.n_envs * (len(sampled) - np.searchsorted(sampled, replay.places(buffer, sampled).age))
         is_current = self.is_current(sampled)
