@@ -18,8 +18,8 @@ from sb3_pcmlp.data.returns import Endings, EpisodeSummary, Returns, Source, sum
 from sb3_pcmlp.data.rigs import Rigs
 from sb3_pcmlp.data.transitions import Transitions
 
-# These bound what is read at once, so that an iteration costs the same however much is stored. A fit makes about
-# ten copies of those values, so wide observations get fewer steps. Each iteration draws them anew.
+# These bound what is read from replay at once, so that an iteration costs the same however much is stored. A fit makes
+# about ten copies of what is read, so wide observations get fewer steps, though never fewer than the minimum.
 _MIN_READ_STEPS, _MAX_READ_STEPS = 4096, 40_000
 _MAX_READ_VALUES = 2**21
 _MAX_PROPOSALS = 100_000

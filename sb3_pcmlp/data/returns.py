@@ -88,7 +88,8 @@ class Progress(NamedTuple):
     @property
     def has_setback(self) -> bool:
         """A fall that matters. Smaller ones are often chance, since the best of many windows is a lucky one."""
-        return self.best - self.recent > _SETBACK_SHARE * (self.best - self.baseline)
+        gain = self.best - self.baseline
+        return self.best - self.recent > (_SETBACK_SHARE * gain if math.isfinite(gain) else self.noise)
 
 
 class Returns(Stateful):

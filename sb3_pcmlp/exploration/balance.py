@@ -6,10 +6,9 @@ from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.returns import Progress
 from sb3_pcmlp.data.transitions import Transitions, telling_share
 
-#: While only endings pay, or the task policy has stalled. Rare rewards get the full weight too.
+#: The most that the bonus weighs, and the explorer's largest share once the task policy has something to aim for.
 FULL_COEF, FULL_SHARE = 15.0, 0.75
-# While rewards guide every step and the return is climbing, the explorer waits: it would lead a body that has yet to
-# learn to walk into states from which it never gets up. The weight is then this share of the full one.
+# While rewards guide every step and the return is climbing, the weight is this share of the full one.
 _LEAST_WEIGHT = 0.15
 # A return has stalled once it has not risen for this share of all steps.
 _PATIENCE = 0.2
@@ -45,8 +44,8 @@ class Balance(Stateful):
         stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
         rarity = np.interp(telling, (_RARE, _COMMON), (1, 0))
         self.coef = FULL_COEF * float(max(rarity, stall, _LEAST_WEIGHT))
-        # A reward that is paid step by step takes practice to hold, however rare it is, so the explorer gives way. An
-        # ending that pays takes little practice, and may be a decoy.
+        # A reward for each step is learned fastest from the task policy's own steps, so the explorer waits until the
+        # return stalls. A terminal reward takes few such steps and may hide a larger one, so there it goes on.
         self.share = FULL_SHARE * (float(stall) if telling else 1.0)
 
     def hold(self) -> None:

@@ -232,3 +232,15 @@ def test_a_policy_is_judged_by_the_road_that_it_leaves_and_not_by_a_quick_start(
 
     assert steering._road_left(simulator, into_the_wall, start) == pytest.approx((0.9 + 2.1 + 0.9) / SPEED, rel=0.2)
     assert steering._road_left(simulator, slowly_round_it, start) < 20
+    assert not steering._road_left(simulator, lambda *_: (th.full((1, 2), th.nan),), start) < 100
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("road_after", "is_kept"), [(9.0, True), (11.0, False), (np.nan, False)])
+def test_a_lesson_is_kept_only_if_it_leaves_less_road(road_after, is_kept, monkeypatch):
+    agent, roads = goal_agent(lambda obs: obs[::-1]), iter([10.0, road_after])
+    monkeypatch.setattr(steering, "_road_left", lambda *_: next(roads))
+    policy = agent._planner.task_learner.policy
+    weights = policy.action_net.weight.clone()
+    steering.steer(policy, agent._planner.actor(), routed_task(agent), agent._codec)
+    assert th.equal(policy.action_net.weight, weights) != is_kept

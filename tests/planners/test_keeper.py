@@ -59,6 +59,11 @@ def test_a_few_lucky_episodes_are_no_gain_that_a_policy_would_be_kept_for(n_succ
     assert progress_after(-50.0, totals, 50).has_gained == has_gained
 
 
+@pytest.mark.parametrize(("recent", "has_setback"), [(0.995, False), (0.9, True)])
+def test_with_no_baseline_a_setback_is_a_fall_beyond_the_noise(recent, has_setback):
+    assert Progress(recent, 1.0, 0, 0.01, -np.inf, False, 0).has_setback == has_setback
+
+
 def test_one_outstanding_episode_does_not_undo_a_steady_gain():
     assert progress_after(0.0, [100.0] * 9 + [350.0] + [100.0] * 9, 200).has_gained
 
@@ -95,6 +100,8 @@ def test_the_explorer_comes_back_once_the_return_has_stalled():
         return followed(reward, 1000, Progress(1.0, 1.0, 0, 0.0, 0.0, False, rise_time))
 
     assert [at(time, lambda x, u: x) for time in (800, 400, 0)] == [(2.25, 0), pytest.approx((7.5, 0.375)), (15, 0.75)]
+    rare = [at(time, lambda x, u: 1.0 * (x > 0.99)) for time in (800, 400, 0)]
+    assert rare == [(15, 0), pytest.approx((15, 0.375)), (15, 0.75)]
 
 
 @pytest.mark.parametrize("n_envs", [1, 4])

@@ -49,14 +49,16 @@ def _road_left(simulator: RoutedSimulator, act: Actor, starts: th.Tensor) -> flo
     """
     The mean length of road from where imagined episodes end to their goals.
 
-    Their return would favour a policy that is quick to reach near goals, and stays at a wall for all the others.
+    Judging by return would favour a policy that is quick to reach near goals, and stays at a wall for all others.
     """
     assert simulator.destination is not None
     path = rollout(simulator.advance, act, starts, _JUDGED_STEPS)
     n_steps = (~after_first(outcomes(simulator, path)[1])[:-1]).sum(dim=0)
     ends = path.states[n_steps, th.arange(len(starts))]
-    # Where no road leads to the goal, the length is infinite.
-    return simulator.routes.road_ahead(ends, simulator.destination.lengths(starts)).nan_to_num(posinf=0.0).mean().item()
+    lengths = simulator.destination.lengths(starts)
+    at_start, at_end = (simulator.routes.road_ahead(state, lengths) for state in (starts, ends))
+    # Where no road leads to the goal, the length is infinite. An episode that ends in such a place has gained nothing.
+    return th.where(at_end.isinf(), at_start, at_end)[at_start.isfinite()].mean().item()
 
 
 @th.no_grad()
