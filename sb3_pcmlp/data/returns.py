@@ -87,7 +87,7 @@ class Progress(NamedTuple):
 
     @property
     def has_setback(self) -> bool:
-        """A fall that matters. Smaller ones are often chance, since the best of many windows is a lucky one."""
+        """Whether a good part of the gain is lost. A smaller fall is often chance, as the best window was lucky."""
         gain = self.best - self.baseline
         return self.best - self.recent > (_SETBACK_SHARE * gain if math.isfinite(gain) else self.noise)
 

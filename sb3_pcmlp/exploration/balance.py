@@ -44,8 +44,9 @@ class Balance(Stateful):
         stall = np.interp(1 - progress.rise_time / time, (_PATIENCE, 1), (0, 1)) if progress else 0.0
         rarity = np.interp(telling, (_RARE, _COMMON), (1, 0))
         self.coef = FULL_COEF * float(max(rarity, stall, _LEAST_WEIGHT))
-        # A reward for each step is learned fastest from the task policy's own steps, so the explorer waits until the
-        # return stalls. A terminal reward takes few such steps and may hide a larger one, so there it goes on.
+        # A reward for each step is learned fastest from the task policy's own steps, and exploring would lead a body
+        # that cannot walk yet into states from which it never gets up. So the explorer waits until the return stalls.
+        # If only terminations tell anything, it does not wait: the reward found first may hide a larger one.
         self.share = FULL_SHARE * (float(stall) if telling else 1.0)
 
     def hold(self) -> None:
