@@ -1,5 +1,6 @@
 """Files that a release saved must open whole for ever. Add a folder for each new format, and never rewrite one."""
 
+import copy
 import gzip
 import io
 import warnings
@@ -17,13 +18,15 @@ from sb3_pcmlp.pcmlp import FORMAT_VERSION
 from sb3_pcmlp.planners.shooting.planner import ShootingPolicy
 from sb3_pcmlp.tasks.lock import CombinationLock
 from sb3_pcmlp.tasks.upstream import Upstream
-from tests.envs import Reach, stored
+from tests.envs import Reach, stored, tiny
 
 FIXTURES = Path(__file__).parent / "fixtures"
 #: What 0.1.0 saved of the kinds that have no folder by format.
 RELEASE = FIXTURES / "879ff4c"
 AGENTS = sorted(FIXTURES.glob("format-*/*.zip"))
-OTHER_AGENTS = sorted(set(RELEASE.glob("*.zip")) - set(RELEASE.glob("exact-*")))
+#: A goal agent of 0.2.0, whose cover has twice as many features as today's.
+WIDE_COVER = FIXTURES / "46d74af" / "goal.zip"
+OTHER_AGENTS = [*sorted(set(RELEASE.glob("*.zip")) - set(RELEASE.glob("exact-*"))), WIDE_COVER]
 MBPO_AGENTS = sorted(FIXTURES.glob("mbpo-format-*/*.zip"))
 
 
@@ -60,6 +63,24 @@ def test_a_released_agent_answers_as_it_did_and_resumes(path, has_env):
     np.testing.assert_array_equal(stored(agent).obs[:5], saved["obs"])
     agent.learn(20, reset_num_timesteps=False)
     assert agent.num_timesteps == stored(agent).size == agent.cover.reservoir.read()[1].sum() == 70
+
+
+@pytest.mark.slow
+def test_a_goal_agent_takes_a_cover_of_either_width_and_keeps_it_when_saved(tmp_path):
+    saved, agent = np.load(WIDE_COVER.with_suffix(".npz")), tiny(Reach(), policy_kwargs={"net_arch": [8]}).learn(40)
+    obs, action = agent.world_model.codec.obs.decode(saved["obs"]), saved["action"]
+    narrow = copy.deepcopy({name: agent.get_parameters()[name] for name in ("cover", "_bonus")})
+    assert agent.cover.gram.shape == (16, 16)
+
+    agent.set_parameters(WIDE_COVER)
+    agent.save(tmp_path / "wide")
+    for wide in (agent, PCMLP.load(tmp_path / "wide")):
+        assert wide.cover.gram.shape == (32, 32)
+        np.testing.assert_allclose(wide.uncertainty(obs, action), saved["uncertainty"], rtol=1e-3)
+
+    agent.set_parameters(narrow, exact_match=False)
+    assert th.equal(agent.cover.gram, narrow["cover"]["gram"])
+    assert agent.learn(20, reset_num_timesteps=False).uncertainty(obs, action).shape == (5,)
 
 
 @pytest.mark.parametrize("path", MBPO_AGENTS, ids=lambda path: path.parent.name)

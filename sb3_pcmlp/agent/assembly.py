@@ -59,8 +59,7 @@ def build_networks(
     codec, size = experience.codec, settings.steps_per_iteration
     encoder = Encoder(codec)
     features = settings.build("feature_map", codec.obs.size + codec.action.size)
-    focus = extensions.cover_focus(codec)
-    cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir, focus).to(device)
+    cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir).to(device)
     inputs.apply_to(cover, codec)
     world_model = settings.build_world_model(codec, encoder).to(device)
     # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).

@@ -97,10 +97,6 @@ class Extension(Stateful):
         """Choose the columns that are derived from an observation."""
         return layout
 
-    def cover_focus(self, codec: Codec) -> th.Tensor | None:
-        """A weight for each input of ``φ``. Half of the cover's features then see the inputs under these weights."""
-        return None
-
     def attach(self, parts: Parts) -> None:
         self.parts = parts
 
@@ -205,10 +201,6 @@ class Extensions(Extension):
         for extension in self.by_name.values():
             layout = extension.layout(layout)
         return layout
-
-    def cover_focus(self, codec: Codec) -> th.Tensor | None:
-        answers = (extension.cover_focus(codec) for extension in self.by_name.values())
-        return next((answer for answer in answers if answer is not None), None)
 
     def attach(self, parts: Parts) -> None:
         for extension in self.by_name.values():

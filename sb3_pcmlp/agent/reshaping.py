@@ -20,9 +20,18 @@ from sb3_pcmlp.sb3.migrations import upgraded
 from sb3_pcmlp.sb3.parameters import Shapes, misfit, tensor_shapes
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
+_GRAM, _WHITENER = ("cover", "gram"), ("_bonus", "scaled_whitener")
+
 
 def reshape_for(agent: Any, parameters: dict[str, Any], exact_match: bool) -> None:
     """Rebuild the agent's networks if the parameters need that. If no architecture fits, raise and change nothing."""
+    _reshape_networks(agent, parameters, exact_match)
+    if (shape := tensor_shapes(parameters).get(_GRAM)) and shape != agent.cover.gram.shape:
+        agent.cover.resize(shape[0])
+        agent._bonus.resize()
+
+
+def _reshape_networks(agent: Any, parameters: dict[str, Any], exact_match: bool) -> None:
     given, own = _shapes(parameters, agent)
     if _fits(given, own, exact_match):
         return
@@ -41,9 +50,12 @@ def reshape_for(agent: Any, parameters: dict[str, Any], exact_match: bool) -> No
 
 
 def _shapes(parameters: dict[str, Any], agent: Any) -> tuple[Shapes, Shapes]:
-    """Those of the parameters as this agent would take them, and its own."""
+    """Those of the parameters as this agent would take them, and its own once its cover is resized for them."""
     own = agent.get_parameters()
-    return tensor_shapes(upgraded(parameters, own)), tensor_shapes(own)
+    given_shapes, own_shapes = tensor_shapes(upgraded(parameters, own)), tensor_shapes(own)
+    if given_shapes.get(_GRAM) in [(width, width) for width in agent.cover.widths]:
+        own_shapes |= dict.fromkeys((_GRAM, _WHITENER), given_shapes[_GRAM])
+    return given_shapes, own_shapes
 
 
 def _fits(given: Shapes, own: Shapes, exact_match: bool) -> bool:
@@ -80,7 +92,7 @@ def _rebuild(agent: Any, architecture: Architecture, *, is_complete: bool) -> No
         problem = "The parameters are for another history or network size than the agent's, and some are missing."
         if replay.count(agent.replay_buffer) < agent._experience.n_seen:
             raise ValueError(f"{problem} Pass all of them: the replay buffer lacks the steps to learn the rest.")
-        warnings.warn(f"{problem} The next update learns those anew, from the stored steps.", stacklevel=5)
+        warnings.warn(f"{problem} The next update learns those anew, from the stored steps.", stacklevel=6)
     # Steps that are still on their way to the cover have the old history.
     agent.refresh_cover()
     agent._rebuild(architecture, needs_refit=not is_complete)

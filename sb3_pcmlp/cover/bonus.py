@@ -52,6 +52,11 @@ class Bonus(nn.Module):
         features = self._cover[0].embed(state, action)
         return linalg.elliptical_norm(features, self.scaled_whitener).minimum(self.limit) - self.offset
 
+    def resize(self) -> None:
+        """Follow a cover that has been resized. The bonus is 0 until it is calibrated or loaded."""
+        self.scaled_whitener = th.zeros_like(self._cover[0].whitener, dtype=th.float32)
+        self.offset.zero_()
+
     def calibrate(self, reward_scale: float) -> dict[str, float]:
         """Catch up with the cover, and return the size of the bonus on its data, before the offset."""
         (cover,) = self._cover

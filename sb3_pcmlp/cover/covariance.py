@@ -11,6 +11,7 @@ from torch import nn
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.cover.former_goal_features import goal_weights
 from sb3_pcmlp.data.reservoir import Reservoir, thin
 from sb3_pcmlp.data.transitions import Transitions, concatenate, rare_outcome_weights
 from sb3_pcmlp.interfaces import FeatureMap
@@ -36,7 +37,6 @@ class Cover(nn.Module):
     :param reg: λ
     :param steps_per_policy: K
     :param reservoir: Is kept up to date with the steps added, and saved with the cover; a new one if None
-    :param focus: A weight for each input. If given, ``φ`` has a second half, which sees the inputs under these weights.
     """
 
     gram: th.Tensor
@@ -53,7 +53,6 @@ class Cover(nn.Module):
         reg: float,
         steps_per_policy: int,
         reservoir: Reservoir | None = None,
-        focus: th.Tensor | None = None,
     ) -> None:
         super().__init__()
         self.scaler = scaler
@@ -62,9 +61,8 @@ class Cover(nn.Module):
         self.steps_per_policy = steps_per_policy
         self._codec = codec
         self.reservoir = reservoir or Reservoir(codec.obs.size, codec.action.size)
-        self.register_buffer("_focus", focus, persistent=False)
-        n_features = features.n_features * (1 if focus is None else 2)
-        self.register_buffer("gram", th.zeros(n_features, n_features, dtype=th.float64))
+        self.register_buffer("_goal_weights", None, persistent=False)
+        self.register_buffer("gram", th.zeros(features.n_features, features.n_features, dtype=th.float64))
         self.register_buffer("whitener", linalg.whitener(self.covariance), persistent=False)
         self.register_buffer("input_weights", th.ones(codec.obs.size + codec.action.size))
 
@@ -80,9 +78,22 @@ class Cover(nn.Module):
         inputs = th.cat([state, action], dim=-1)
         features = self.features(inputs * self.input_weights)
         # Shooting policies that a release saved hold a cover that has no such entry.
-        if (focus := self._buffers.get("_focus")) is None:
+        if (weights := self._buffers.get("_goal_weights")) is None:
             return features
-        return th.cat([features, self.features(inputs * focus)], dim=-1).mul_(math.sqrt(0.5))
+        return th.cat([features, self.features(inputs * weights)], dim=-1).mul_(math.sqrt(0.5))
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The sizes that a saved covariance may have: today's first, then any that 0.2.0 used."""
+        width = self.features.n_features
+        return (width, 2 * width) if self._codec.obs.layout.shows_gap else (width,)
+
+    def resize(self, width: int) -> None:
+        """Make room for a saved covariance of one of the :attr:`widths`. The present one is lost."""
+        is_former = width != self.features.n_features
+        self._goal_weights = goal_weights(self._codec).to(self.input_weights) if is_former else None
+        self.gram = self.gram.new_zeros(width, width)
+        self.whitener = linalg.whitener(self.covariance)
 
     def uncertainty(self, obs: np.ndarray, action: np.ndarray, dtype: th.dtype = th.float64) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)`` for flat observations and action vectors."""

@@ -19,7 +19,8 @@ PCMLP and, from format 2, PETS:
 4. ``_ledger`` gains ``rigs``, a ``tail`` for each rig, and ``plants``: the steps and the model of a plant that has
    changed. The reservoir's last column also marks steps with no recorded outcome.
 5. ``_snapshots`` holds each part's values under its name, in place of ``_ledger``, ``_notes``, ``_balance_record``,
-   ``_goal_record`` and the counters beside them.
+   ``_goal_record`` and the counters beside them. In goal envs, ``cover`` and ``_bonus`` are half as wide as in format
+   3, unless the agent was first saved in an older format (``cover/former_goal_features.py``).
 
 MBPO:
 

@@ -1,6 +1,5 @@
 """What an agent does differently in a goal env."""
 
-import math
 from typing import ClassVar
 
 import numpy as np
@@ -8,7 +7,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_pcmlp.agent.extension import Blueprint, Extension, WeightedSteps
-from sb3_pcmlp.core.codec import GOAL_KEYS, Codec, Layout
+from sb3_pcmlp.core.codec import GOAL_KEYS, Layout
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
 from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
@@ -20,7 +19,6 @@ from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
-_GOAL_SHARPNESS = 2.0
 # Only the first steps tell whether `achieved_goal` is an object, since a skilled policy moves one all the time.
 _FIRST_STEPS = 1000
 
@@ -86,12 +84,6 @@ class HindsightGoals(Goals):
 
     def layout(self, layout: Layout) -> Layout:
         return layout._replace(shows_gap=True)
-
-    def cover_focus(self, codec: Codec) -> th.Tensor:
-        """Among dozens of joints, where the block is would hardly count."""
-        weights = th.zeros(codec.obs.size + codec.action.size)
-        weights[self._achieved] = 1.0
-        return weights * _GOAL_SHARPNESS * math.sqrt(len(weights) / weights.sum())
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         is_inside, weights = self._within(self._workspace(), steps), np.zeros(steps.size)
