@@ -1,6 +1,7 @@
-"""Hand Egg on the defaults, without the bonus, and on the paper's Table 6, beside random actions and none."""
+"""Hand Egg on the defaults and without the bonus, beside random actions and none."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -10,27 +11,15 @@ import rows
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare.agent_settings import settings_in_force
-from sb3_pcmlp.presets import load_preset
 
 ENV_ID = "pcmlp/HandEgg-v0"
 EPISODES = 50
-#: Three iterations of Table 6, which has fifty.
-STEPS = 12_000
-AGENTS: dict[str, Any] = {
-    "pcmlp": {},
-    "no-bonus": {"bonus_coef": 0},
-    "table6": load_preset("table6", ENV_ID).hyperparams,
-}
+STEPS = 60_000
+AGENTS: dict[str, Any] = {"pcmlp": {}, "no-bonus": {"bonus_coef": 0}}
 
 
-def evaluate(act: Callable[[Any], np.ndarray], seed: int) -> dict[str, Any]:
-    """Success and the distance to the goal at the ends of the same episodes for every agent."""
-    env, ends = gym.make(ENV_ID), []
-    for episode in range(EPISODES):
-        obs, _ = env.reset(seed=1000 * seed + episode)
-        for _ in range(env.spec.max_episode_steps):
-            obs, *_, info = env.step(act(obs))
-        ends.append([info["is_success"], *env.unwrapped._goal_distance(obs["achieved_goal"], obs["desired_goal"])])
+def summary(ends: list[list[float]]) -> dict[str, Any]:
+    """:param ends: For each episode's last step: its success, and the metres and radians from the goal"""
     success, metres, radians = np.transpose(ends)
     return {
         "Success": f"{success.mean():.0%}",
@@ -39,15 +28,27 @@ def evaluate(act: Callable[[Any], np.ndarray], seed: int) -> dict[str, Any]:
     }
 
 
+def evaluate(predict: Callable[[Any, Any], tuple[np.ndarray, Any]], seed: int) -> dict[str, Any]:
+    """Every agent meets the same episodes. ``predict`` takes and returns a state, as SB3's does."""
+    env, ends = gym.make(ENV_ID), []
+    for episode in range(EPISODES):
+        obs, state = env.reset(seed=1000 * seed + episode)[0], None
+        for _ in range(env.spec.max_episode_steps):
+            action, state = predict(obs, state)
+            obs, *_, info = env.step(action)
+        ends.append([info["is_success"], *env.unwrapped._goal_distance(obs["achieved_goal"], obs["desired_goal"])])
+    return summary(ends)
+
+
 def run(arm: str, seed: int) -> dict[str, Any]:
     if arm not in AGENTS:
         actions = gym.make(ENV_ID).action_space
         actions.seed(seed)
-        return evaluate(lambda _: actions.sample() * (arm == "random"), seed)
-    model = PCMLP(env=ENV_ID, **{"policy": "MultiInputPolicy"} | AGENTS[arm], seed=seed, device="cpu").learn(STEPS)
+        return evaluate(lambda *_: (actions.sample() * (arm == "random"), None), seed)
+    model = PCMLP("MultiInputPolicy", ENV_ID, seed=seed, device="cpu", **AGENTS[arm]).learn(STEPS)
     # For hand_strip.py.
     model.save(rows.RESULTS.parents[1] / "logs" / "egg" / f"{arm}-{seed}")
-    row = evaluate(lambda obs: model.predict(obs, deterministic=True)[0], seed)
+    row = evaluate(partial(model.predict, deterministic=True), seed)
     return row | {"Steps": f"{model.num_timesteps:,}", "settings": settings_in_force(model, {})}
 
 
