@@ -7,7 +7,7 @@ from sb3_pcmlp.compare.run import Run
 
 
 class Evaluation(NamedTuple):
-    """One row of a run's CSV file. The times are those of training up to ``step``."""
+    """One point of a run's curve. The times are those of training up to ``step``."""
 
     step: int
     mean_return: float

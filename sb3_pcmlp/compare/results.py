@@ -1,4 +1,12 @@
-"""A folder of results: ``results.jsonl`` has a line for each finished run, and a failed run leaves a text file."""
+"""
+A folder of results. Several commands may share one, and a kill loses no finished run.
+
+In format 2, ``results.jsonl`` has a line for each finished run: ``format_version`` and the fields of :class:`Result`,
+with the curve as a list for each field of ``Evaluation``. Delete a line to have its run done again. A failed run leaves
+``<env>/<label>/seed100.failed.txt``.
+
+Format 1, of version 0.1.0, has ``<env>/<label>/seed100.json`` and ``.csv`` for each run. Those files are never changed.
+"""
 
 import csv
 import json
@@ -24,12 +32,12 @@ class Result:
     :param run: What was asked.
     :param curve: Its evaluations.
     :param peak_memory_mib: The largest resident size of its process.
-    :param commit: The commit of this package, where it is known.
+    :param commit: The commit of this package, with ``-dirty`` after uncommitted changes. ``None`` for a wheel.
     :param versions: The versions of Python and the libraries.
     :param hardware: The machine.
-    :param settings: Every setting of the agent, defaults included.
+    :param settings: Every setting of the agent, defaults included. Classes and functions are text.
     :param updated: Whether the agent made an update within the budget.
-    :param random_return: The mean return of uniformly random actions.
+    :param random_return: The mean return of uniformly random actions. ``None`` if the env fails under them.
     """
 
     run: Run

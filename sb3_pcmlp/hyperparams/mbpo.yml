@@ -1,6 +1,15 @@
 # RL Zoo settings for MBPO. An env's entry replaces `default`, and whatever it leaves out keeps MBPO's own default.
 # The entries use smaller networks and fewer updates than the published settings, to fit on a CPU.
-# docs/baselines.md lists every departure.
+#
+# Our MBPO also departs from the published one in these ways:
+# - `target_entropy` is SAC's, minus the number of actions. Published: -3 on HalfCheetah, -1 on Hopper and -0.05 on
+#   InvertedPendulum.
+# - `learning_starts` is 250 to 1,000. Published: 5,000 on locomotion.
+# - `gradient_steps` is 20, or 10 in the smaller entries. Published: 40 on HalfCheetah and 20 on Hopper.
+# - `rollouts_per_step` is 100 in the entries for the pendulums and the car. Published: 400.
+# - A fit takes a fixed number of steps on the β-NLL, which converges sooner. Published: the NLL, with early stopping.
+# - Reward and termination have a network of their own. Published: the ensemble predicts the reward, and termination
+#   is given, as with `termination_fn`.
 
 default:
   n_timesteps: 10000
