@@ -589,7 +589,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             planner, self._lookahead, world_model, experience, self._schedule, self._trials, extensions
         )
         self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams, extensions)
-        self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience)
+        self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience, extensions)
         self._problems = ProblemBuilder(world_model, exploring, cover, experience, streams, extensions)
         self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
         self._reporter = Reporter(self._monitor, planner, self._lookahead, self._inputs, extensions)

@@ -1,5 +1,6 @@
 """Setting the coefficient of the exploration bonus."""
 
+from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.experience import Experience
@@ -26,8 +27,9 @@ class BonusWeight:
         world_model: WorldModel,
         cover: Cover,
         experience: Experience,
+        extensions: Extension,
     ) -> None:
-        self._balance, self._exploring = balance, exploring
+        self._balance, self._exploring, self._extensions = balance, exploring, extensions
         self._world_model, self._cover, self._experience = world_model, cover, experience
 
     def update(self, settings: PcmlpSettings) -> None:
@@ -39,6 +41,8 @@ class BonusWeight:
             steps, weights = self._cover.reservoir.view()
             rewards = self._world_model.task_rewards(steps)
             self._balance.follow(steps, rewards, weights, experience.returns.progress(), experience.n_seen)
+            if self._extensions.needs_exploration():
+                self._balance.explore_in_full()
         self.apply(settings)
 
     def apply(self, settings: PcmlpSettings) -> None:

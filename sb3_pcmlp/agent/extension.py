@@ -152,6 +152,10 @@ class Extension(Stateful):
     def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
         """Train networks of its own, after the world model and with its effort."""
 
+    def needs_exploration(self) -> bool:
+        """Whether ``bonus_coef="auto"`` should go on exploring in full, whatever the returns say."""
+        return False
+
     def vary_starts(self, rows: np.ndarray) -> np.ndarray:
         """Change the flat observations that imagined episodes start from."""
         return rows
@@ -266,6 +270,9 @@ class Extensions(Extension):
     def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
         for extension in self.by_name.values():
             extension.fit(gradient_steps, batch_size, learning_rate)
+
+    def needs_exploration(self) -> bool:
+        return any(extension.needs_exploration() for extension in self.by_name.values())
 
     def vary_starts(self, rows: np.ndarray) -> np.ndarray:
         for extension in self.by_name.values():

@@ -49,6 +49,10 @@ class Balance(Stateful):
         # If only terminations tell anything, it does not wait: the reward found first may hide a larger one.
         self.share = FULL_SHARE * (float(stall) if telling else 1.0)
 
+    def explore_in_full(self) -> None:
+        """Something is known to be left to find, even if the return is rising."""
+        self.coef, self.share = FULL_COEF, max(self.share, FULL_SHARE)
+
     def hold(self) -> None:
         """The weight is given, so the shares are fixed too."""
         self.share = FULL_SHARE

@@ -220,6 +220,14 @@ def test_examples_teach_the_way_round_the_wall_to_either_end(steers, monkeypatch
 
 
 @pytest.mark.slow
+def test_examples_teach_the_way_to_a_fixed_place_with_few_updates():
+    agent, position = logged_agent(*walk(), at_goal, "trpo-q", n_envs=64).plan(n_updates=1), START
+    for _ in range(400):
+        position = moved(position, agent.predict(position, deterministic=True)[0])
+    assert at_goal(None, None, position[None])[0]
+
+
+@pytest.mark.slow
 def test_a_policy_is_judged_by_the_road_that_it_leaves_and_not_by_a_quick_start():
     agent = goal_agent(lambda obs: obs[::-1])
     simulator, start = routed_task(agent).simulator, agent.cover.scaler(np.array([[1.5, 0.3, 1.5, 2.7]]))

@@ -1,5 +1,5 @@
 """
-Teaching a policy the way to any goal on a route map, by example.
+Teaching the task policy the way to its destination on a route map, by example.
 
 Policy gradients leave it heading straight for each goal: one step aside gains next to nothing, since the policy then
 turns back to the same wall.
@@ -25,8 +25,8 @@ _JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 def can_steer(problem: Problem, codec: Codec) -> bool:
     routed = problem.simulator
-    has_goals = isinstance(routed, RoutedSimulator) and routed.destination is not None and routed.destination.is_goal
-    return has_goals and codec.action.is_continuous and codec.action.size <= _MOST_ACTIONS
+    has_destination = isinstance(routed, RoutedSimulator) and routed.destination is not None and not problem.explores
+    return has_destination and codec.action.is_continuous and codec.action.size <= _MOST_ACTIONS
 
 
 def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
