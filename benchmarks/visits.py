@@ -25,7 +25,14 @@ class Visits(gym.Wrapper):
         self.n_cells = len(self._free)
         #: The step at which each cell was first visited.
         self.cells: dict[tuple[int, ...], int] = {}
+        #: The cells that an episode has reached without ever being over a wall.
+        self.cells_by_corridor: set[tuple[int, ...]] = set()
+        self._has_left_corridor = False
         self.tiles: set[tuple[int, ...]] = set()
+
+    def reset(self, **arguments: Any) -> Any:
+        self._has_left_corridor = False
+        return super().reset(**arguments)
 
     def step(self, action: Any) -> Any:
         result = super().step(action)
@@ -35,6 +42,10 @@ class Visits(gym.Wrapper):
         # A body can jump onto a wall, or out of the maze.
         if (cell := tuple(place.astype(int).tolist())) in self._free:
             self.cells.setdefault(cell, self.n_steps)
+        else:
+            self._has_left_corridor = True
+        if not self._has_left_corridor:
+            self.cells_by_corridor.add(cell)
         self.tiles.add(tuple((place * _TILES_IN_A_CELL).astype(int).tolist()))
         return result
 
