@@ -464,7 +464,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
         :param reward_fn: Becomes the agent's task, for later ``learn`` and ``save`` too; None keeps the current one
         :param termination_fn: Likewise
-        :param n_updates: The planner's updates; by default those of ten iterations
+        :param n_updates: The planner's updates; by default those of ten iterations. A policy that is taught the way
+            on a route map gets a quarter of them.
         """
         if n_updates is not None:
             n_updates = checks.integer("n_updates", n_updates, low=0)

@@ -9,7 +9,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.manipulation import NearContact
 from sb3_pcmlp.extensions.goals.moves import favouring_moves, moves, seldom_moves
-from sb3_pcmlp.extensions.goals.workspace import Workspace, share_beyond
+from sb3_pcmlp.extensions.goals.workspace import Workspace
 from tests.envs import TINY, VARIANTS
 
 
@@ -111,13 +111,8 @@ def test_the_workspace_holds_the_starts_and_the_goals_with_a_margin():
     assert workspace.holds(block[:, None]).tolist() == [True, True, True, False]
 
 
-def test_a_goal_is_beyond_the_range_reached_in_any_column_but_not_on_a_limit_that_is_nearly_reached():
-    reached = np.c_[np.sin(np.arange(400.0)), np.linspace(0, 5, 400)]
-    assert reached[:, 0].max() < 1
-    assert share_beyond(np.array([[1, 2], [0, 6], [-1.5, 2], [0, 0]]), reached) == 0.5
-
-
-@pytest.mark.parametrize(("goal_range", "share"), [(1, 0), (2, 0.75)])
+# The block has covered -1 to 1, and a goal is met within 0.2. So goals up to 1.2 need no further exploring.
+@pytest.mark.parametrize(("goal_range", "share"), [(1, 0), (1.2, 0), (2, 0.75)])
 @pytest.mark.slow
 def test_exploring_goes_on_while_many_goals_lie_where_the_object_has_not_been(goal_range, share):
     agent, steps = pushing_agent(reward_fn=is_there), pushes(0.1, n_steps=4000)

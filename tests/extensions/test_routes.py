@@ -227,6 +227,27 @@ def test_examples_teach_the_way_to_a_fixed_place_with_few_updates():
     assert at_goal(None, None, position[None])[0]
 
 
+def in_the_pit(obs, action, next_obs):
+    return np.linalg.norm(next_obs[:, :2] - [2.7, 1.5], axis=1) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("termination_fn", in_the_pit),
+        ("constraint_fn", in_the_pit),
+        ("reward_fn", lambda *step: at_goal(*step) - 0.1 * in_the_pit(*step)),
+    ],
+)
+@pytest.mark.slow
+def test_the_shortest_road_is_not_taught_where_it_may_cross_a_hazard(name, function):
+    agent = logged_agent(*walk(), at_goal, "trpo-q", n_envs=16)
+    agent.plan(termination_fn=at_goal, n_updates=0)
+    assert steering.can_steer(routed_task(agent), agent.world_model.codec)
+    setattr(agent, name, function)
+    assert not steering.can_steer(routed_task(agent.plan(n_updates=0)), agent.world_model.codec)
+
+
 @pytest.mark.slow
 def test_a_policy_is_judged_by_the_road_that_it_leaves_and_not_by_a_quick_start():
     agent = goal_agent(lambda obs: obs[::-1])

@@ -10,20 +10,20 @@ from sb3_pcmlp.agent.extension import Blueprint, Extension, WeightedSteps
 from sb3_pcmlp.core.codec import GOAL_KEYS, Layout
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
-from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
+from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, is_within_range, with_hindsight
 from sb3_pcmlp.extensions.goals.manipulation import for_explorer, for_task_policy
 from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
 from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
-from sb3_pcmlp.extensions.goals.workspace import Workspace, share_beyond
+from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 # Only the first steps tell whether `achieved_goal` is an object, since a skilled policy moves one all the time.
 _FIRST_STEPS = 1000
-# Exploring goes on while more than this share of the goals lie where the object has never been. Success with the easy
+# Exploring goes on until this share of the goals lie in the range that the object has covered. Success with the easy
 # goals would otherwise end it, as when a block can be pushed long before it has been lifted.
-_MOST_UNREACHED = 0.25
+_LEAST_WITHIN_RANGE = 0.9
 
 
 class Goals(Extension):
@@ -95,11 +95,11 @@ class HindsightGoals(Goals):
         return weights
 
     def needs_exploration(self) -> bool:
-        if not (workspace := self._workspace()) or self._ignores_goal():
+        if not (self._can_judge_any_goal and (workspace := self._workspace())):
             return False
         steps = self.parts.cover.reservoir.view()[0]
         steps = steps.kept(self._within(workspace, steps))
-        return share_beyond(steps.obs[:, self._desired], steps.next_obs[:, self._achieved]) > _MOST_UNREACHED
+        return bool(is_within_range(self.parts.world_model, steps).mean() < _LEAST_WITHIN_RANGE)
 
     def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
         if not self._can_judge_any_goal:

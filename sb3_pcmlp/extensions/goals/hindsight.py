@@ -41,3 +41,12 @@ def is_at_goal(world_model: WorldModel, steps: Transitions) -> np.ndarray:
     exact = codec.obs.with_goals(steps.obs, steps.obs[:, codec.obs.fields["achieved_goal"].columns])
     paid, best = (functions.evaluate("reward_fn", reward_fn, codec, obs, action, obs) for obs in (steps.obs, exact))
     return paid >= best
+
+
+def is_within_range(world_model: WorldModel, steps: Transitions) -> np.ndarray:
+    """Whether each step's goal could be met inside the range that ``achieved_goal`` has covered in these steps."""
+    codec = world_model.codec.obs
+    achieved, goals = codec.fields["achieved_goal"].columns, steps.obs[:, codec.is_goal]
+    nearest, reached = steps.obs.copy(), steps.next_obs[:, achieved]
+    nearest[:, achieved] = goals.clip(reached.min(axis=0), reached.max(axis=0))
+    return is_at_goal(world_model, steps._replace(obs=codec.with_goals(nearest, goals)))

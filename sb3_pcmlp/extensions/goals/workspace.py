@@ -9,8 +9,6 @@ from sb3_pcmlp.extensions.goals.moves import moves
 
 # The margin is this share of the box, and at least this many usual moves.
 _MARGIN, _MARGIN_MOVES = 0.15, 3.0
-# As a share of the range reached. A goal may lie on a limit that is never quite reached, such as a sine of 1.
-_SLACK = 0.01
 
 
 class Workspace(NamedTuple):
@@ -36,9 +34,3 @@ class Workspace(NamedTuple):
 
     def holds(self, achieved_goals: np.ndarray) -> np.ndarray:
         return np.asarray(((self.low <= achieved_goals) & (achieved_goals <= self.high)).all(axis=1))
-
-
-def share_beyond(goals: np.ndarray, reached: np.ndarray) -> float:
-    """The share of the goals that lie outside the range of the places reached, in any column."""
-    slack = _SLACK * np.ptp(reached, axis=0)
-    return float(((goals < reached.min(axis=0) - slack) | (goals > reached.max(axis=0) + slack)).any(axis=1).mean())

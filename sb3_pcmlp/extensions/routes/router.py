@@ -54,6 +54,8 @@ class Destination(NamedTuple):
     leads_on: bool = False
     #: Whether it is each state's ``desired_goal``.
     is_goal: bool = False
+    #: Whether some step on the map costs more than usual, or ends an episode short of the destination.
+    has_hazards: bool = False
 
 
 class RoutedSimulator(ShapedSimulator):
@@ -159,11 +161,13 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
     reward_range = float(gains.max())
     if ((rewards == usual) | (has_goal & (gains == reward_range))).mean() < _SPARSE_SHARE or reward_range <= 0:
         return None
-    if _is_paid_in_any_context(world_model, steps, np.flatnonzero(gains >= reward_range / 2), usual + reward_range / 2):
+    is_paid = gains >= reward_range / 2
+    has_hazards = _has_hazards(world_model, steps.kept(~is_paid), usual)
+    if _is_paid_in_any_context(world_model, steps, np.flatnonzero(is_paid), usual + reward_range / 2):
         next_state = world_model.scaler(steps.next_obs)
         means = _landmark_means(routes, routes.locate(next_state), th.as_tensor(gains.clip(min=0)).to(next_state))
         lengths = routes.distances[:, means >= means.max() / 2].amin(dim=1)
-        return Destination(lambda _: lengths, reward_range)
+        return Destination(lambda _: lengths, reward_range, has_hazards=has_hazards)
     codec, scaler = world_model.codec.obs, world_model.scaler
     if not has_goal:
         return None
@@ -176,7 +180,17 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
         gaps = th.cdist(scaler.unscale(state)[:, desired.columns], goals)
         return routes.distances[gaps.min(dim=1).indices]
 
-    return Destination(lengths_to_goal, reward_range, is_goal=True)
+    return Destination(lengths_to_goal, reward_range, is_goal=True, has_hazards=has_hazards)
+
+
+@th.no_grad()
+def _has_hazards(world_model: WorldModel, steps: Transitions, usual_reward: float) -> bool:
+    """Whether any of these steps terminates, or is paid less than usual once the limits' costs are counted."""
+    steps = world_model.completed(steps)
+    ends = steps.obs, steps.next_obs
+    state, next_state = map(world_model.scaler, ends)
+    _, terminated = world_model.outcome(state, th.as_tensor(steps.action).to(state), next_state, ends)
+    return bool(terminated.any() or (world_model.task.net_rewards(steps) < usual_reward).any())
 
 
 def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: np.ndarray, least: float) -> bool:

@@ -24,13 +24,15 @@ _JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 
 def can_steer(problem: Problem, codec: Codec) -> bool:
-    routed = problem.simulator
-    has_destination = isinstance(routed, RoutedSimulator) and routed.destination is not None and not problem.explores
-    return has_destination and codec.action.is_continuous and codec.action.size <= _MOST_ACTIONS
+    """The examples take the shortest road, so they are of use only where nothing else matters."""
+    destination = problem.simulator.destination if isinstance(problem.simulator, RoutedSimulator) else None
+    if destination is None or destination.has_hazards or problem.explores:
+        return False
+    return codec.action.is_continuous and codec.action.size <= _MOST_ACTIONS
 
 
 def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
-    """Fit the policy to the actions that shorten the road most, and keep that if it then ends nearer its goals."""
+    """Fit the policy to the actions that shorten the road most, and keep that if less road is then left."""
     simulator, starts = problem.simulator, problem.starts
     assert isinstance(simulator, RoutedSimulator)
 
@@ -47,7 +49,7 @@ def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
 @th.no_grad()
 def _road_left(simulator: RoutedSimulator, act: Actor, starts: th.Tensor) -> float:
     """
-    The mean length of road from where imagined episodes end to their goals.
+    The mean length of road from where imagined episodes end to their destinations.
 
     Judging by return would favour a policy that is quick to reach near goals, and stays at a wall for all others.
     """
