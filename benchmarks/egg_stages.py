@@ -22,7 +22,7 @@ EPISODES, EPISODE_STEPS = 10, 50
 N_TRIED, NOISE, HORIZON = 40, 0.3, 3
 #: The env's dense reward weighs a metre as ten radians.
 RADIANS_PER_METRE = 10
-#: A log this long gets ten times as many.
+#: For the model's fit. The agent multiplies it by ten, since all the steps arrive at once.
 GRADIENT_STEPS = 1500
 
 Observation = dict[str, np.ndarray]
@@ -37,7 +37,7 @@ def follow_plans(foresee: Foresight | None, first_episode: int) -> dict[str, Any
         obs, action = env.reset(seed=first_episode + episode)[0], np.zeros(env.action_space.shape)
         for _ in range(EPISODE_STEPS):
             if foresee:
-                # Small changes settle the egg, and large ones move it. The first action is the last one again.
+                # Small changes settle the egg, and large ones move it. The first candidate repeats the last action.
                 sizes = np.linspace(0, NOISE, N_TRIED)[:, None]
                 tried = (action + sizes * random.normal(size=(N_TRIED, len(action)))).clip(-1, 1)
                 metres, radians = env._goal_distance(foresee(env, obs, tried), batch([obs] * N_TRIED)["desired_goal"])

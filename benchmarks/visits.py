@@ -23,8 +23,7 @@ class Visits(gym.Wrapper):
         self.maze, self.n_steps = self.unwrapped.maze, 0
         self._free = set(map(tuple, np.argwhere(np.array(self.maze.maze_map) != 1).tolist()))
         self.n_cells = len(self._free)
-        #: The step at which each cell was first visited.
-        self.cells: dict[tuple[int, ...], int] = {}
+        self.cells: set[tuple[int, ...]] = set()
         #: The cells that an episode has reached without ever being over a wall.
         self.cells_by_corridor: set[tuple[int, ...]] = set()
         self._has_left_corridor = False
@@ -41,7 +40,7 @@ class Visits(gym.Wrapper):
         self.n_steps += 1
         # A body can jump onto a wall, or out of the maze.
         if (cell := tuple(place.astype(int).tolist())) in self._free:
-            self.cells.setdefault(cell, self.n_steps)
+            self.cells.add(cell)
         else:
             self._has_left_corridor = True
         if not self._has_left_corridor:

@@ -50,7 +50,7 @@ class Balance(Stateful):
         self.share = FULL_SHARE * (float(stall) if telling else 1.0)
 
     def explore_in_full(self) -> None:
-        """Something is known to be left to find, even if the return is rising."""
+        """Give the bonus its full weight, and the explorer at least its full share, whatever the returns say."""
         self.coef, self.share = FULL_COEF, max(self.share, FULL_SHARE)
 
     def hold(self) -> None:

@@ -209,6 +209,14 @@ class WorldModel(nn.Module, Simulator):
         """
         return self._outcome(state, action, next_state, "drawn" if ends is None else "likeliest", ends)
 
+    @th.no_grad()
+    def likeliest_outcome(
+        self, obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """:meth:`outcome` of steps that are given as flat observations."""
+        state = self.scaler(obs)
+        return self.outcome(state, th.as_tensor(action).to(state), self.scaler(next_obs), (obs, next_obs))
+
     def expected_outcome(
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor
     ) -> tuple[th.Tensor, th.Tensor]:

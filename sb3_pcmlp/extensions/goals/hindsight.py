@@ -24,9 +24,7 @@ def with_hindsight(
     later = rows + (th.rand(steps.size, dtype=th.float64).numpy() * (remaining + 1)).astype(int)
     goals = steps.next_obs[later][:, codec.fields["achieved_goal"].columns]
     obs, next_obs = (codec.with_goals(end, goals) for end in (steps.obs, steps.next_obs))
-    state = world_model.scaler(obs)
-    action = th.as_tensor(steps.action).to(state)
-    _, ends = world_model.outcome(state, action, world_model.scaler(next_obs), (obs, next_obs))
+    _, ends = world_model.likeliest_outcome(obs, steps.action, next_obs)
     copies = steps._replace(obs=obs, next_obs=next_obs, terminated=ends.cpu().numpy())
     copies = copies._replace(reward=world_model.task.net_rewards_of_made_up(copies))
     weights = probability * np.where(is_at_goal(world_model, copies), _WEIGHT_AT_GOAL, 1.0)

@@ -183,13 +183,10 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
     return Destination(lengths_to_goal, reward_range, is_goal=True, has_hazards=has_hazards)
 
 
-@th.no_grad()
 def _has_hazards(world_model: WorldModel, steps: Transitions, usual_reward: float) -> bool:
     """Whether any of these steps terminates, or is paid less than usual once the limits' costs are counted."""
     steps = world_model.completed(steps)
-    ends = steps.obs, steps.next_obs
-    state, next_state = map(world_model.scaler, ends)
-    _, terminated = world_model.outcome(state, th.as_tensor(steps.action).to(state), next_state, ends)
+    _, terminated = world_model.likeliest_outcome(steps.obs, steps.action, steps.next_obs)
     return bool(terminated.any() or (world_model.task.net_rewards(steps) < usual_reward).any())
 
 
@@ -199,10 +196,8 @@ def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: n
     if not np.ptp(steps.obs[:, is_context], axis=0).any():
         return True
     others = steps.obs[np.linspace(0, steps.size - 1, len(rows) + 2, dtype=int)[1:-1]]
-    ends = tuple(np.where(is_context, others, obs[rows]) for obs in (steps.obs, steps.next_obs))
-    state, next_state = map(world_model.scaler, ends)
-    with th.no_grad():
-        rewards, _ = world_model.outcome(state, th.as_tensor(steps.action[rows]).to(state), next_state, ends)
+    obs, next_obs = (np.where(is_context, others, end[rows]) for end in (steps.obs, steps.next_obs))
+    rewards, _ = world_model.likeliest_outcome(obs, steps.action[rows], next_obs)
     return bool((rewards >= least).float().mean() > _PAID_SHARE)
 
 

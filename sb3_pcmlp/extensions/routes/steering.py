@@ -24,7 +24,7 @@ _JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 
 def can_steer(problem: Problem, codec: Codec) -> bool:
-    """The examples take the shortest road, so they are of use only where nothing else matters."""
+    """Whether to imitate the shortest road. It ignores costs and failures, so the map must have none."""
     destination = problem.simulator.destination if isinstance(problem.simulator, RoutedSimulator) else None
     if destination is None or destination.has_hazards or problem.explores:
         return False
@@ -32,7 +32,7 @@ def can_steer(problem: Problem, codec: Codec) -> bool:
 
 
 def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
-    """Fit the policy to the actions that shorten the road most, and keep that if less road is then left."""
+    """Fit the policy to the actions that shorten the road most, and keep that if it ends nearer its destination."""
     simulator, starts = problem.simulator, problem.starts
     assert isinstance(simulator, RoutedSimulator)
 
