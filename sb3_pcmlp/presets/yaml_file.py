@@ -21,7 +21,7 @@ class _Loader(yaml.SafeLoader):
             self.forward()
             super().scan_to_next_token()
 
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> str:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
         if kind is yaml.ScalarNode and implicit[0]:
             if _DECIMAL.match(value):
                 return "!decimal"
