@@ -63,7 +63,7 @@ def _plot_frames(agent: PCMLP | MBPO) -> Figure:
             real.imshow(frame)
             kept.imshow(frames[nearest[1:] if len(nearest) > 1 else nearest].mean(axis=0) / 255)
         above[0].set_ylabel(key or "frame")
-        below[0].set_ylabel("what its code keeps")
+        below[0].set_ylabel("after encoding")
     plt.setp(grid, xticks=[], yticks=[])
     return figure
 

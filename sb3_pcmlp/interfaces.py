@@ -1,8 +1,9 @@
 """
 What the parts expect of each other. Tensors are float32 and batch first.
 
-A *state* is a standardised flat observation, and an *action* is in the codec's vector form. Everything that a part
-learns or draws at random belongs in its state dict, as floating-point tensors of fixed shape.
+A *state* is a standardised flat observation. An *action* is a vector: scaled to [-1, 1] if continuous, and one-hot if
+discrete. Everything that a part learns or draws at random belongs in its state dict, as floating-point tensors of fixed
+shape.
 """
 
 from collections.abc import Callable
@@ -29,11 +30,11 @@ class FieldEncoder(nn.Module):
     size: Final = 8
 
     def forward(self, rows: th.Tensor) -> th.Tensor:
-        """From flattened arrays, in their floating-point type. It can be traced."""
+        """Encode flattened floating-point arrays, keeping their dtype. This must be traceable for export."""
         raise NotImplementedError
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
-        """Likewise from the env's type to float64. An array must get exactly the same code in any batch."""
+        """Encode arrays of the env's dtype to float64. An array must get exactly the same code in any batch."""
         raise NotImplementedError
 
 
@@ -52,13 +53,13 @@ class FitData(_FitFields):
     """
     Real steps for a dynamics model. The next state is ``state + change * change_scale``.
 
-    Users' models unpack it as six values, so the rest are attributes.
+    It unpacks as six values. ``groups`` and ``scaling`` are attributes only.
     """
 
     #: A random whole number for each step, shared by a few steps in a row and the same in every fit. A model that holds
     #: steps out by this number is tested on neither a step that it was fitted on before, nor on that one's neighbour.
     groups: th.Tensor | None = None
-    #: Two float64 rows: the mean and the scale that made states of the observations. They change between fits.
+    #: Two float64 rows: the mean and the scale that standardised the observations. They change between fits.
     scaling: th.Tensor | None = None
 
 
@@ -88,7 +89,7 @@ class Dynamics(nn.Module):
         raise NotImplementedError
 
     def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """A plausible change, and for each of its entries the size of the model's doubt."""
+        """A sampled change, and the model's uncertainty about each of its entries, in the same units."""
         change = self(state, action)
         return change, th.zeros_like(change)
 
@@ -109,7 +110,7 @@ class Simulator:
     """A world to plan in. It holds no episode state. Shooting planners advance first, and score in one batch."""
 
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """A plausible next state, and its drift."""
+        """A sampled next state, and how far off it may be (see :attr:`Step.drift`)."""
         raise NotImplementedError
 
     def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -124,7 +125,7 @@ class Simulator:
         return reward, terminated.float()
 
     def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
-        """``next_state`` after a change, with the columns that follow from the others brought up to date."""
+        """Return an edited ``next_state`` with its derived columns, such as the history, recomputed."""
         return next_state
 
     def step(self, state: th.Tensor, action: th.Tensor) -> Step:

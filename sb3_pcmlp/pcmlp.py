@@ -69,38 +69,46 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     """
     Model-based RL that explores where the policies so far have not been. ``docs/parameters.md`` has the details.
 
-    An argument left at None takes its default, and :attr:`settings` shows what is in force.
+    Each *iteration* takes real steps in the env, fits a world model, and trains two policies in it (*planning*).
+    The *task policy* maximises the reward, and is the one that ``predict`` uses. The *explorer* also gets a *bonus* for
+    states and actions that are unlike those in the *cover*: the record of where all policies so far have been.
+
+    An argument left at None takes its default, and :attr:`settings` shows the values in use.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or an ``ActorCriticPolicy`` class
     :param env: The env to learn from, or its id
-    :param steps_per_iteration: K: the real steps between updates, summed over all envs
-    :param effort: Multiplies the training that each real step gets
-    :param train_freq: K per env, in SB3's spelling. Give this or ``steps_per_iteration``.
-    :param bonus_coef: The size of the bonus: ``"auto"`` follows the evidence, and 0 turns exploration off
-    :param normalize_bonus: Whether ``bonus_coef`` is free of units, or the paper's ``c`` in the paper's formula
-    :param bonus_cap: H: the largest bonus, in the units of ``bonus_coef``
-    :param cover_reg: λ: the regulariser of the cover's covariance
-    :param recent_share: The share of the model's batches and of the imagined starts that goes to the newest steps
-    :param reward_free: Explore on the bonus alone; :meth:`plan` then sets a task
+    :param steps_per_iteration: The real steps between updates, summed over all envs (the paper's K)
+    :param effort: Multiplies the amount of training per real step, of both the world model and the policies
+    :param train_freq: The same interval for each env, as in SAC. Give this or ``steps_per_iteration``.
+    :param bonus_coef: The weight of the bonus; 0 turns it off. ``"auto"`` keeps it high while rewards are rare or the
+        return has stalled, and lowers it otherwise.
+    :param normalize_bonus: If True, ``bonus_coef`` is relative to the scale of the rewards. If False, it is the
+        paper's ``c``, in reward units.
+    :param bonus_cap: The largest bonus, in the units of ``bonus_coef`` (the paper's H)
+    :param cover_reg: The regulariser of the cover's feature covariance (the paper's λ)
+    :param recent_share: The share of the model's batches, and of the start states of imagined episodes, that is drawn
+        from the newest real steps
+    :param reward_free: Explore on the bonus alone, ignoring the reward. Call :meth:`plan` afterwards to solve a task.
     :param reward_fn: ``f(obs, action, next_obs) -> (B,)`` on NumPy batches, or ``"module:name"``; learned if None
-    :param termination_fn: Likewise
-    :param constraint_fn: Likewise, true where a step is forbidden
-    :param fallback_policy: ``f(obs) -> action`` on NumPy batches: a controller that you trust
-    :param action_change_cost: What planning pays for the squared change between two actions, on their scale of [-1, 1]
+    :param termination_fn: In the same form, true where a step terminates the episode; learned if None
+    :param constraint_fn: In the same form, true where a step is forbidden
+    :param fallback_policy: ``f(obs) -> action`` on NumPy batches: a controller that you trust. While collecting, it
+        acts until the first update, on implausible readings, and when an action may violate ``constraint_fn``.
+    :param action_change_cost: A penalty in planning on the squared change between successive actions, scaled to [-1, 1]
     :param max_action_change: A hard limit on that change, in the action's units: a number, or one for each dimension
-    :param max_deviation: Likewise on the distance from ``fallback_policy``'s action, while collecting
+    :param max_deviation: A hard limit, in that form, on the distance from ``fallback_policy``'s action while collecting
     :param action_mask_fn: ``f(obs) -> (B, n)`` on NumPy batches, true where an action is legal; learned if None
-    :param history: How many past steps the state holds; ``"auto"`` adds them if they lower the model's error
+    :param history: How many past steps the networks see; ``"auto"`` adds them if they lower the model's error
     :param lookahead: How many steps ``predict`` and ``explore`` plan ahead in the model, from the policy's own actions
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
         ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
     :param planner: ``"trpo-q"``, ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
-    :param learning_rate: The world model's, or a schedule
-    :param batch_size: The world model's
-    :param gradient_steps: The world model's in each iteration; 0 freezes it, and -1 takes one for each real step
+    :param learning_rate: The world model's learning rate, or a schedule
+    :param batch_size: The world model's batch size
+    :param gradient_steps: The world model's gradient steps per update; 0 freezes it, and -1 takes one per real step
     :param learning_starts: Actions are uniformly random, and nothing is trained, for this many steps
-    :param action_noise: Added to the exploring policy's actions, on their scale of [-1, 1]
+    :param action_noise: Added to the collected actions of both policies, scaled to [-1, 1]
 
     The other arguments are as in SB3's SAC.
     """
@@ -193,7 +201,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     @classmethod
     def from_spaces(cls, observation_space: spaces.Space, action_space: spaces.Space, **arguments: Any) -> Self:
-        """An agent with no env, for :meth:`explore`, :meth:`add_transitions` and :meth:`update`."""
+        """Make an agent with no env, to use with :meth:`explore`, :meth:`add_transitions` and :meth:`update`."""
         if not (isinstance(observation_space, spaces.Space) and isinstance(action_space, spaces.Space)):
             raise ValueError(f"Expected two Gymnasium spaces, got {observation_space!r} and {action_space!r}.")
         default = "MultiInputPolicy" if isinstance(observation_space, spaces.Dict) else "MlpPolicy"
@@ -214,9 +222,11 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         progress_bar: bool = False,
     ) -> Self:
         """
-        Train for ``total_timesteps`` real steps, with an update after every K of them and after the last.
+        Train for ``total_timesteps`` real steps, with an update after each ``steps_per_iteration`` and after the last.
 
-        Callbacks hear of a batch's last step after the update, so that an evaluation there sees the updated agent.
+        With the default settings, the first update waits for 500 to 2,000 random steps, and updates become rarer once
+        the return has levelled off. An update runs before ``on_step`` is called for the step that triggers it, so an
+        evaluation there sees the updated agent.
 
         :param log_interval: Counts iterations, not episodes
         """
@@ -283,7 +293,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         return False
 
     def refresh_cover(self) -> dict[str, float]:
-        """Step 2, which :class:`CoverCallback` takes: add the newest real steps to ``Σ̂ₙ``. Returns metrics."""
+        """Step 2: add the newest real steps to the cover, and return metrics. :class:`CoverCallback` calls this."""
         if not self._experience.pending:
             return {}
         self._bind_task()
@@ -363,7 +373,11 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def explore(
         self, obs: Any, state: Memory = None, episode_start: np.ndarray | None = None, action_masks: Any = None
     ) -> tuple[np.ndarray, Memory]:
-        """:meth:`predict`'s twin: the action that collection would take now, and the ``state`` for the next call."""
+        """
+        Return the action that :meth:`learn` would take to collect a step, and the ``state`` for the next call.
+
+        The arguments are as in :meth:`predict`. If the agent has a log but is still untrained, it first trains on that.
+        """
         if self._experience.has_new_logs and not self._n_updates and self._is_due():
             self.update()
         self._copy_wrapper_statistics()
@@ -389,8 +403,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         are tried on a few rows first.
 
         :param reward: May be None if the agent has a ``reward_fn``
-        :param rig: The name or number of the machine that each step came from, or one for all. With None, the rigs of
-            a batched ``explore`` are told apart by their observations.
+        :param rig: The name or number of the machine that each step came from, or one for all. With None, steps
+            that follow a batched ``explore`` are matched to their machines by their observations.
         """
         fields = {"obs": obs, "action": action, "next_obs": next_obs, "terminated": terminated, "truncated": truncated}
         self._add(fields | {"reward": reward}, rig)
@@ -399,9 +413,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """
         Add the steps of a Minari data set, which must have the agent's spaces.
 
-        Like any long log, it is read in chunks, which need at most 300 MB beside the data set and the replay buffer.
+        It is read in chunks, which need at most 300 MB of memory besides the data set and the replay buffer.
 
-        :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
+        :param clip_actions: Clip actions that are out of bounds, instead of raising an error
         """
         self._add(datasets.from_dataset(dataset, self._codec, clip_actions), rig=0)
 
@@ -424,13 +438,15 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
         Spaces around cells and column names are ignored. ``docs/rig.md`` covers bad cells, gaps and joined files.
 
-        :param obs: The names of its columns, in the order of the space; for a Dict, a dict of such lists
-        :param reward: May be None if the agent has a ``reward_fn``
-        :param episode: Rows with the same value in this column are one episode, or one rig's. With None, all are.
-        :param terminated: True where the row's action ended its episode, other than by a time limit
-        :param time: Time stamps or numbers, which put the rows in order and show holes. A ``DatetimeIndex`` serves too.
-        :param truncated: True where a time limit ended the episode after the row's action
-        :param clip_actions: Whether to move actions outside their bounds onto them, and not refuse them
+        :param obs: The names of the observation's columns, in the order of the space; for a Dict, a dict of such lists
+        :param action: The names of the action's columns
+        :param reward: The reward's column. May be None if the agent has a ``reward_fn``.
+        :param episode: A column that labels each episode, or each machine. With None, the rows form one sequence.
+        :param terminated: A column that is True where the row's action ended its episode, other than by a time limit
+        :param time: A column of time stamps or numbers, used to sort the rows and to detect missing ones. A
+            ``DatetimeIndex`` is used without being named.
+        :param truncated: A column that is True where a time limit ended the episode after the row's action
+        :param clip_actions: Clip actions that are out of bounds, instead of raising an error
         """
         names = tables.Names(obs, action, reward, episode, terminated, truncated, time)
         self._add(tables.from_table(frame, self._codec, names, clip_actions), rig=0)
@@ -444,7 +460,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             self._recorder.add_log(log)
 
     def update(self) -> Self:
-        """One iteration on the steps stored so far, with no real step."""
+        """Fit the world model on the steps stored so far, and train the policies in it. It takes no real step."""
         if not hasattr(self, "_logger"):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, self.format_name, False)
         self._log({f"cover/{name}": value for name, value in self.refresh_cover().items()})
@@ -460,12 +476,12 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         n_updates: int | None = None,
     ) -> Self:
         """
-        Plan the task policy in the learned model, with no real step.
+        Train the task policy in the learned model, after fitting that on any new steps. It takes no real step.
 
         :param reward_fn: Becomes the agent's task, for later ``learn`` and ``save`` too; None keeps the current one
         :param termination_fn: Likewise
-        :param n_updates: The planner's updates; by default those of ten iterations. A policy that is taught the way
-            on a route map gets a quarter of them.
+        :param n_updates: The number of policy updates; by default as many as in ten iterations. Only a quarter are run
+            if the policy first imitates shortest routes, as in a maze (see "Route maps" in ``docs/method.md``).
         """
         if n_updates is not None:
             n_updates = checks.integer("n_updates", n_updates, low=0)
@@ -503,7 +519,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         action_masks: Any = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """
-        Act for the task, with no bonus. Under ``reward_free`` it explores until :meth:`plan` is called.
+        As in SB3, with the task policy. With ``reward_free=True``, it explores until :meth:`plan` is called.
+
+        Pass the returned ``state`` to the next call: an agent with a history or a lookahead needs it.
 
         :param action_masks: As in sb3-contrib: for each observation, true where an action is legal
         """
@@ -515,7 +533,11 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             return self.policy.predict(observation, state, episode_start, deterministic)
 
     def uncertainty(self, obs: Any, action: np.ndarray) -> np.ndarray:
-        """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)``, from which the bonus is made, for a batch in the env's own units."""
+        """
+        How unlike the real steps so far each observation and action is, for a batch in the env's own units.
+
+        This is ``sqrt(φᵀ Σ̂ₙ⁻¹ φ)``, from which the bonus is made: ``φ`` are the features, and ``Σ̂ₙ`` their covariance.
+        """
         return self.cover.uncertainty(*logged.checked_inputs(self._codec, obs, action))
 
     def imagine(self, obs: Any, action: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
@@ -525,13 +547,17 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         return self._codec.obs.decode(next_obs), reward, terminated
 
     def make_model_env(self, n_envs: int, *, bonus: bool = True) -> ModelEnv:
-        """The learned world as it now stands, in the env's own units. Further learning does not change it."""
+        """
+        A ``VecEnv`` that runs a copy of the world model, in the env's own units. Further learning does not change it.
+
+        :param bonus: Whether its rewards include the exploration bonus
+        """
         self._require_model()
         with self._seeded(Purpose.MODEL_ENV):
             return self._problems.model_env(checks.integer("n_envs", n_envs), self.bonus_coef if bonus else 0.0)
 
     def diagnose(self) -> Report:
-        """Whether learning works, and if not, why. It takes no real step, and does not change what is learned."""
+        """Report whether learning works, and if not, why. It takes no real step, and does not affect training."""
         self._bind_task()
         with self._seeded(Purpose.DIAGNOSE), self._threads():
             return self._reporter.report(self.settings, self.lr_schedule)
@@ -546,7 +572,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     @property
     def bonus_coef(self) -> float:
-        """The weight in force. Assigning a number fixes it, and ``"auto"`` frees it again."""
+        """The current weight of the bonus. Assign a number to fix it, or ``"auto"`` to let the agent adapt it."""
         # A subclass's constructor may ask before `load` has built the parts.
         return coef_in_force(vars(self)["bonus_coef"], vars(self).get("_balance"))
 
@@ -689,8 +715,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(
-            "SB3's collection would bypass the cover. Call `learn(n, reset_num_timesteps=False)`, or collect in a "
-            "loop of your own and call `add_transitions`."
+            "`collect_rollouts` is not supported: the agent would not count its steps for the exploration bonus. Call "
+            "`learn(n, reset_num_timesteps=False)`, or collect in a loop of your own and call `add_transitions`."
         )
 
     def save_replay_buffer(self, path: Location) -> None:
@@ -699,10 +725,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
         """
-        Load our own buffer or another off-policy algorithm's. No step is added to the cover twice.
+        Load a buffer saved by PCMLP or another off-policy algorithm. Steps that the agent has seen count only once.
 
         It warns of a buffer filled with ``handle_timeout_termination=False``, whose time limits look like terminations,
-        and skips steps with a reading that overflowed.
+        and skips steps with an observation that was too large for the buffer's dtype.
         """
         buffer = logged.read_buffer(path, self._codec)
         self._bind_task()

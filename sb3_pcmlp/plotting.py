@@ -1,5 +1,5 @@
 """
-Pictures of what an agent has seen and what it believes. They need the ``plot`` extra.
+Plots of what an agent has seen and what its world model predicts. They need the ``plot`` extra.
 
 Dimensions index the flattened observation: a Dict's entries in the order of their keys, with categories one-hot.
 """
@@ -75,7 +75,7 @@ def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = 
 def plot_rollouts(
     model: PCMLP | MBPO, dims: Sequence[int] = (0, 1), n_rollouts: int = 20, length: int = 50, ax: Axes | None = None
 ) -> Axes:
-    """Real stretches from the replay buffer, and what the model imagines from the same starts and actions."""
+    """Real trajectories from the replay buffer, and what the model imagines from the same starts and actions."""
     real, imagined = _replay_in_model(model, n_rollouts, length)
     ax, (x, y) = _plane(model, dims, ax)
     for paths, colour, label in ((real, "black", "real"), (imagined, "tab:red", "imagined")):
@@ -111,7 +111,7 @@ def plot_signals(
     model: PCMLP | MBPO, dims: Sequence[int] | None = None, names: Sequence[str] | None = None, length: int = 100
 ) -> Figure:
     """
-    The newest long real stretch against time, and what the model imagines from its start under the same actions.
+    A recent real trajectory against time, and what the model imagines from its start under the same actions.
 
     :param dims: The dimensions to show; by default the first eight that move
     :param names: What to call each of them
@@ -141,11 +141,11 @@ def plot_step_responses(
     model: PCMLP, obs: Any, dims: Sequence[int] | None = None, length: int = 30, size: float = 0.05
 ) -> Figure:
     """
-    What the model expects of each reading after a step in each action, with a band of twice its doubt.
+    The model's predicted response of each reading to a step change in each action, ± two standard deviations.
 
-    :param obs: One observation in the env's own units. The step is from the policy's action there.
+    :param obs: One observation in the env's own units. The step change starts from the policy's action there.
     :param dims: The dimensions to show; by default the first eight that move
-    :param size: The step, as a share of the action's range. It goes down where there is no room above.
+    :param size: The step change, as a share of the action's range. It is downwards if upwards would exceed the bound.
     """
     model._require_model()
     codec, labels = model.world_model.codec, model._experience.labels
@@ -177,7 +177,11 @@ def plot_step_responses(
 
 
 def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figure:
-    """The plots side by side. The last two need steps in the replay buffer, and MBPO has no cover for the first."""
+    """
+    :func:`plot_coverage`, :func:`plot_rollouts` and :func:`plot_model_error`, side by side.
+
+    The first is left out for MBPO. The other two need steps in the replay buffer.
+    """
     plots: list[Callable[..., Axes]] = [] if isinstance(model, MBPO) else [partial(plot_coverage, model, dims)]
     if replay.count(model.replay_buffer) or not plots:
         plots += [partial(plot_rollouts, model, dims), partial(plot_model_error, model)]

@@ -88,7 +88,7 @@ class MlpPolicy(EnvFacing, ActorCriticPolicy):
 
 
 class CnnPolicy(MlpPolicy):
-    """For ``"CnnPolicy"``. Its networks see the code of an image, and so are those of an ``MlpPolicy``."""
+    """For ``"CnnPolicy"``. Each image is first encoded as a few numbers, so its networks are an ``MlpPolicy``'s."""
 
 
 class MultiInputPolicy(EnvFacing, MultiInputActorCriticPolicy):

@@ -23,14 +23,16 @@ _CPU = th.device("cpu")
 
 class VecCoverBonus(VecEnvWrapper):
     """
-    Adds PCMLP's bonus to the rewards, and reports it as ``info["bonus"]``. Monitors inside it see the env's own.
+    Adds PCMLP's exploration bonus to the rewards, and reports it as ``info["bonus"]``.
+
+    A ``Monitor`` inside this wrapper still records the env's own rewards.
 
     :param venv: The envs, with ``VecNormalize``, if any, outside this wrapper
-    :param steps_per_iteration: The steps, summed over all envs, between refreshes of the cover. The bonus is 0 until
-        the first.
-    :param seed: Draws the features
+    :param steps_per_iteration: The steps, summed over all envs, between updates of the bonus, which is 0 until the
+        first update
+    :param seed: Seeds the random features
 
-    The other arguments are as in PCMLP.
+    The other arguments are as in PCMLP, except that ``bonus_coef`` must be a number.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class VecCoverBonus(VecEnvWrapper):
             raise ValueError(f"VecCoverBonus wraps an SB3 VecEnv, got {venv!r}. Make one with `make_vec_env`.")
         if unwrap_vec_normalize(venv) is not None:
             raise ValueError(
-                "The cover needs observations whose units stay the same. Put VecNormalize outside: "
+                "VecCoverBonus needs observations whose scaling does not change. Put VecNormalize outside: "
                 "VecNormalize(VecCoverBonus(env))."
             )
         super().__init__(venv)
@@ -105,7 +107,7 @@ class VecCoverBonus(VecEnvWrapper):
         self._bonus.calibrate(reward_scale(held.reward, weights))
 
     def state_dict(self) -> dict[str, th.Tensor]:
-        """The cover and the bonus as of the last refresh, for ``torch.save``."""
+        """The visit statistics and the bonus as of its last update, for ``torch.save``."""
         return self._parts().state_dict()
 
     def load_state_dict(self, state: dict[str, th.Tensor]) -> None:

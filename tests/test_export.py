@@ -175,7 +175,7 @@ def test_only_float32_changes_the_dtypes_of_a_files_inputs_and_outputs(tmp_path)
         (lambda: Slider(scale=1e-60), {}, r"obs\[0\]"),
         (lambda: VecNormalize(DummyVecEnv([lambda: Slider(offset=1e9)])), {}, r"obs\[0\]"),
         (lambda: Slider(offset=5e3), {"history": 1}, "a difference between two readings"),
-        (lambda: AnySpaces(action_space=spaces.Box(1e9, 1e9 + 1, (1,), np.float64)), {}, r"their columns \[0\]"),
+        (lambda: AnySpaces(action_space=spaces.Box(1e9, 1e9 + 1, (1,), np.float64)), {}, r"bounds of dimensions \[0\]"),
     ],
 )
 def test_float32_is_refused_where_it_would_change_the_actions(env, options, cause, tmp_path):

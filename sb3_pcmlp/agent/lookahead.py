@@ -140,7 +140,7 @@ def predict_ahead(
     policy, front = lookahead.policy, lookahead.policy.front
     codec, inputs = front.codec, front.recall(observation, state, episode_start)
     if not codec.obs.history.length:
-        front.warn_if_dropped(state, episode_start, "filters its readings and tracks its model's bias")
+        front.warn_if_dropped(state, episode_start, "filters its readings over time for `lookahead`")
     policy.set_training_mode(False)
     carry = lookahead(inputs.rows, split_carry(lookahead, inputs.rows, inputs.memory, episode_start)[0])
     vectors = carry.action

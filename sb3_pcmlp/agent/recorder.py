@@ -197,7 +197,7 @@ class StepRecorder(Stateful):
 
 def _warn_of_unknown_rewards(n_episodes: int) -> None:
     warnings.warn(
-        f"`reward_fn` cannot judge the last steps of {n_episodes} episode(s), whose outcomes were not recorded. "
+        f"`reward_fn` cannot be computed on the last steps of {n_episodes} episode(s), which have no next observation. "
         "Planning uses the model's guess, but the returns that `diagnose()` reports for the log leave those rewards "
         "out. Name a `reward` column, or add a row with each episode's last observation.",
         stacklevel=5,

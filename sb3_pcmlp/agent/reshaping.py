@@ -91,8 +91,8 @@ def _rebuild(agent: Any, architecture: Architecture, *, is_complete: bool) -> No
     if not is_complete and agent.world_model.is_fitted:
         problem = "The parameters are for another history or network size than the agent's, and some are missing."
         if replay.count(agent.replay_buffer) < agent._experience.n_seen:
-            raise ValueError(f"{problem} Pass all of them: the replay buffer lacks the steps to learn the rest.")
-        warnings.warn(f"{problem} The next update learns those anew, from the stored steps.", stacklevel=6)
+            raise ValueError(f"{problem} Pass all of them: the replay buffer lacks the steps to retrain the rest.")
+        warnings.warn(f"{problem} The next update trains those anew, on the stored steps.", stacklevel=6)
     # Steps that are still on their way to the cover have the old history.
     agent.refresh_cover()
     agent._rebuild(architecture, needs_refit=not is_complete)

@@ -93,21 +93,21 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
     """
     SAC, trained mostly on short rollouts that branch off real states in a learned model. See ``docs/baselines.md``.
 
-    :param gradient_steps: SAC's, after each ``train_freq`` real steps
+    :param gradient_steps: SAC's gradient steps after each ``train_freq`` real steps
     :param learning_starts: Actions are uniformly random, and nothing is trained, for this many steps
     :param real_ratio: The share of real steps in SAC's batches
     :param rollout_length: The steps in a rollout, or pairs of ``[real steps, length]`` to interpolate between
-    :param rollouts_per_step: The rollouts for each real step
+    :param rollouts_per_step: The number of model rollouts per real step
     :param rollout_lifetime: For how many real steps a rollout is kept
-    :param model_train_freq: The real steps, summed over all envs, between two fits and rounds of rollouts
-    :param model_gradient_steps: The world model's in each fit
-    :param model_batch_size: The world model's
-    :param model_learning_rate: The world model's
+    :param model_train_freq: The real steps, summed over all envs, between fits of the model. New rollouts follow each.
+    :param model_gradient_steps: The world model's gradient steps in each fit
+    :param model_batch_size: The world model's batch size
+    :param model_learning_rate: The world model's learning rate
     :param dynamics: As in PCMLP, with ``dynamics_kwargs``
     :param reward_fn: As in PCMLP; learned if None
     :param termination_fn: Likewise
 
-    The other arguments are SAC's. One left at None takes its default, and :attr:`settings` shows what is in force.
+    The other arguments are SAC's. One left at None takes its default, and :attr:`settings` shows the values in use.
     """
 
     format_name, format_version = "MBPO", FORMAT_VERSION
@@ -230,7 +230,7 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
         learning_starts: int = 0,
         log_interval: int | None = None,
     ) -> RolloutReturn:
-        """As SB3's, but each step is checked, and stored before callbacks hear of it: a model learns any false one."""
+        """As in SB3, but each step is checked for NaN and infinity, and is stored before callbacks run."""
         if self._collector is None or env is not self._collector.env or replay_buffer is not self.replay_buffer:
             raise ValueError("MBPO collects only from its own env into its own buffer. Call `learn` instead.")
         callback.on_rollout_start()
@@ -263,7 +263,7 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
         return self.actor(self.policy.obs_to_tensor(obs)[0])
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
-        """Renew the model and its rollouts if that is due, and run SAC's own ``train`` on mixed batches."""
+        """Refit the model and add rollouts if that is due, then run SAC's ``train`` on real and imagined steps."""
         real, settings = self.replay_buffer, self.settings
         if replay.count(real) <= self.learning_starts and not real.full:
             return
@@ -306,6 +306,6 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
         return [*state_dicts, "world_model"], variables
 
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
-        """Load our own buffer or another off-policy algorithm's, which then counts towards ``learning_starts``."""
+        """Load a buffer saved by MBPO or another off-policy algorithm. Its steps count towards ``learning_starts``."""
         self._adopt_buffer(logged.read_buffer(path, self._codec))
         self._n_steps_seen = max(self._n_steps_seen, replay.count(self.replay_buffer))

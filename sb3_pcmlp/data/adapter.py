@@ -192,8 +192,8 @@ class ObservationAdapter(nn.Module):
         self._had_no_state = memory is None
         if memory is None and is_mid_episode:
             warnings.warn(
-                f"This agent {need}, and takes each call without "
-                "`state` for the start of an episode. Pass it on: `action, state = model.predict(obs, state)`, "
+                f"This agent {need}, and treats each call without "
+                "`state` as the start of an episode. Pass it back in: `action, state = model.predict(obs, state)`, "
                 "with `state=None` after a reset.",
                 stacklevel=5,
             )

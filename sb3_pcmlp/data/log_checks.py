@@ -38,7 +38,7 @@ def bounded_actions(codec: Codec, actions: np.ndarray, clip_actions: bool) -> np
     except OutsideSpaceError as error:
         is_far = is_code[error.row].ravel()[error.column]
         remedy = (
-            "It is too far out for `clip_actions`."
+            "It looks like an error code, so `clip_actions` does not clip it."
             if is_far
             else "If the actuator saturated, pass `clip_actions=True`."
         )

@@ -64,7 +64,7 @@ def order_rows(
         )
     # An index that is coarser than the steps says nothing against the order of the rows.
     order = _by_position(index, labels)
-    order.warnings.append(f"{problem} So the index is ignored, and holes in time cannot be seen. {remedy}")
+    order.warnings.append(f"{problem} So the index is ignored, and missing rows cannot be detected. {remedy}")
     return order
 
 
@@ -87,9 +87,9 @@ def _by_time(index: Any, labels: np.ndarray, times: np.ndarray, rows: np.ndarray
     if (is_hole := goes_on & ~is_step).any():
         first = is_hole.argmax()
         warnings.append(
-            f"The table has {is_hole.sum()} hole(s) in time, and no step was made across them. The first is after row "
-            f"{index[rows[first]]}, and lasts {durations[first] / usual:.3g} usual steps. If steps really vary that "
-            "much in length, leave out `time` and reset the index."
+            f"The table has {is_hole.sum()} hole(s) in time. The rows on either side are not joined into a step. The "
+            f"first hole is after row {index[rows[first]]}, and lasts {durations[first] / usual:.3g} usual steps. If "
+            "steps really vary that much in length, leave out `time` and reset the index."
         )
     return _order(rows, goes_on, goes_on & is_step, warnings)
 
@@ -114,10 +114,10 @@ def _by_position(index: Any, labels: np.ndarray) -> Order:
     goes_on &= ~is_again
     if (is_joined := comes_back & goes_on).any() and _has_long_turns(rows, labels[rows]):
         warnings.append(
-            f"Labels come back {is_joined.sum()} times, first in row {index[rows[1:][is_joined].min()]}, so they are "
-            "read as rigs that take turns, and each one's rows are joined. If they number the episodes of several "
-            "files, those joins are false steps: give each episode its own label. To confirm that they are rigs, sort "
-            "the rows by label with `kind='stable'`."
+            f"Labels in the `episode` column come back {is_joined.sum()} times, first in row "
+            f"{index[rows[1:][is_joined].min()]}, so they are read as rigs that take turns, and each one's rows are "
+            "joined. If they number the episodes of several files, that creates steps that never happened: give each "
+            "episode its own label. To confirm that they are rigs, sort the rows by label with `kind='stable'`."
         )
     if (is_seam := goes_on & is_seam).any():
         warnings.append(

@@ -70,13 +70,13 @@ def from_table(frame: Any, codec: Codec, names: Names, clip_actions: bool) -> di
 
     if has_gap.any():
         order.warnings.append(
-            f"{has_gap.sum()} row(s) with a gap were left out, the first being row "
-            f"{columns.first_row(frame, has_gap)}. No step was made across them."
+            f"{has_gap.sum()} row(s) with a blank cell were left out, the first being row "
+            f"{columns.first_row(frame, has_gap)}. The rows before and after them are not joined into a step."
         )
     for message in order.warnings:
         warnings.warn(message, stacklevel=3)
     if not len(kept):
-        raise ValueError("The table holds no step. One takes two whole rows of the same episode, one after the other.")
+        raise ValueError("The table holds no step. A step needs two successive rows of one episode, with no blanks.")
     episodes = np.cumsum(np.roll(order.is_last | is_end, 1))[kept]
     is_final = is_end[kept[-1]] or (is_labelled and order.is_last[kept[-1] + 1])
     rows, next_rows = rows[kept], rows[kept + has_next[kept]]
@@ -145,9 +145,9 @@ def _rows_after_endings(
     jumps_onto = onto > _RESET_JUMP * onward
     remedy = "name an `episode` column that has a new value for each episode, or leave the action blank in closing rows"
     guess = (
-        "Only the jumps of the observation show whether this table has closing rows, which hold just an episode's "
-        f"last observation. It is read as having {'none' if jumps_onto else 'one after each ending'}. To be sure, "
-        f"{remedy}."
+        "It is unclear whether this table has closing rows, which hold just an episode's last observation. Judging by "
+        f"where the observation jumps, it is read as having {'none' if jumps_onto else 'one after each episode'}. "
+        f"To be sure, {remedy}."
     )
     if _share_a_filler(actions[may_close & has_action], actions[~may_close & has_action]):
         # A controller may begin every episode with the same action. Then it began the table with it too.
@@ -161,14 +161,14 @@ def _rows_after_endings(
         if names.episode is None and names.truncated is None and (n := np.sum(jumps[~is_end] > onto / _RESET_JUMP)):
             order.warnings.append(
                 f"In {n} step(s) the observation jumps as it does at a reset. If time limits ended episodes there, "
-                "these steps are false. Steps cannot be taken out of an agent, so then add the table to a new one, "
-                "and name an `episode` or a `truncated` column."
+                "the model will learn those resets as dynamics. In that case, add the table to a new agent (steps "
+                "cannot be removed), and name an `episode` or a `truncated` column."
             )
         return none, none
     order.warnings.append(
-        "The table does not show whether the row after an ending is a closing row, with that episode's last "
-        "observation, or the next episode's first step. So the endings get no outcome, and "
-        f"{np.sum(follows & ~is_end)} such row(s) that are not endings themselves are left out. To settle it, {remedy}."
+        "The table does not show whether the row after an episode's end is a closing row, with that episode's last "
+        "observation, or the next episode's first step. So each episode's last step gets no next observation, and "
+        f"{np.sum(follows & ~is_end)} such row(s) are left out. To settle it, {remedy}."
     )
     return none, follows & ~is_end
 

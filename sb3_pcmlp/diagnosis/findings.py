@@ -39,45 +39,46 @@ def about_the_env(
         )
         yield Finding(
             "outliers",
-            f"{len(glitches)} value(s) lay far outside all others for a single step: {named}. Those steps are kept out "
-            "of learning. Check the sensor; if such values are real, they are used as soon as they repeat or last.",
+            f"{len(glitches)} value(s) lay far outside all others for a single step: {named}. Those steps are not used "
+            "for training. Check the sensor. If such values persist or recur, the agent accepts them as real.",
         )
     if experience.clock.is_clock:
         yield Finding(
             "clock",
             f"Episodes terminate at step {experience.clock.time_limit}, and no observation explains that, so it is "
-            "treated as a time limit. Return `truncated`, and not `terminated`, for it.",
+            "treated as a time limit. Make the env report it as `truncated` instead of `terminated`.",
         )
     for time, before, after, adapts in monitor.plant_changes[-1:]:
-        remedy = "Older steps are put aside until it changes back" if adapts else "Train a new agent"
+        remedy = "Older steps are set aside until the change reverses" if adapts else "Train a new agent"
         yield Finding(
             "plant_changed",
-            f"From about step {time}, the model's error on familiar states rose from {before:.2g} to {after:.2g} of a "
-            f"typical change. {remedy}. If the plant was not meant to change, check it.",
+            f"The env's dynamics seem to have changed at about step {time}: the model's error on familiar states rose "
+            f"from {before:.2g} to {after:.2g} times the typical change of state in one step. {remedy}. If the env was "
+            "not meant to change, check it.",
         )
     verdict = inputs.verdict
     if verdict.history and not settings.history:
         yield Finding(
             "hidden_state",
-            f"The last {verdict.history} step(s) cut the error of a prediction to {verdict.gain:.0%}, "
-            f"so the env has a delay or hidden state. Make a new agent with `history={verdict.history}`.",
+            f"With the last {verdict.history} step(s) as extra inputs, a prediction error falls to {verdict.gain:.0%} "
+            f"of its size, so the env has a delay or hidden state. Make a new agent with `history={verdict.history}`.",
         )
     if verdict.useless and not inputs.inert:
         yield Finding(
             "distractors",
-            f"Nothing predicts {_some(names, verdict.useless)}, and nothing depends on them. Remove them from the "
-            "observation, or use the default `dynamics`, which ignores them.",
+            f"These columns cannot be predicted, and affect nothing else: {_some(names, verdict.useless)}. Remove them "
+            "from the observation, or use the default `dynamics`, which ignores them.",
         )
     # Actions that follow a set point which the dynamics do not see still show a lookahead what they do.
     has_set_points = settings.lookahead and not monitor.world_model.is_physical.all()
     is_narrow = monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and not has_set_points
     if is_narrow and experience.is_all_logged:
-        outcome = "`lookahead` may do far worse than the log" if settings.lookahead else "the policy imitates it"
+        outcome = "`lookahead` may do far worse than the log" if settings.lookahead else "the policy only imitates it"
         yield Finding(
             "narrow_log",
             f"Given the state, the logged actions vary by only {(monitor.action_spread or 0) / 2:.1%} of their range, "
             f"so the log does not show what other actions would do, and {outcome}. Log steps with a few percent of "
-            "noise on the actions, or go on with `explore`.",
+            "noise on the actions, or collect more with `explore`.",
         )
 
 
@@ -95,8 +96,8 @@ def about_learning(
     if logged and expected.high < np.mean(logged) - _BEHIND_LOG * abs(np.mean(logged)):
         yield Finding(
             "worse_than_log",
-            f"The model expects {expected.mean:.4g} of the new policy, and the log earned {np.mean(logged):.4g}. "
-            "Keep the old controller until more steps have been added.",
+            f"The model predicts a return of {expected.mean:.4g} for the new policy, but the logged episodes averaged "
+            f"{np.mean(logged):.4g}. Keep the old controller until more steps have been added.",
         )
     if experience.n_seen < FEWEST_STEPS:
         return
@@ -108,8 +109,8 @@ def about_learning(
         remedy = "Leave `bonus_coef` at 'auto'" if settings.bonus_coef != "auto" else "Learn for longer"
         yield Finding(
             "constant_reward",
-            f"In {experience.n_seen} steps the reward has never varied, beyond a cost of acting, and no episode has "
-            f"terminated, so there is nothing to plan for. {remedy}, or check that a reward can be reached.",
+            f"In {experience.n_seen} steps the reward has never varied, apart from any action cost, and no episode has "
+            f"terminated, so the policy has no goal yet. {remedy}, or check that a reward can be reached.",
         )
     if _quits_early(experience, world_model):
         latest = experience.latest_episodes()
@@ -117,25 +118,25 @@ def about_learning(
             "quits_early",
             f"No reward is positive, so ending an episode stops the losses. {latest.terminated_share:.0%} of the task "
             f"policy's episodes terminate, after {latest.length:.0f} steps on average, and they look like failures. "
-            "Add a constant to every reward, so that staying on pays; or make a failure cost more than the rest of an "
-            "episode would.",
+            "Add a constant to every reward, so that surviving is rewarded; or make a failure cost more than the rest "
+            "of an episode would.",
         )
     has_gained, comparison = _has_gained(experience)
     ratios = monitor.error_ratios or ([errors.ratio] if errors else [])
     if ratios and min(ratios) > _POOR_RATIO and not has_gained:
         yield Finding(
             "poor_model",
-            f"On new steps the model's error is {ratios[-1]:.0%} of that of predicting no change, or the usual value. "
-            "The observation may be mostly noise, or lack what drives it. Add the missing signals, or hold each action "
-            "for longer so that its effect shows.",
+            f"On new steps the model's error is {ratios[-1]:.0%} of that of a naive guess (no change, or the median). "
+            "The observation may be mostly noise, or omit variables that drive the dynamics. Add those, or hold each "
+            "action for longer so that its effect shows.",
         )
     if is_overestimated := _is_overestimated(experience, monitor):
         _, imagined, real = monitor.return_checks[-1]
         yield Finding(
             "overestimate",
-            f"The model expected {imagined:.4g} of the task policy, whose real episodes earned {real:.4g}: planning "
-            "exploits the model's errors. Learn for longer, give `reward_fn` if you know it, or raise "
-            "`gradient_steps`.",
+            f"The model predicted a return of {imagined:.4g} for the task policy, but its real episodes averaged "
+            f"{real:.4g}: the policy exploits the model's errors. Learn for longer, give `reward_fn` if you know it, "
+            "or raise `gradient_steps`.",
         )
     # The newest policy may have found something that no real episode has tried yet.
     progress = returns.progress()
@@ -144,8 +145,8 @@ def about_learning(
     if has_gained is False and not (is_silent or is_hopeful):
         yield Finding(
             "no_progress",
-            f"The task policy does no better than untrained actions did: {comparison}. Learn for longer, and check "
-            "that actions affect the reward, and that the observation shows what they should depend on.",
+            f"The task policy does no better than an untrained one: {comparison}. Learn for longer, and check that "
+            "actions affect the reward, and that the observation holds what is needed to choose them.",
         )
 
 
@@ -165,12 +166,12 @@ def adaptations(experience: Experience, inputs: InputSelector, settings: PcmlpSe
         else:
             reason = "show how fast things in a frame move"
         yield (
-            f"The state holds the last {settings.history} step(s), which {reason}. Pass "
-            "`predict`'s state on: `action, state = model.predict(obs, state)`."
+            f"The agent also sees the last {settings.history} step(s), which {reason}. It keeps them in `state`, so "
+            "pass that back in: `action, state = model.predict(obs, state)`."
         )
     if inputs.ignored:
         names = _some(experience.labels.obs, inputs.ignored)
-        yield f"Nothing predicts {names}, and nothing depends on them, so they are ignored."
+        yield f"These columns cannot be predicted, and affect nothing else, so they are ignored: {names}."
 
 
 def _some(names: list[str], columns: list[int]) -> str:
@@ -192,7 +193,7 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     totals = totals[-max(len(totals) // 2, _ENOUGH_EPISODES) :]
     error = math.sqrt(variances[0] / len(totals) + variances[1] / max(len(untrained), 1))
     has_gained = np.mean(totals) - progress.baseline > 1.8 * error or progress.recent - progress.baseline > 3 * error
-    comparison = f"{np.mean(totals):.4g} in its last {len(totals)} episodes, against {progress.baseline:.4g}"
+    comparison = f"its last {len(totals)} returns average {np.mean(totals):.4g}, against {progress.baseline:.4g}"
     return bool(has_gained), comparison
 
 

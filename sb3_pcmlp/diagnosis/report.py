@@ -47,12 +47,12 @@ def by_column(names: list[str], errors: Errors | None) -> dict[str, ColumnError]
 class Report:
     #: Empty when all is well.
     findings: list[Finding]
-    #: For the mean return of ``predict(deterministic=True)``; NaN until there is a model.
+    #: The model's estimate of the mean return of ``predict(deterministic=True)``; NaN until there is a model.
     expected_return: Interval
     errors: dict[str, ColumnError]
     #: Mean returns of real episodes, by who took them: ``"untrained"``, ``"logged"`` or ``"task policy"``.
     real_returns: dict[str, float]
-    #: What the agent has done about its env, which needs no remedy.
+    #: How the agent has adapted to its env, such as by adding a history.
     notes: list[str]
     #: Of the task policy's last ten real episodes or, until it has one, of any policy's. NaN if unknown.
     episode_length: float = math.nan
@@ -73,7 +73,7 @@ class Report:
         lines += [self._episodes(), *self.notes]
         if self.errors:
             width = max(map(len, self.errors))
-            lines += ["", "Held-out error of the model (of predicting no change):"]
+            lines += ["", "Mean absolute error of the model on held-out steps (in brackets, of predicting no change):"]
             lines.append(f"{'':{width}}  {'1 step':>22}  {f'{SEVERAL_STEPS} steps':>22}")
             for name, error in list(self.errors.items())[:_MOST_COLUMNS_SHOWN]:
                 cells = (f"{own:.3g} ({unchanged:.3g})" for own, unchanged in (error[::2], error[1::2]))

@@ -63,7 +63,7 @@ class Reporter(Stateful):
             found += findings.about_learning(experience, world_model, monitor, settings, errors, expected)
         notes = [*findings.adaptations(experience, self._inputs, settings), *self._extensions.notes()]
         if hidden := [experience.labels.obs[column] for column in self._lookahead.set_points]:
-            notes.append(f"Taken for set points, which act on the plant only through the actions: {', '.join(hidden)}.")
+            notes.append(f"Treated as set points, which affect the env only through the actions: {', '.join(hidden)}.")
         is_replayed = is_thorough and world_model.is_fitted
         controller = (self._lookahead.build(settings) or self._planner.actor()) if is_replayed else None
         per_step = reward_per_step(experience, world_model, controller)

@@ -1,4 +1,4 @@
-"""The loop of PC-MLP, with nothing approximated but what the oracle approximates."""
+"""The loop of PC-MLP as the theorems state it. Fitting and planning are left to an ``Oracle``."""
 
 import math
 import time
@@ -39,10 +39,10 @@ class ExactPCMLP(SavedAlgorithm):
     :param policy: ``"ExactPolicy"``.
     :param env: The env or VecEnv, or its id. Every episode must last exactly ``problem.horizon`` steps.
     :param problem: What is known beforehand: a ``LinearMDP`` or a ``KNR``.
-    :param cover_episodes: K, rounded up to a multiple of the number of envs.
+    :param cover_episodes: The paper's K, rounded up to a multiple of the number of envs.
     :param model_episodes: M, rounded likewise. The newest of n policies gets only M / n of them.
-    :param bonus_coef: c. 0 turns the bonus off.
-    :param cover_reg: λ.
+    :param bonus_coef: The weight of the bonus, the paper's c. 0 turns it off.
+    :param cover_reg: The regulariser of the feature covariance, the paper's λ.
     :param stats_window_size: How many episodes the ``rollout/`` statistics average.
     :param tensorboard_log: Folder for TensorBoard logs.
     :param verbose: 0 is silent, and 1 prints the logs.

@@ -31,7 +31,7 @@ def export_policy(model: PCMLP, *, raw_observations: bool | None = None, float32
     ``torch.zeros(batch, module.state_size)``. With a history alone, ``module(obs)`` warns,
     and acts as at the start of an episode.
 
-    The other arguments are those of :func:`export_onnx`.
+    ``raw_observations`` and ``float32`` are as in :func:`export_onnx`.
     """
     return _plain(model, False, raw_observations, float32)
 
@@ -54,16 +54,17 @@ def export_onnx(
     or a lookahead, there is also a float64 input ``state``. Pass zeros at an episode's start, and after that the last
     step's output ``next_state``.
 
-    In a lookahead, a network stands in for the user's functions. A warning says by how much the actions then differ.
+    With ``lookahead``, a network is fitted to replace ``reward_fn``, ``termination_fn`` and ``constraint_fn``, which
+    cannot be exported. A warning says by how much the actions then differ.
 
     :param explore: Write the current explorer instead, which draws its actions at random as collection does. It does
         not check them against ``constraint_fn``.
     :param raw_observations: For an agent trained under ``VecNormalize``. With True the file takes the env's own
-        readings, and with False normalised ones, as ``predict`` does. None is False with a warning.
-    :param float32: True leaves no float64 in the file, its inputs and outputs included, and raises if that would
-        move a network input by over 1e-3 standard deviations, or an action by 1e-3 of half its range. None computes in
-        float32 if no input moves by over 1e-4 standard deviations, and keeps the dtypes of inputs and outputs. False
-        scales in float64, as a lookahead does unless this is True.
+        readings, and with False normalised ones, as ``predict`` does. None acts as False, and warns.
+    :param float32: True leaves no float64 in the file, its inputs and outputs included, and raises if rounding would
+        move a network input by over 1e-3 standard deviations, or an action by 1e-3 of half its range. False scales the
+        observations in float64. None keeps the dtypes of inputs and outputs, and scales in float32 if that moves no
+        network input by over 1e-4 standard deviations and there is no lookahead.
     :param opset: The version of ONNX's operator set; by default torch's
     :param guards: Add an output ``ok``, which is false for readings that are not finite or far from all real steps.
         The last action is then held, so the file always has a ``state``.
@@ -85,7 +86,7 @@ def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: 
             checks.flag(name, value)
     policy = getattr(model._planner, "explorer", None) if explore else model.policy
     if not isinstance(policy, ActorCriticPolicy):
-        raise ValueError("A shooting planner has no policy network to export. Use planner='trpo'.")
+        raise ValueError("This planner has no policy network to export. Use the default `planner`, or planner='trpo'.")
     if method := overridden_method(type(policy)):
         raise ValueError(f"The policy class overrides `{method}`, which the export would ignore. Export it by hand.")
     if obstacle := model._extensions.export_obstacle():

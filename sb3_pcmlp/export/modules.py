@@ -95,8 +95,8 @@ class PlainPolicyWithHistory(PlainPolicy):
         codec = self.codec
         if state is None:
             warnings.warn(
-                f"This policy acts on its last {codec.obs.history.length} steps. Without `state` it takes each call "
-                "for the start of an episode, and may act much worse. Use `action, state = module(obs, state)` or "
+                f"This policy acts on its last {codec.obs.history.length} steps. Without `state` it treats each call "
+                "as the start of an episode, and may act much worse. Use `action, state = module(obs, state)` or "
                 "`export_onnx`, or train with `history=0`.",
                 stacklevel=2,
             )

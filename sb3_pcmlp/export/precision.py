@@ -62,6 +62,6 @@ def _refuse_coarse_actions(action: ActionCodec) -> None:
         step = np.spacing(np.maximum(-action.low, action.high).astype(np.float32))
         if len(columns := np.flatnonzero((step > _ACCEPTABLE * action.half_range) & (action.half_range > 0))):
             raise ValueError(
-                f"`float32=True` would change the actions: the range of their columns {columns.tolist()} is too narrow "
-                "for its distance from 0. Leave `float32` out, or add the offset in the env and train on that."
+                f"`float32=True` would change the actions: the bounds of dimensions {columns.tolist()} are too close "
+                "together for float32. Leave `float32` out, or add the offset in the env and train on that."
             )

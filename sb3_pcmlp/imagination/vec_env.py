@@ -19,7 +19,7 @@ class ModelEnv(VecEnv):
     """
     The learned world, for any SB3 algorithm to train in. Get one from ``PCMLP.make_model_env``.
 
-    Episodes start from real states. They are truncated at a horizon, or earlier where the model is in doubt.
+    Episodes start from real states. They are truncated at a horizon, or earlier where the model is uncertain.
 
     :param scaler: Takes states back to the env's units; None shows them as they are
     """

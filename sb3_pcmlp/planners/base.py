@@ -17,17 +17,17 @@ from sb3_pcmlp.interfaces import Simulator
 
 
 class PlannerContext(NamedTuple):
-    #: From the env's formats to states and back.
+    #: Converts the env's observations to states, and the policy's actions to the env's.
     front: ObservationAdapter
     policy_class: type[BasePolicy]
     policy_kwargs: dict[str, Any]
     gamma: float
     steps_per_iteration: int
     device: th.device
-    #: The simulators of the problems to come. They stay the same objects as the agent learns.
+    #: The simulators that the task and exploration problems will use. They stay the same objects as the agent learns.
     task_simulator: Simulator
     exploration_simulator: Simulator
-    #: Puts them on a route map: its ``simulator(explores=...)`` gives one in their place, or None.
+    #: Its ``simulator(explores=...)`` gives a simulator that follows a route map (see ``docs/method.md``), or None.
     router: Any = None
     #: The real steps, as they grow.
     experience: Experience | None = None
@@ -38,30 +38,34 @@ class PlannerContext(NamedTuple):
 
 
 class Planner(nn.Module):
-    """Turns problems into behaviour. Built as ``cls(context, **planner_kwargs)``."""
+    """Solves each ``Problem``: a simulator with start states. Built as ``cls(context, **planner_kwargs)``."""
 
-    #: Acts for the task, on the env's own formats. It needs a ``front`` and an ``optimizer``.
+    #: What ``predict`` calls, on the env's own observations. It needs a ``front`` (the context's) and an ``optimizer``.
     policy: Any
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         """
         Plan for one iteration, and return metrics.
 
-        :param task: None if there is no task yet, when ``policy`` should explore
+        :param task: None if there is no task yet (``reward_free``); ``policy`` should then explore
         :param exploration: The task with the bonus; None if there is no bonus
         """
         raise NotImplementedError
 
     def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
-        """Plan ``policy`` alone and thoroughly; from scratch if the task ``is_new``."""
+        """For ``PCMLP.plan``: train only ``policy``, from scratch if the task ``is_new``. Return metrics."""
         raise NotImplementedError
 
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
-        """The actions, in policy form, with which to collect real steps, and the memory for the next call."""
+        """
+        The actions with which to collect real steps, and the memory for the next call.
+
+        Continuous actions are scaled to [-1, 1], and discrete ones are indices from 0.
+        """
         raise NotImplementedError
 
     def review(self) -> None:
-        """Look at the newest real episodes, before the world model and the scaling follow them."""
+        """Called at the start of an update, before the world model and the scaling are fitted to the newest steps."""
 
     def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
         """For each env, whether the :meth:`explore` that returned this memory acted as ``policy`` would."""
@@ -71,7 +75,7 @@ class Planner(nn.Module):
         """
         The task policy, for imagined episodes; None if it is too slow for them.
 
-        :param is_collecting: As it takes real steps, which is the newest with its noise. Else as in ``predict``.
+        :param is_collecting: If True, the newest policy with its noise, as it collects real steps. Else as ``predict``.
         """
         return None
 
@@ -95,7 +99,7 @@ class Learner:
         """
         Update the policy, with its noise held above ``min_std``, and return metrics.
 
-        :param pace: The size of its steps, against the usual. With 0, only the critic learns.
+        :param pace: Multiplies the size of each policy update (TRPO's ``target_kl``). With 0, only the critic learns.
         """
         raise NotImplementedError
 
@@ -107,7 +111,7 @@ class Learner:
         raise NotImplementedError
 
     def sample(self, state: th.Tensor) -> th.Tensor:
-        """Actions in policy form, with the policy's noise."""
+        """Actions with the policy's noise, in the form that :meth:`Planner.explore` returns."""
         raise NotImplementedError
 
 

@@ -25,8 +25,10 @@ def preset_file(name: str) -> str:
 
 def load_preset(name: str, env_id: str) -> Preset:
     """
+    Return the settings of one of the paper's tables for an env.
+
     :param name: ``"table4"``, ``"table5"`` or ``"table6"``
-    :param env_id: An env that the preset has no true reward for gets the table's settings, and learns its reward
+    :param env_id: If the preset has no entry for this env, it gives the table's settings, and the reward is learned
     """
     entries = read_yaml(preset_file(name))
     entry = entries.get(env_id, entries["default"])

@@ -14,7 +14,7 @@ _OTHERS = ("stable_baselines3", "abc", "builtins")
 
 _ADVICE = {
     ("tau", "target_update_interval", "policy_delay", "target_policy_noise", "target_noise_clip"): (
-        "there are no Q-functions or target networks. Remove it."
+        "there are no target networks or delayed policy updates. Remove it."
     ),
     ("n_steps",): "the real steps between updates are `steps_per_iteration`, summed over all envs.",
     ("n_epochs",): "`gradient_steps` sets the model's training, and planner_kwargs=dict(n_updates=...) the policy's.",
@@ -63,18 +63,20 @@ def refuse_all_but(algorithm: type, names: Iterable[str], parent: type) -> None:
 def require_env(env: Any, is_new_agent: bool) -> None:
     """Only ``load`` may construct an agent without an env."""
     if env is None and is_new_agent:
-        raise ValueError("`env` is None. Pass an env, or use `load` for a saved agent.")
+        raise ValueError("`env` is None. Pass an env, or use `load` for a saved agent, or `PCMLP.from_spaces`.")
 
 
 def for_pcmlp_load(data: dict[str, Any], custom_objects: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Refuse the arguments of ``load`` that a saved PCMLP or PETS cannot take, and return the attributes to set."""
     if kwargs.get("history", "auto") not in ("auto", data.get("history", 0)):
-        raise ValueError("`history` shapes every network, so `load` cannot change it. Make a new agent.")
+        raise ValueError(
+            "`history` sets the input size of every network, so `load` cannot change it. Make a new agent."
+        )
     names = [name for name in NEED_LAST_ACTION if np.any((custom_objects | kwargs).get(name))]
     if names and not data.get("history"):
         raise ValueError(
-            f"`{names[0]}` needs the last action in the state, and this agent was saved with no history. "
-            "Make a new agent with it, and give that the old steps with `load_replay_buffer`."
+            f"`{names[0]}` needs the previous action, but this agent was saved with no history. "
+            "Pass it to a new agent, and reuse the old steps with `load_replay_buffer`."
         )
     kwargs = {name: value for name, value in kwargs.items() if (name, value) != ("history", "auto")}
     # A saved `train_freq` would overrule the new K.

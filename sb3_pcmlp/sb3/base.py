@@ -53,7 +53,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
 
     @property
     def settings(self) -> SettingsType:
-        """Every value in force, read-only. ``settings.given`` names those that you gave."""
+        """The current value of every setting, read-only. ``settings.given`` names those that you gave."""
         self._settings = self._settings.following(vars(self))
         return self._settings
 

@@ -13,7 +13,7 @@ Kind = TypeVar("Kind", bound=BaseCallback)
 
 class CoverCallback(BaseCallback):
     """
-    Adds each finished batch of real steps to ``Σ̂ₙ``, and logs the ``cover/`` metrics.
+    Adds each iteration's real steps to the cover, from which the bonus is computed, and logs the ``cover/`` metrics.
 
     ``PCMLP.learn`` attaches one by itself, unless its ``callback`` holds one: pass a subclass to act just before or
     after the refresh. A step is never counted twice.

@@ -47,8 +47,8 @@ class SavedAlgorithm(BaseAlgorithm):
         """
         Save as SB3 does, but atomically: a failure leaves the previous file whole.
 
-        The file keeps its mode, and a read-only one is refused. The temporary file of a killed save is removed by the
-        next save in that folder.
+        The file keeps its permissions, and a read-only one is refused. The temporary file of a killed save is removed
+        by the next save in that folder.
         """
         self._prepare_to_save()
         exclude, include = list(exclude or []), list(include or [])

@@ -269,7 +269,7 @@ class PcmlpSettings(Settings):
         _check_limits(values, setup.codec)
         if (names := [name for name in NEED_LAST_ACTION if values[name]]) and values["history"] == 0:
             if "history" in given:
-                raise ValueError(f"`{names[0]}` needs the last action in the state. Remove `history=0`.")
+                raise ValueError(f"`{names[0]}` needs the previous action from the history. Remove `history=0`.")
             values["history"] = 1
         if "history" not in given and setup.codec.obs.has_single_frames:
             # A single frame shows no speed, so without a history faster steps would look like a change of the plant.
@@ -334,6 +334,6 @@ def _warn_of_few_steps(size: int) -> None:
     warnings.warn(
         f"The model will be refitted and the policies replanned every {size} real steps, "
         "which takes seconds each time. Remove `train_freq` and `gradient_steps` from a SAC script, or raise "
-        f"`steps_per_iteration` (default {DEFAULT_STEPS_PER_ITERATION}).",
+        "`steps_per_iteration` to a few hundred.",
         stacklevel=7,
     )

@@ -1,4 +1,4 @@
-"""Small plants as they really are: late, noisy, partly hidden, and now and then misread."""
+"""Small plants with realistic faults: delays, noise, hidden state and occasional bad readings."""
 
 from collections import deque
 from typing import Any
@@ -40,7 +40,7 @@ class Kiln(gym.Env[np.ndarray, np.ndarray]):
 
 
 def kiln_controller(obs: np.ndarray) -> np.ndarray:
-    """A cautious hand: the power that would hold the target, and a little more or less. It takes a batch."""
+    """A cautious controller: the power that would hold the target, plus a proportional term. It takes a batch."""
     temperature, target = obs[:, :1], obs[:, 1:]
     return np.clip((target - 100) / 30 + 0.01 * (target - temperature), 0, 40)
 

@@ -1,4 +1,4 @@
-"""RL Zoo's experiment manager, taught where our settings are and how people type them."""
+"""RL Zoo's experiment manager, extended to find and parse the settings of this package's algorithms."""
 
 import argparse
 from collections import OrderedDict

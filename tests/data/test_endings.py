@@ -55,7 +55,7 @@ def dock_table(n_steps, has_last_rows=False):
 def test_either_layout_gives_every_step_and_no_false_one(has_last_rows, marks):
     agent, (obs, _, reward, next_obs, done, timeout) = tiny(Dock()), logged(Dock(), 800)
     is_guess = not has_last_rows and "episode" not in marks
-    with pytest.warns(UserWarning, match="Only the jumps.*having none") if is_guess else nullcontext():
+    with pytest.warns(UserWarning, match="where the observation jumps.*having none") if is_guess else nullcontext():
         agent.add_table(dock_table(800, has_last_rows), **COLUMNS | marks)
     steps, n = stored(agent), 799
     assert done.sum() > 1 and steps.size >= n
@@ -95,7 +95,7 @@ def test_a_filler_action_shows_closing_rows_wherever_the_observation_jumps(row, 
 
 @pytest.mark.parametrize("done", [False, True])
 def test_closing_rows_that_only_the_jumps_show_get_a_warning(done):
-    with pytest.warns(UserWarning, match="Only the jumps.*one after each ending"):
+    with pytest.warns(UserWarning, match="where the observation jumps.*one after each episode"):
         steps = read(ramps(lambda x, u: (x, u, done)), "run")
     assert steps.size == 300 and np.allclose(steps.next_obs - steps.obs, 0.2 * steps.action, atol=1e-5)
 
@@ -117,7 +117,7 @@ def test_a_rigs_endings_are_steps_however_many_follow_each_other(share):
     assert steps.terminated.sum() == frame.done.sum() and not steps.has_outcome[steps.terminated].any()
 
 
-@pytest.mark.filterwarnings("ignore:Only the jumps")
+@pytest.mark.filterwarnings("ignore:It is unclear whether this table")
 def test_time_limits_that_nothing_marks_get_a_warning():
     with pytest.warns(UserWarning, match="jumps as it does at a reset.*`truncated`"):
         tiny(Dock()).add_table(dock_table(800), **COLUMNS)
@@ -156,7 +156,7 @@ def test_the_users_functions_never_see_a_stand_in(variant):
 
     n_unmoved = []
     agent = tiny(Dock(), reward_fn=judge, constraint_fn=judge, **variant)
-    with pytest.warns(UserWarning, match="`reward_fn` cannot judge the last steps"):
+    with pytest.warns(UserWarning, match="`reward_fn` cannot be computed on the last steps"):
         agent.add_table(dock_table(400), **COLUMNS | {"reward": None}, episode="episode", truncated="timeout")
     assert n_unmoved and not any(n_unmoved)
     agent.update()

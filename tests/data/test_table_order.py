@@ -82,7 +82,7 @@ def test_any_kind_of_time_puts_the_rows_in_order_and_shows_the_holes(as_time):
 def test_a_datetime_index_serves_as_the_time_and_a_blank_time_is_a_gap():
     frame = table(range(7, -1, -1))
     steps, said = read(frame.set_index(stamps(frame).mask(frame.t == 3)), None)
-    assert starts(steps) == [0, 1, 4, 5, 6] and "1 row(s) with a gap" in said
+    assert starts(steps) == [0, 1, 4, 5, 6] and "1 row(s) with a blank cell" in said
 
 
 def test_times_that_can_be_read_in_two_ways_are_refused():

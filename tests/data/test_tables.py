@@ -43,7 +43,7 @@ def test_a_step_leads_from_a_row_to_the_next_of_its_episode(change):
 
 @pytest.mark.parametrize(("row", "rewards"), [("a,,0.5,2,", [3, 4]), ("a,0.1,,2,", [1, 3, 4]), (",0.1,0.5,2,", [3, 4])])
 def test_no_step_is_made_across_a_gap(row, rewards):
-    with pytest.warns(UserWarning, match="1 row.s. with a gap were left out, the first being row 1"):
+    with pytest.warns(UserWarning, match="1 row.s. with a blank cell were left out, the first being row 1"):
         steps = added(CSV.replace("a,0.1,0.5,2,", row))
     assert steps.reward.tolist() == rewards and np.allclose(steps.next_obs - steps.obs, 0.1)
 
@@ -80,7 +80,7 @@ def test_other_kinds_of_names_and_flags(change, columns):
         (CSV.replace("1.1", '"1,1"'), {}, "'x' holds '1,1' in row 5.*decimal="),
         (CSV.replace("b,1.0,0,4", "b,1.0,0,1e39"), {}, "reward in row 4"),
         (CSV.replace("1.1", "1e39"), {}, r"row 5 of 'x' .episode b., the reading 1e\+39 does not fit"),
-        (CSV.replace("b,1.0,0", "b,1.0,-9999"), {"clip_actions": True}, "row 4 of 'u'.*too far out"),
+        (CSV.replace("b,1.0,0", "b,1.0,-9999"), {"clip_actions": True}, "row 4 of 'u'.*looks like an error code"),
         (CSV.replace("1.1", "inf"), {}, "'x' holds .*inf.* in row 5"),
         (CSV.replace("b,1.0,0", "b,1.0,1.01"), {}, "row 4 of 'u' .episode b.* is 1.01.*clip_actions=True"),
         (CSV[:33], {}, "no step"),
@@ -100,7 +100,7 @@ def test_a_historians_export_loads_once_the_advice_is_followed():
     with pytest.raises(ValueError, match="'Bad Input' in row 2") as refusal:
         agent.add_table(frame, **columns)
     exec(str(refusal.value).split("`")[1], {"frame": frame, "pandas": pd})
-    with pytest.warns(UserWarning, match="1 hole"), pytest.warns(UserWarning, match="1 row.s. with a gap"):
+    with pytest.warns(UserWarning, match="1 hole"), pytest.warns(UserWarning, match="1 row.s. with a blank cell"):
         agent.add_table(frame, **columns)
     assert stored(agent).obs[:, 0].tolist() == [0, 3, 4, 5, 9, 10] and (stored(agent).action == 1).all()
 
@@ -159,7 +159,7 @@ def test_a_minari_data_set_must_fit_the_agents_spaces(tmp_path, monkeypatch):
     assert stored(agent).action[:, 0].tolist() == [0.5, 0.5, 0.5, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*with a gap")
+@pytest.mark.filterwarnings("ignore:.*with a blank cell")
 @pytest.mark.parametrize("separator", [", ", " ,", " , "])
 @pytest.mark.parametrize("time", ["tick", "at"])
 def test_spaces_around_names_and_cells_change_nothing(separator, time):

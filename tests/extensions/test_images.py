@@ -137,7 +137,7 @@ def test_an_interrupted_update_takes_a_new_code_back(monkeypatch):
         patch.setattr(PCMLP, "_plan_policies", lambda *_: 1 / 0)
         agent.update()
     assert same_weights(weights(agent), before)
-    assert "is read as" in str(agent.update().diagnose()) and agent.explore(drawn(0)[0])[0].shape == (1,)
+    assert "is encoded as" in str(agent.update().diagnose()) and agent.explore(drawn(0)[0])[0].shape == (1,)
 
 
 @pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
@@ -187,7 +187,7 @@ def test_functions_read_the_vectors_beside_stacked_images():
 
     agent = tiny(VecFrameStack(make_vec_env(spot_and_reading, 2), 2), reward_fn=reward).learn(40)
     assert agent.replay_buffer.observations["camera"].shape[2:] == (2, 12, 16)
-    assert "The image camera is read as" in str(agent.diagnose())
+    assert "The image camera is encoded as" in str(agent.diagnose())
 
 
 def test_what_cannot_work_is_refused_with_the_remedy():

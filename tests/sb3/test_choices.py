@@ -64,7 +64,7 @@ def test_a_delay_gets_its_history_and_the_agent_says_so(tmp_path):
     actions = [
         model.predict(obs[1], model.predict(obs[0], None, [True], True)[1], None, True)[0] for model in (agent, loaded)
     ]
-    with pytest.warns(UserWarning, match="Pass it on"):
+    with pytest.warns(UserWarning, match="Pass it back in"):
         forgetful = loaded.predict(obs[1], episode_start=np.array([False]), deterministic=True)[0]
     assert actions[0] == actions[1] != forgetful
     with pytest.raises(ValueError, match="cannot change"):

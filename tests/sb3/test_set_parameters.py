@@ -70,7 +70,7 @@ def test_an_earlier_policy_alone_keeps_the_real_steps_or_is_refused(tmp_path):
         loaded.set_parameters({"policy": earlier["policy"]}, exact_match=False)
     assert same_weights(weights(loaded), after)
 
-    with pytest.warns(UserWarning, match="learns those anew"):
+    with pytest.warns(UserWarning, match="trains those anew"):
         agent.set_parameters({"policy": earlier["policy"]}, exact_match=False)
     assert weights(agent)["policy.action_net.weight"].equal(before["policy.action_net.weight"])
     assert agent.cover.reservoir.view()[1].sum() == 540 and agent.update().world_model.is_fitted

@@ -41,7 +41,7 @@ class GoalReward(functions.EnvReward):
             return cls(cloudpickle.loads(pickled))
         except Exception:
             warnings.warn(
-                "The env's `compute_reward` could not be kept with the agent, so the learned reward is used. "
+                "The env's `compute_reward` could not be restored from the saved agent, so the learned reward is used. "
                 "Pass the env to `load`.",
                 stacklevel=2,
             )
@@ -64,8 +64,8 @@ class GoalReward(functions.EnvReward):
             n_tolerated = max(_TOLERATED_MISMATCHES * steps.size, _FEW_MISMATCHES)
             if np.isfinite(residuals).all() and n_mismatches <= n_tolerated:
                 return True
-            problem = f"differs from what the env paid in {np.count_nonzero(residuals) / steps.size:.0%} of the steps"
-            remedy = "Make it give the whole reward, with any reward wrapper's part"
+            problem = f"differs from the env's rewards in {np.count_nonzero(residuals) / steps.size:.0%} of the steps"
+            remedy = "Make it return the whole reward, including what any reward wrapper adds"
         except Exception as error:
             problem = f"fails on a batch with empty infos ({error!r})"
             remedy = "Make it work on arrays of goals, without `info`"

@@ -54,9 +54,9 @@ class Images(Extension):
         options = blueprint.settings.policy_kwargs
         if is_sb3s or "features_extractor_class" in options or options.get("features_extractor_kwargs"):
             raise ValueError(
-                "The policy sees the code of an image, and not its pixels. Pass 'CnnPolicy' or 'MultiInputPolicy' with "
-                "no `features_extractor_class` or `features_extractor_kwargs`. To use an encoder of your own, apply it "
-                "in an ObservationWrapper."
+                "The agent encodes each image as a few numbers, so the policy never sees pixels. Pass 'CnnPolicy' or "
+                "'MultiInputPolicy' with no `features_extractor_class` or `features_extractor_kwargs`. To use an "
+                "encoder of your own, apply it in an ObservationWrapper."
             )
         return cls(blueprint)
 
@@ -67,8 +67,8 @@ class Images(Extension):
         self._settings = settings
         if self._has_only_images and (given := [name for name in _FUNCTIONS if settings[name] is not None]):
             raise ValueError(
-                f"`{given[0]}` cannot be given images, because the model imagines none. Remove it, or put the "
-                "readings that it needs beside the image in a Dict."
+                f"`{given[0]}` cannot be given images, because the world model does not predict pixels. Remove it, or "
+                "put the readings that it needs beside the image in a Dict."
             )
 
     def revise_columns(self) -> bool:
@@ -96,9 +96,9 @@ class Images(Extension):
 
     def notes(self) -> list[str]:
         if not self._has_code:
-            return ["Nothing in the images has been found to last from one step to the next, so they have no code yet."]
+            return ["The images are not encoded yet: no feature has been found in them that predicts the next frame."]
         return [
-            f"The image {key or 'obs'} is read as {int(encoder.weight.any(dim=1).sum())} number(s)."
+            f"The image {key or 'obs'} is encoded as {int(encoder.weight.any(dim=1).sum())} number(s)."
             for key, encoder in self._encoders.items()
         ]
 

@@ -170,9 +170,12 @@ class Limiter(Extension):
     def notes(self) -> list[str]:
         notes = []
         if self._settings.constraint_fn is not None:
-            notes.append(f"Forbidden real steps: {self.n_violations}. Actions replaced: {self.n_replaced}.")
+            notes.append(
+                f"Real steps that violated `constraint_fn`: {self.n_violations}. "
+                f"Actions replaced for safety: {self.n_replaced}."
+            )
         elif self.n_replaced:
             notes.append(f"Steps handed to the fallback for an implausible reading: {self.n_replaced}.")
         if self._settings.max_deviation is not None:
-            notes.append(f"Exploring moves are at {self.taper.share:.0%} of their full size.")
+            notes.append(f"Exploration noise is at {self.taper.share:.0%} of its maximum, a fifth of `max_deviation`.")
         return notes

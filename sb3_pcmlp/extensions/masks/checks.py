@@ -45,6 +45,6 @@ def checked(source: str, masks: Any, n_rows: int, codec: ActionCodec) -> np.ndar
             what = f"every choice of the action's variable {variable}" if codec.shape else "every action"
             raise ValueError(
                 f"{source} forbids {what} for observation {rows[0]} of the batch. True means legal. End the episode "
-                "when nothing is legal, or add an action that passes."
+                "when nothing is legal, or add a 'do nothing' action."
             )
     return masks

@@ -22,7 +22,7 @@ from sb3_pcmlp.world_model import functions
 
 # The newest real masks are kept to learn from, up to these bounds.
 _MOST_EXAMPLES, _MOST_VALUES = 8192, 2**21
-_NEEDS_A_POLICY = "needs the planner 'trpo-q' or 'trpo', and no `lookahead`: shooting tries illegal actions too"
+_NEEDS_A_POLICY = "needs the planner 'trpo-q' or 'trpo', and no `lookahead`: MPPI and CEM try illegal actions too"
 
 
 class Masks(Extension):
@@ -143,14 +143,16 @@ class Masks(Extension):
     def _try_function(self, rows: np.ndarray, real_masks: np.ndarray) -> None:
         """Planning would hide a wrong one, since it allows every action where a mask leaves none."""
         if not (self._computed_masks(rows) & real_masks).any(axis=1).all():
-            raise ValueError("`action_mask_fn` allows none of the actions that the real mask allows. True means legal.")
+            raise ValueError(
+                "`action_mask_fn` allows none of the actions that the env's mask allows. True means legal."
+            )
 
     def _has_masks(self, env: VecEnv) -> bool:
         if self._asked[0] is not env:
             self._asked = env, is_masking_supported(env) and _is_a_method(env)
             if self._asked[1] and not self._can_plan:
                 warnings.warn(
-                    f"Planning under the env's `action_masks()` {_NEEDS_A_POLICY}. Such an action is replaced by a "
+                    f"Planning under the env's `action_masks()` {_NEEDS_A_POLICY}. An illegal action is replaced by a "
                     "random legal one while learning, and `predict` may return it.",
                     stacklevel=2,
                 )

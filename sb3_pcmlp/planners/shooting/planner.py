@@ -61,7 +61,7 @@ class ShootingPlanner(Planner):
             self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context._replace(balance=None))
         elif context.policy_kwargs or critic_kwargs:
             given = "policy_kwargs" if context.policy_kwargs else "critic_kwargs"
-            raise ValueError(f"With `terminal_value=False` there is no network to shape. Remove `{given}`.")
+            raise ValueError(f"With `terminal_value=False` the planner has no network. Remove `{given}`.")
         shooter = Shooter(
             context.front.codec,
             rule,

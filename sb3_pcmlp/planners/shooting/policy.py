@@ -48,7 +48,7 @@ class ShootingPolicy(BasePolicy):
         return routed or self.simulators[explores], None if routed and routed.destination else critic
 
     def _predict(self, observation: Any, deterministic: bool = False) -> th.Tensor:
-        raise NotImplementedError("A shooting policy has no network to call. Use `predict`.")
+        raise NotImplementedError("An MPPI or CEM policy has no network to call. Use `predict`.")
 
     def predict(
         self,

@@ -22,7 +22,7 @@ def policy_options(context: PlannerContext) -> dict[str, Any]:
     if unknown := [key for key in options if key not in valid]:
         raise ValueError(f"Unknown `policy_kwargs` {unknown}: the policy is like PPO's, without gSDE. Valid: {valid}.")
     if isinstance(options.get("net_arch"), dict) and "qf" in options["net_arch"]:
-        raise ValueError("`net_arch` has a 'qf' entry, but this critic is a value function. Rename 'qf' to 'vf'.")
+        raise ValueError("`net_arch` has a 'qf' entry, but the policy is like PPO's, not SAC's. Rename 'qf' to 'vf'.")
     return policy_defaults(context.policy_class, options) | options
 
 
