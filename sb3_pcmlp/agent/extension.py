@@ -145,6 +145,10 @@ class Extension(Stateful):
     def forget_columns(self) -> None:
         """Some extension has done that, so flat observations that were kept are void."""
 
+    def reads_any_column(self) -> bool:
+        """Whether it may need a column that neither the dynamics nor the reward depend on, so none can be hidden."""
+        return False
+
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         """Change how often the world model and the critics draw each real step."""
         return probability
@@ -261,6 +265,9 @@ class Extensions(Extension):
     def forget_columns(self) -> None:
         for extension in self.by_name.values():
             extension.forget_columns()
+
+    def reads_any_column(self) -> bool:
+        return any(extension.reads_any_column() for extension in self.by_name.values())
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         for extension in self.by_name.values():

@@ -72,17 +72,18 @@ class InputSelector(Stateful):
         return bool(world_model.dynamics.is_stochastic and settings.gradient_steps)
 
     def adopt(
-        self, settings: PcmlpSettings, experience: Experience, cover: Cover, can_reshape: bool
+        self, settings: PcmlpSettings, experience: Experience, cover: Cover, can_reshape: bool, can_hide: bool
     ) -> Architecture | None:
         """
         Hide the columns that the verdict calls useless. If it calls for new networks, return their architecture.
 
         :param can_reshape: Whether the agent's classes work with other inputs than the env's observations
+        :param can_hide: Whether the extensions can do without those columns
         """
         verdict = self.verdict
         # Limits and rewards of the user's own may read any column, and a reward that is still to come may need it.
         reads_any = settings.constraint_fn or settings.termination_fn or settings.reward_free
-        ignored = [] if reads_any else verdict.useless
+        ignored = verdict.useless if can_hide and not reads_any else []
         # New networks learn everything again from replay, so that must still hold every step.
         can_rebuild = can_reshape and replay.count(experience.buffer) >= experience.n_seen
         adds_history = can_rebuild and "history" not in settings.given and verdict.history > settings.history

@@ -1,11 +1,13 @@
 """Action masks. The envs here raise on an illegal action."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -208,3 +210,53 @@ def test_export_stays_refused_after_the_classifier_is_forgotten():
     agent._extensions.forget_columns()
     with pytest.raises(ValueError, match="action masks"):
         export_policy(agent)
+
+
+class Gate(AnySpaces):
+    """The second column is noise that decides only what is legal."""
+
+    def __init__(self):
+        super().__init__(spaces.Box(-1, 1, (2,)), spaces.Discrete(3))
+
+    def reset(self, **options):
+        super().reset(**options)
+        self.position = 0.0
+        return self._observe(), {}
+
+    def _observe(self):
+        self.obs = np.array([self.position, self.np_random.uniform(-1, 1)], dtype=np.float32)
+        return self.obs
+
+    def step(self, action):
+        self.position = np.clip(self.position + (0.1 if action else -0.1), -1, 1)
+        return self._observe(), self.position, *super().step(action)[2:]
+
+
+def open_gates(obs):
+    return np.stack([np.ones(len(obs), dtype=bool), obs[:, 1] > 0, obs[:, 1] <= 0], axis=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["env", "function", None])
+def test_a_column_that_decides_only_what_is_legal_is_not_hidden(source):
+    env, function = Gate(), open_gates if source == "function" else None
+    if source == "env":
+        env.action_masks = lambda: open_gates(env.obs[None])[0]
+    agent = tiny(env, steps_per_iteration=300, gradient_steps=100, batch_size=64, action_mask_fn=function).learn(600)
+    obs = np.random.default_rng(0).uniform(-1, 1, (200, 2)).astype(np.float32)
+    assert agent._inputs.ignored == ([] if source else [1])
+    if source:
+        states = agent.world_model.scaler(th.as_tensor(obs))
+        may_pass = agent._exploring.is_eligible(states, th.eye(3)[[1] * len(obs)])
+        assert np.mean(may_pass.numpy() == open_gates(obs)[:, 1]) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("dtype", "function", "is_fragile"),
+    [(np.float32, empty_squares, True), (np.float32, lambda obs: obs.round() == 0, False), (int, empty_squares, False)],
+)
+def test_a_function_that_compares_floats_exactly_gets_a_warning(dtype, function, is_fragile):
+    env = TransformObservation(TicTacToe(), lambda obs: obs.astype(dtype), spaces.Box(0, 2, (9,), dtype))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        tiny(env, action_mask_fn=function).learn(10)
+    assert any("rounding error" in str(warning.message) for warning in caught) == is_fragile

@@ -75,7 +75,7 @@ class Images(Extension):
         experience = self.parts.experience
         n_stored = replay.count(experience.buffer)
         # A new code starts all learning anew from the buffer. That would lose any steps that are no longer there, or
-        # the networks that `set_parameters` gave along with their code.
+        # the networks that `set_parameters` gave an untrained agent along with their code.
         is_costly = n_stored < experience.n_seen or not self.n_changes or not self._settings.gradient_steps
         is_frozen = self._has_code and is_costly
         if is_frozen or n_stored < _FEWEST_STEPS or experience.n_seen < 2 * self.tested_at:

@@ -22,6 +22,8 @@ from sb3_pcmlp.world_model import functions
 
 # The newest real masks are kept to learn from, up to these bounds.
 _MOST_EXAMPLES, _MOST_VALUES = 8192, 2**21
+# An error that any imagined float may have.
+_ROUNDING = 1e-4
 _NEEDS_A_POLICY = "needs the planner 'trpo-q' or 'trpo', and no `lookahead`: MPPI and CEM try illegal actions too"
 
 
@@ -75,8 +77,12 @@ class Masks(Extension):
         self._switch(is_on=False)
         self._switch(is_on=self._legality.is_known)
 
+    @property
+    def _is_in_use(self) -> bool:
+        return self.has_met_masks or self._legality.is_known
+
     def export_obstacle(self) -> str | None:
-        if not (self.has_met_masks or self._legality.is_known):
+        if not self._is_in_use:
             return None
         return "The agent acts under action masks, which an exported policy would ignore. Deploy it with `predict`."
 
@@ -111,6 +117,9 @@ class Masks(Extension):
     def forget_columns(self) -> None:
         self.restore({"examples": [], "weights": {}})
 
+    def reads_any_column(self) -> bool:
+        return self._is_in_use
+
     def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
         if self._function is None and self.examples and gradient_steps:
             rows, masks = map(np.stack, zip(*self.examples, strict=True))
@@ -142,9 +151,17 @@ class Masks(Extension):
 
     def _try_function(self, rows: np.ndarray, real_masks: np.ndarray) -> None:
         """Planning would hide a wrong one, since it allows every action where a mask leaves none."""
-        if not (self._computed_masks(rows) & real_masks).any(axis=1).all():
+        masks = self._computed_masks(rows)
+        if not (masks & real_masks).any(axis=1).all():
             raise ValueError(
                 "`action_mask_fn` allows none of the actions that the env's mask allows. True means legal."
+            )
+        exact = th.as_tensor(rows)
+        if any(not th.equal(self._legality(exact + error), th.as_tensor(masks)) for error in (-_ROUNDING, _ROUNDING)):
+            warnings.warn(
+                "`action_mask_fn` gives another mask when an observation changes by a rounding error. Imagined floats "
+                "are never exact, so round them in the function, or give the observation space an integer type.",
+                stacklevel=2,
             )
 
     def _has_masks(self, env: VecEnv) -> bool:

@@ -140,7 +140,10 @@ class QLearner(TrpoLearner):
         self.trpo.real = real = problem.real()
         self.critic.begin()
         starts = th.cat([problem.starts, real.draw(_REAL_STARTS * len(problem.starts)).state])
-        return super().improve(problem._replace(starts=starts), n_updates, min_std, pace)
+        metrics = super().improve(problem._replace(starts=starts), n_updates, min_std, pace)
+        # TRPO is given the same values as predictions and as targets, so this would always be 1.
+        metrics.pop("explained_variance", None)
+        return metrics
 
     def restart(self, source: Learner | None) -> None:
         super().restart(source)
