@@ -19,6 +19,8 @@ from sb3_pcmlp.planners.shooting.planner import ShootingPolicy
 from sb3_pcmlp.tasks.lock import CombinationLock
 from sb3_pcmlp.tasks.upstream import Upstream
 from tests.envs import Reach, stored, tiny
+from tests.extensions.test_images import spot
+from tests.extensions.test_masks import Shop
 
 FIXTURES = Path(__file__).parent / "fixtures"
 #: What 0.1.0 saved of the kinds that have no folder by format.
@@ -130,3 +132,13 @@ def test_released_agents_keep_the_options_that_they_ran_with():
     assert critic == outer | {"follow_routes": False}
     features = PCMLP.load(RELEASE / "knr", device="cpu").settings.dynamics_kwargs["feature_map_kwargs"]
     assert features == {"n_features": 16, "bandwidth": 1.0}
+
+
+@pytest.mark.parametrize(("name", "make_env"), [("images", spot), ("masks", Shop)])
+def test_a_released_agent_with_images_or_masks_answers_as_it_did_and_resumes(name, make_env):
+    path = FIXTURES / "extensions-format-5" / name
+    saved, agent = np.load(path.with_suffix(".npz")), PCMLP.load(path, make_env(), device="cpu")
+    np.testing.assert_allclose(agent.predict(saved["obs"], deterministic=True)[0], saved["predict"], atol=1e-3)
+    np.testing.assert_allclose(agent.uncertainty(saved["obs"], saved["predict"]), saved["uncertainty"], rtol=1e-3)
+    agent.load_replay_buffer(path.with_suffix(".pkl"))
+    assert agent.learn(20, reset_num_timesteps=False).num_timesteps == agent.replay_buffer.size() == 70

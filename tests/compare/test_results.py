@@ -17,6 +17,7 @@ from sb3_pcmlp.zoo.manager import build_agent
 from tests.compare.samples import make_result
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "results-format-1"
+FORMAT_2 = FORMAT_1.with_name("results-format-2")
 
 
 @pytest.fixture
@@ -90,6 +91,14 @@ def test_a_folder_of_format_1_gives_its_tables_and_plots(benchmark_command, old_
     # The table has gained a column, for the note that PPO made no update.
     assert [new[: len(old)] for old, new in zip(before, after, strict=True)] == before
     assert (old_folder / "Toy-v0.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_of_format_2_gives_the_same_table_with_no_new_run(benchmark_command, tmp_path):
+    folder = shutil.copytree(FORMAT_2 / "results", tmp_path / "old")
+    (folder / "results.md").unlink()
+    assert benchmark_command(FORMAT_2 / "suite.yml", "--out", folder) == 0
+    for name in ("results.jsonl", "results.md"):
+        assert (folder / name).read_bytes() == (FORMAT_2 / "results" / name).read_bytes()
 
 
 def test_a_folder_of_format_1_resumes(old_folder):
