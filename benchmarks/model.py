@@ -2,11 +2,18 @@
 The default world model against that of 0.2.0 and least squares, on frozen steps.
 
 Run ``python benchmarks/model.py [SET ...] [--seed N]``. It takes about 15 minutes for all sets, and as long again the
-first time, to record them. It updates ``benchmarks/results/model.json``.
+first time, to record them. It updates ``logs/model.json``.
 
 Each model is fitted as ``learn`` would fit it, a batch at a time, and predicts each of the last batches before it is
 fitted on it. The model of 0.2.0 gets its usual gradient steps, and more until it has used as much CPU time as the
 default. Those two add a history where the agent would, and least squares never has one.
+
+The columns of the table:
+
+- *1 step* and *5 steps* are the error, over that of predicting no change.
+- *Effect* is the error in the difference that another action makes, over the true difference in the simulator.
+- *Doubt* is the error that the model expects of itself. *Rank* is its rank correlation with the real error, and *Size*
+  its size against the real error. *With noise* adds the noise that the model draws.
 """
 
 import argparse
@@ -31,7 +38,7 @@ from sb3_pcmlp.imagination.rollout import replayed
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.world_model.model import WorldModel
 
-RESULTS = Path(__file__).parent / "results" / "model.json"
+RESULTS = Path(__file__).resolve().parents[1] / "logs" / "model.json"
 SEVERAL_STEPS = frozen_steps.BRANCH_STEPS
 N_DRAWS = 8
 
@@ -195,7 +202,7 @@ def compare(name: str, seed: int) -> dict[str, dict[str, float]]:
 
 
 def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
-    """For the manual. Each cell holds the default model's figure, and then those of 0.2.0's and of least squares."""
+    """Each cell holds the default model's figure, and then those of 0.2.0's and of least squares."""
     errors, doubts = ("one_step", "several_steps", "effect"), ("doubt_rank", "doubt_size", "doubt_and_noise_size")
     titles = "Steps", "1 step", f"{SEVERAL_STEPS} steps", "Effect", "Doubt: rank", "Size", "With noise", "CPU seconds"
     rows = [titles, ["---"] * len(titles)]
@@ -223,6 +230,7 @@ def main() -> None:
             scores = compare(name, args.seed)
         results = (json.loads(args.out.read_text()) if args.out.exists() else {}) | {name: scores}
         results = {name: results[name] for name in frozen_steps.RECIPES if name in results}
+        args.out.parent.mkdir(parents=True, exist_ok=True)
         args.out.write_text(json.dumps(results, indent=1) + "\n")
     print(table(results))
 

@@ -25,7 +25,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_pcmlp.compare.groups import within_budget
 from sb3_pcmlp.compare.results import Result, load_all
 from sb3_pcmlp.compare.table import table
 from sb3_pcmlp.presets.yaml_file import read_yaml
@@ -71,10 +70,11 @@ FAILED = Score(0.0, math.nan, True, 0.0)
 
 
 def score(result: Result, task: dict[str, Any]) -> Score:
-    curve, (random, reference) = within_budget(result), task["scale"]
+    """Score a run within the task's budget. A baseline's run may go on beyond that."""
+    curve, (random, reference) = [point for point in result.curve if point.step <= task["steps"]], task["scale"]
     raw = np.array([getattr(point, task.get("measure", "mean_return")) or 0.0 for point in curve])
     values = ((raw - random) / (reference - random)).clip(0, 1)
-    is_late = np.array([3 * point.step > 2 * result.run.steps for point in curve])
+    is_late = np.array([3 * point.step > 2 * task["steps"] for point in curve])
     has_collapsed = bool(values[-1] < (1 - COLLAPSE) * values.max())
     return Score(float(values[is_late].mean()), float(raw[is_late].mean()), has_collapsed, curve[-1].cpu_seconds)
 

@@ -1,28 +1,52 @@
-"""The manual's tables of the scoreboard runs that ``results/scoreboard/`` holds."""
+"""The manual's tables and plot of the published scoreboard runs, beside the baselines' runs in the suites."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from scoreboard import BOARD, FAILED, Board, Score, Variant, mean_cells, scores, totals
+import numpy as np
+from matplotlib.figure import Figure
+from scoreboard import BOARD, FAILED, Score, Variant, mean_cells, score, scores
+from summaries import MODEL_FREE, Group, groups_of
 
+from sb3_pcmlp.compare.groups import within_budget
+from sb3_pcmlp.compare.plots import draw_returns
+from sb3_pcmlp.compare.results import load_all
 from sb3_pcmlp.compare.table import table
 from sb3_pcmlp.presets.yaml_file import read_yaml
+from sb3_pcmlp.zoo.env_ids import split_env_id
 
-DEFAULTS = Variant("0.3.0", "af121083bc", {})
-PREVIOUS = Variant("0.2.0", "46d74afa10", {})
-LOW_EFFORT, HIGH_EFFORT = (Variant(f"effort={effort}", DEFAULTS.commit, {"effort": effort}) for effort in (0.5, 4))
-#: The highest effort is costly, so it was run only on these tasks, with the first seed.
-HIGH_EFFORT_TASKS = ["Pendulum", "FrozenLake", "House", "HalfCheetah"]
-SEEDS = range(100, 103)
-
-
-def _all_tasks() -> dict[str, Any]:
-    suite = read_yaml(BOARD)
-    return dict(suite["quick"] | suite["full"])
+PUBLISHED = Variant("0.3.0", "913a7b2795", {})
+SEEDS = {"quick": range(100, 105), "full": range(100, 103)}
+BASELINE_SUITES = ["classic", "sparse", "held-out", "messy", "goal-maze", "mujoco"]
+PLOTTED = ["SparseSwingUp", "Pendulum", "HalfCheetah", "Hopper"]
+LOCOMOTION = ["HalfCheetah", "Hopper", "Walker2d"]
+NAMES = {"pcmlp": "PCMLP", "mbpo": "MBPO"} | MODEL_FREE
 
 
-def _board(results: Path, variant: Variant, tasks: dict[str, Any], seeds: range) -> Board:
-    return scores(variant.folder(results / "scoreboard"), tasks, seeds)
+class Entry(NamedTuple):
+    """A task, with all that has been run on it."""
+
+    task: dict[str, Any]
+    #: PCMLP's, for each seed.
+    scores: list[Score]
+    #: The runs of each algorithm, by its label in the suites.
+    groups: dict[str, Group]
+
+
+def folder(results: Path) -> Path:
+    return PUBLISHED.folder(results / "scoreboard")
+
+
+def _entries(results: Path) -> dict[str, Entry]:
+    board, ours, entries = read_yaml(BOARD), load_all(folder(results)), {}
+    baselines = groups_of(results, *BASELINE_SUITES)
+    for tier, seeds in SEEDS.items():
+        for name, runs in scores(folder(results), board[tier], seeds).items():
+            task = board[tier][name]
+            groups = baselines.get(split_env_id(task["id"])[1], {})
+            groups = groups | {"pcmlp": [result for result in ours if result.run.env_label == name]}
+            entries[name] = Entry(task, runs, {label: groups[label] for label in NAMES if label in groups})
+    return entries
 
 
 def _figure(value: float, task: dict[str, Any]) -> str:
@@ -31,40 +55,82 @@ def _figure(value: float, task: dict[str, Any]) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def _results(runs: list[Score], task: dict[str, Any]) -> str:
-    return "; ".join("failed" if run is FAILED else _figure(run.raw, task) for run in runs)
+def strongest_peer(entry: Entry) -> str:
+    """The model-free baseline with the best mean over the last third of PCMLP's budget."""
+    means = {
+        label: float(np.mean([score(result, entry.task).raw for result in group]))
+        for label, group in entry.groups.items()
+        # A policy that changes only every 2,048 steps has no evaluation within a smaller budget.
+        if label in MODEL_FREE and group[0].run.eval_every <= entry.task["steps"]
+    }
+    if not means:
+        return "not run"
+    best = max(means, key=means.__getitem__)
+    return f"{MODEL_FREE[best]} {_figure(means[best], entry.task)}"
 
 
-def defaults(results: Path) -> str:
+def headline(results: Path) -> str:
+    """Return the mean of PCMLP's seeds on every task, beside the strongest peer's."""
+    return table(
+        [
+            {
+                "Task": name,
+                "Real steps": f"{entry.task['steps']:,}",
+                "PCMLP": _figure(float(np.mean([run.raw for run in entry.scores])), entry.task),
+                "Strongest SB3 peer": strongest_peer(entry),
+                "Reference": _figure(entry.task["scale"][1], entry.task),
+            }
+            for name, entry in _entries(results).items()
+        ]
+    )
+
+
+def by_seed(results: Path) -> str:
     """Return every seed of every task."""
-    tasks, rows = _all_tasks(), []
-    for name, runs in _board(results, DEFAULTS, tasks, SEEDS).items():
-        task = tasks[name]
+    rows = []
+    for name, (task, runs, _) in _entries(results).items():
         mean_score, seconds = mean_cells(runs)
         rows.append(
             {
                 "Task": name,
-                "Real steps": f"{task['steps']:,}",
-                "Each seed": _results(runs, task),
-                "Reference": _figure(task["scale"][1], task),
+                "Each seed": "; ".join("failed" if run is FAILED else _figure(run.raw, task) for run in runs),
                 "Score": mean_score,
+                "Collapsed": str(sum(run.has_collapsed for run in runs)),
                 "CPU s": seconds,
             }
         )
     return table(rows)
 
 
-def variants(results: Path) -> str:
-    """Return the quick tier's totals for the defaults, the previous release and less effort, on the same seeds."""
-    tasks = read_yaml(BOARD)["quick"]
-    return totals({one.name: _board(results, one, tasks, SEEDS) for one in (DEFAULTS, PREVIOUS, LOW_EFFORT)})
+def locomotion(results: Path) -> str:
+    """Return each algorithm's evaluation at the end of PCMLP's budget, and the CPU time that it had used by then."""
+    entries, rows = _entries(results), []
+    for name in LOCOMOTION:
+        task, _, groups = entries[name]
+        for label, group in groups.items():
+            ends = [point for result in group for point in within_budget(result) if point.step == task["steps"]]
+            rows.append(
+                {
+                    "Task": f"{name} at {task['steps']:,}",
+                    "Algorithm": NAMES[label],
+                    "Return of each seed": "; ".join(_figure(end.mean_return, task) for end in ends),
+                    "CPU s": f"{np.mean([end.cpu_seconds for end in ends]):,.0f}",
+                }
+            )
+    return table(rows)
 
 
-def efforts(results: Path) -> str:
-    """Return one seed's result and CPU seconds at each effort."""
-    tasks = {name: task for name, task in _all_tasks().items() if name in HIGH_EFFORT_TASKS}
-    rows = {name: {"Task": name} for name in tasks}
-    for variant in (LOW_EFFORT, DEFAULTS._replace(name="Default"), HIGH_EFFORT):
-        for name, runs in _board(results, variant, tasks, SEEDS[:1]).items():
-            rows[name][variant.name] = f"{_results(runs, tasks[name])} ({runs[0].cpu_seconds:.0f} s)"
-    return table(list(rows.values()))
+def curves(results: Path) -> Figure:
+    """Return the learning curves of PCMLP and the model-free baselines on a few tasks."""
+    figure, entries, lines = Figure(figsize=(12, 3.1), layout="constrained"), _entries(results), {}
+    for axes, name in zip(figure.subplots(1, len(PLOTTED)), PLOTTED, strict=True):
+        for index, label in enumerate(["pcmlp", *MODEL_FREE]):
+            if label in entries[name].groups:
+                draw_returns(axes, entries[name].groups[label], f"C{index}")
+                lines[NAMES[label]] = axes.lines[-1]
+        axes.set(title=name, xlabel="Real steps", xscale="log")
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_minor_formatter("")
+    figure.axes[0].set_ylabel("Return")
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines), frameon=False)
+    return figure

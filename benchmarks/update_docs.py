@@ -4,11 +4,9 @@ A table goes between the lines ``<!-- results: NAME -->`` and ``<!-- end of resu
 of results, or one of ``SUMMARIES``.
 """
 
-import json
 import re
 from pathlib import Path
 
-import model
 import rows
 import scoreboard_tables
 import summaries
@@ -36,23 +34,19 @@ def _script_table(folder: Path) -> str:
 
 
 def _machine(results: Path) -> str:
-    folders = [path for path in results.iterdir() if path.is_dir()]
+    folders = [*(path for path in results.iterdir() if path.is_dir()), scoreboard_tables.folder(results)]
     return measured_with(
         [record for folder in folders for record in [*map(vars, load_all(folder)), *rows.load(folder)]]
     )
 
 
 SUMMARIES = {
-    "headline": summaries.headline,
-    "scoreboard": scoreboard_tables.defaults,
-    "scoreboard-variants": scoreboard_tables.variants,
-    "scoreboard-efforts": scoreboard_tables.efforts,
+    "headline": scoreboard_tables.headline,
+    "scoreboard": scoreboard_tables.by_seed,
+    "locomotion": scoreboard_tables.locomotion,
     "steps": summaries.steps_to_solve,
     "model-based": summaries.model_based,
-    "goals": summaries.goals,
     "untouched": summaries.untouched,
-    "locomotion": summaries.locomotion,
-    "model": lambda results: model.table(json.loads((results / "model.json").read_text())),
     "machine": _machine,
 }
 
@@ -84,7 +78,7 @@ if __name__ == "__main__":
         raise SystemExit(error) from error
     for page, text in zip(PAGES, texts, strict=True):
         page.write_text(text, encoding="utf-8")
-    summaries.headline_figure(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
+    scoreboard_tables.curves(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
     visits.figure(RESULTS).savefig(PICTURES / "mazes.png", dpi=80)
     (planners,) = by_env(load_all(RESULTS / "planners")).items()
     env_figure(*planners).savefig(PICTURES / "planners.png", dpi=80)

@@ -1,4 +1,4 @@
-# A sparse maze with random starts and goals. An episode counts as a success if it ends at its goal.
+# Baselines for the scoreboard's maze, with random starts and goals. An episode counts as a success if it ends at its goal.
 steps: 15000
 seeds: 3
 eval_every: 15000
@@ -9,7 +9,6 @@ gym_packages: [gymnasium_robotics]
 envs: [PointMaze_Medium-v3]
 
 algos:
-  pcmlp: {seeds: 2, eval_every: 5000, eval_episodes: 50}
   # RL Zoo has no settings for this env, so these are SB3's defaults. Hindsight goals are SAC's usual aid in a goal env.
   ppo:
   sac-her:

@@ -10,7 +10,7 @@ from sb3_pcmlp.compare import results
 from tests.compare.samples import make_result
 from tests.compare.test_published import BENCHMARKS
 
-TASKS = {"Toy-v0": {"scale": [-10, 10]}}
+TASKS = {"Toy-v0": {"steps": 400, "scale": [-10, 10]}}
 
 
 @pytest.fixture
@@ -29,8 +29,16 @@ def scoreboard(monkeypatch):
     ],
 )
 def test_a_score_averages_the_last_third_between_0_and_1(scoreboard, returns, value, has_collapsed):
-    score = scoreboard.score(make_result(returns, steps=600), TASKS["Toy-v0"])
+    score = scoreboard.score(make_result(returns, steps=600), TASKS["Toy-v0"] | {"steps": 600})
     assert (score.value, score.has_collapsed) == (pytest.approx(value), has_collapsed)
+
+
+def test_the_strongest_peer_is_judged_at_the_tasks_budget_and_not_at_its_own(scoreboard):
+    tables = importlib.import_module("scoreboard_tables")
+    curves = {"pcmlp": [9] * 4, "ppo": [8, 8, 1, 1, 9, 9], "sac": [0, 0, 2, 4, 0, 0]}
+    groups = {label: [make_result(returns, label=label, steps=600)] for label, returns in curves.items()}
+    assert tables.strongest_peer(tables.Entry(TASKS["Toy-v0"], [], groups)) == "SAC 3"
+    assert tables.strongest_peer(tables.Entry(TASKS["Toy-v0"], [], {"pcmlp": groups["pcmlp"]})) == "not run"
 
 
 def test_variants_are_compared_seed_by_seed_and_a_failed_run_scores_0(scoreboard, tmp_path):
