@@ -8,7 +8,6 @@ from matplotlib.figure import Figure
 from scoreboard import BOARD, FAILED, Score, Variant, mean_cells, score, scores
 from summaries import MODEL_FREE, Group, groups_of
 
-from sb3_pcmlp.compare.groups import within_budget
 from sb3_pcmlp.compare.plots import draw_returns
 from sb3_pcmlp.compare.results import load_all
 from sb3_pcmlp.compare.table import table
@@ -108,7 +107,7 @@ def locomotion(results: Path) -> str:
     for name in LOCOMOTION:
         task, _, groups = entries[name]
         for label, group in groups.items():
-            ends = [point for result in group for point in within_budget(result) if point.step == task["steps"]]
+            ends = [point for result in group for point in result.curve if point.step == task["steps"]]
             rows.append(
                 {
                     "Task": f"{name} at {task['steps']:,}",

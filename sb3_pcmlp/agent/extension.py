@@ -146,7 +146,7 @@ class Extension(Stateful):
         """Some extension has done that, so flat observations that were kept are void."""
 
     def reads_any_column(self) -> bool:
-        """Whether it may need a column that neither the dynamics nor the reward depend on, so none can be hidden."""
+        """True stops the agent from hiding columns that look like noise, because this extension may read them."""
         return False
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:

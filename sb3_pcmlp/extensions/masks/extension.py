@@ -22,7 +22,7 @@ from sb3_pcmlp.world_model import functions
 
 # The newest real masks are kept to learn from, up to these bounds.
 _MOST_EXAMPLES, _MOST_VALUES = 8192, 2**21
-# An error that any imagined float may have.
+# Imagined floats are inexact, so `action_mask_fn` is also tried on observations that are off by this much.
 _ROUNDING = 1e-4
 _NEEDS_A_POLICY = "needs the planner 'trpo-q' or 'trpo', and no `lookahead`: MPPI and CEM try illegal actions too"
 
@@ -150,7 +150,7 @@ class Masks(Extension):
         return checks.checked("The result of `action_mask_fn`", masks, len(rows), self._codec.action)
 
     def _try_function(self, rows: np.ndarray, real_masks: np.ndarray) -> None:
-        """Planning would hide a wrong one, since it allows every action where a mask leaves none."""
+        """Check ``action_mask_fn`` on real steps. In planning, a wrong mask would raise no error."""
         masks = self._computed_masks(rows)
         if not (masks & real_masks).any(axis=1).all():
             raise ValueError(
