@@ -145,8 +145,8 @@ def about_learning(
     if has_gained is False and not (is_silent or is_hopeful):
         yield Finding(
             "no_progress",
-            f"The task policy does no better than an untrained one: {comparison}. Learn for longer, and check that "
-            "actions affect the reward, and that the observation holds what is needed to choose them.",
+            f"The task policy is not clearly better than an untrained one: {comparison}. Learn for longer, and check "
+            "that actions affect the reward, and that the observation holds what is needed to choose them.",
         )
 
 
@@ -193,7 +193,10 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     totals = totals[-max(len(totals) // 2, _ENOUGH_EPISODES) :]
     error = math.sqrt(variances[0] / len(totals) + variances[1] / max(len(untrained), 1))
     has_gained = np.mean(totals) - progress.baseline > 1.8 * error or progress.recent - progress.baseline > 3 * error
-    comparison = f"its last {len(totals)} returns average {np.mean(totals):.4g}, against {progress.baseline:.4g}"
+    comparison = (
+        f"its last {len(totals)} returns average {np.mean(totals):.4g}, against {progress.baseline:.4g}, "
+        f"and the standard error of that difference is {error:.4g}"
+    )
     return bool(has_gained), comparison
 
 

@@ -1,12 +1,15 @@
 """Each finding comes with its cause, and not without it."""
 
 import warnings
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 from sb3_pcmlp import PCMLP, LearningWarning
+from sb3_pcmlp.data.returns import Returns, Source
+from sb3_pcmlp.diagnosis.findings import _has_gained
 from tests.agent.test_numbers import PLANNING, slider_return
 from tests.envs import AnySpaces, Slider, kinds, modelling, same_weights, tiny, weights
 
@@ -45,6 +48,16 @@ def test_an_env_that_cannot_be_learned_says_why_once():
     agent = modelling(AnySpaces(), gradient_steps=100)
     assert sorted(warned(agent, 1200)) == ["no_progress", "poor_model"]
     assert warned(agent, 1200) == [] and "poor_model" in kinds(agent)
+
+
+def test_a_gain_that_luck_could_explain_is_shown_with_its_standard_error():
+    returns = Returns()
+    returns.ended = [(0.0, 1000, int(Source.UNTRAINED), 1000)]
+    returns.ended += [(4000.0 * (count % 2), 1000, int(Source.TASK), 1000 * count) for count in range(2, 10)]
+    has_gained, comparison = _has_gained(SimpleNamespace(returns=returns))
+    # The variance of a return is estimated as 4000² / 2, and that of the difference is 1/8 + 1 times as much.
+    assert has_gained is False
+    assert comparison.endswith("average 2000, against 0, and the standard error of that difference is 3000")
 
 
 @pytest.mark.slow
