@@ -19,6 +19,7 @@ MODEL_BASED = [
     ("parts", "Pendulum-v1", "pcmlp-mppi"),
     ("parts", "MountainCarContinuous-v0", "pcmlp-mppi"),
     ("mujoco", "InvertedPendulum-v5", "mbpo"),
+    ("mujoco", "InvertedPendulum-v5", "pcmlp"),
 ]
 
 
