@@ -94,7 +94,7 @@ def by_seed(results: Path) -> str:
                 "Task": name,
                 "Each seed": "; ".join("failed" if run is FAILED else _figure(run.raw, task) for run in runs),
                 "Score": mean_score,
-                "Collapsed": str(sum(run.has_collapsed for run in runs)),
+                "Seeds collapsed": str(sum(run.has_collapsed for run in runs)),
                 "CPU s": seconds,
             }
         )

@@ -71,8 +71,9 @@ def one_update(learner: TRPO) -> Callable[[], None]:
 
 
 def planner() -> dict[str, float]:
-    """One update on 4,096 imagined steps with the bonus, each contender in the planner's own model env."""
-    agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
+    """One update of ``planner="trpo"`` with the bonus, against sb3-contrib's TRPO in the same model env."""
+    # The default planner is not on-policy, so sb3-contrib has no update that does the same work.
+    agent = PCMLP("MlpPolicy", ENV_ID, planner="trpo", seed=0, device="cpu").learn(500)
     task = task_problem(agent.world_model, agent.cover)
     learner = agent._planner.explore_learner
     learner.episodes.begin(exploration_problem(task, agent._exploring, agent.cover)[0])

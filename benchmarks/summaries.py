@@ -15,6 +15,7 @@ MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "sac-her
 MODEL_BASED = [
     ("classic", "Pendulum-v1", "mbpo"),
     ("classic", "Pendulum-v1", "pets"),
+    ("classic", "Pendulum-v1", "pcmlp"),
     ("parts", "Pendulum-v1", "pcmlp-knr"),
     ("parts", "Pendulum-v1", "pcmlp-mppi"),
     ("parts", "MountainCarContinuous-v0", "pcmlp-mppi"),

@@ -195,7 +195,7 @@ def _has_gained(experience: Experience) -> tuple[bool | None, str]:
     has_gained = np.mean(totals) - progress.baseline > 1.8 * error or progress.recent - progress.baseline > 3 * error
     comparison = (
         f"its last {len(totals)} returns average {np.mean(totals):.4g}, against {progress.baseline:.4g}, "
-        f"and the standard error of that difference is {error:.4g}"
+        f"and the difference has a standard error of {error:.4g}"
     )
     return bool(has_gained), comparison
 

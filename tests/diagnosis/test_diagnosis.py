@@ -57,7 +57,7 @@ def test_a_gain_that_luck_could_explain_is_shown_with_its_standard_error():
     has_gained, comparison = _has_gained(SimpleNamespace(returns=returns))
     # The variance of a return is estimated as 4000² / 2, and that of the difference is 1/8 + 1 times as much.
     assert has_gained is False
-    assert comparison.endswith("average 2000, against 0, and the standard error of that difference is 3000")
+    assert comparison.endswith("average 2000, against 0, and the difference has a standard error of 3000")
 
 
 @pytest.mark.slow
