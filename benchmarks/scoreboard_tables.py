@@ -10,7 +10,7 @@ from summaries import MODEL_FREE, Group, groups_of
 
 from sb3_pcmlp.compare.plots import draw_returns
 from sb3_pcmlp.compare.results import load_all
-from sb3_pcmlp.compare.table import table
+from sb3_pcmlp.compare.table import number_text, table
 from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo.env_ids import split_env_id
 
@@ -49,9 +49,7 @@ def _entries(results: Path) -> dict[str, Entry]:
 
 
 def _figure(value: float, task: dict[str, Any]) -> str:
-    if task.get("measure") == "success_rate":
-        return f"{value:.0%}"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:.0%}" if task.get("measure") == "success_rate" else number_text(value)
 
 
 def strongest_peer(entry: Entry) -> str:
@@ -59,7 +57,7 @@ def strongest_peer(entry: Entry) -> str:
     means = {
         label: float(np.mean([score(result, entry.task).raw for result in group]))
         for label, group in entry.groups.items()
-        # A policy that changes only every 2,048 steps has no evaluation within a smaller budget.
+        # A baseline whose first evaluation comes after the budget has nothing to score.
         if label in MODEL_FREE and group[0].run.eval_every <= entry.task["steps"]
     }
     if not means:

@@ -60,7 +60,7 @@ def group_row(group: list[Result]) -> dict[str, str]:
     row["Final return"] = iqm_text([final.mean_return for final in finals])
     if any(evaluation.success_rate is not None for curve in curves for evaluation in curve):
         row["Final success"] = f"{np.mean([final.success_rate or 0 for final in finals]):.0%}"
-    row["CPU s"] = _number(estimate([final.cpu_seconds for final in finals]).iqm)
+    row["CPU s"] = number_text(estimate([final.cpu_seconds for final in finals]).iqm)
     row["Peak MiB"] = f"{max(result.peak_memory_mib for result in group):,}"
     if n_untrained := _count_untrained(group):
         row["Note"] = (
@@ -77,16 +77,16 @@ def _count_untrained(group: list[Result]) -> int:
 
 def iqm_text(values: list[float]) -> str:
     """Return the IQM of one value for each seed, with its interval."""
-    return _interval([_number(figure) for figure in estimate(values)], len(values))
+    return _interval([number_text(figure) for figure in estimate(values)], len(values))
 
 
 def _cost(spent: list[float], unsolved: np.ndarray) -> str:
     """What an unsolved run has spent is a lower bound, and so is any figure that would move with it."""
     bounds = estimate(spent)
     if unsolved.all():
-        return f"≥{_number(bounds.iqm)}"
+        return f"≥{number_text(bounds.iqm)}"
     moved = estimate(np.where(unsolved, 2 * max(spent) + 1, spent))
-    marked = [("≥" if b > a else "") + _number(a) for a, b in zip(bounds, moved, strict=True)]
+    marked = [("≥" if b > a else "") + number_text(a) for a, b in zip(bounds, moved, strict=True)]
     return _interval(marked, len(spent))
 
 
@@ -95,8 +95,9 @@ def _interval(figures: list[str], n_seeds: int) -> str:
     return f"{iqm} [{low}, {high}]" if n_seeds > 1 else iqm
 
 
-def _number(value: np.ndarray) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+def number_text(value: float | np.ndarray) -> str:
+    """Return a number as tables show it: whole from 100 up, and else to three digits."""
+    return f"{value:,.0f}" if np.abs(value) >= 100 else f"{value:.3g}"
 
 
 def table(rows: list[dict[str, str]]) -> str:
