@@ -482,7 +482,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         :param reward_fn: Becomes the agent's task, for later ``learn`` and ``save`` too; None keeps the current one
         :param termination_fn: Likewise
         :param n_updates: The number of policy updates; by default as many as in ten iterations. Only a quarter are run
-            if the policy first imitates shortest routes, as in a maze (see ``extensions/routes``).
+            if the policy first imitates shortest routes, as in a maze (see ``sb3_pcmlp.extensions.routes``).
         """
         if n_updates is not None:
             n_updates = checks.integer("n_updates", n_updates, low=0)
