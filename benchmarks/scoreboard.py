@@ -128,6 +128,25 @@ def totals(boards: dict[str, Board]) -> str:
     return table(total_rows)
 
 
+def against_records(folder: Path, tasks: dict[str, Any], seeds: range) -> str:
+    """Each task's last evaluations, and their median over its reference. A run that failed counts as 0."""
+    curves = {(r.run.env_label, r.run.seed): [point.mean_return for point in r.curve] for r in load_all(folder)}
+    rows, ratios = [], []
+    for name, task in tasks.items():
+        runs = [curves.get((name, seed), [0.0]) for seed in seeds]
+        ratios.append(np.median([curve[-1] for curve in runs]) / task["scale"][1])
+        rows.append(
+            {
+                "Task": name,
+                "Last return of each seed": "; ".join(f"{curve[-1]:,.0f}" for curve in runs),
+                "Record": f"{task['scale'][1]:,}",
+                "Median over record": f"{ratios[-1]:.2f}",
+                "Runs that end below half their best": str(sum(curve[-1] < max(curve) / 2 for curve in runs)),
+            }
+        )
+    return table([*rows, dict.fromkeys(rows[0], "") | {"Task": "Mean", "Median over record": f"{np.mean(ratios):.2f}"}])
+
+
 def carry_out(variant: Variant, suite: dict[str, Any], folder: Path, jobs: int) -> None:
     """Run the benchmark command of the variant's commit. It skips the runs that are finished."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -146,23 +165,23 @@ def carry_out(variant: Variant, suite: dict[str, Any], folder: Path, jobs: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("variants", nargs="*", default=["HEAD"], metavar="VARIANT")
-    parser.add_argument("--tier", choices=["quick", "full"], default="quick")
-    parser.add_argument("--tasks", nargs="+", metavar="NAME", help="just these, of either tier")
+    parser.add_argument("--tier", choices=["quick", "full", "records"], default="quick")
+    parser.add_argument("--tasks", nargs="+", metavar="NAME", help="just these, of any tier")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0, help="tune on 0 to 9, and report from 100")
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--out", type=Path, default=ROOT / "logs" / "scoreboard")
     args = parser.parse_args()
     suite = read_yaml(BOARD)
-    quick, full = suite.pop("quick"), suite.pop("full")
-    known = quick | full
+    quick, full, records = (suite.pop(tier) for tier in ("quick", "full", "records"))
+    tiers, known = {"quick": quick, "full": quick | full, "records": records}, quick | full | records
     if unknown := [name for name in args.tasks or () if name not in known]:
         parser.error(f"There is no task {unknown}. Choose from {list(known)}.")
     try:
         variants = [Variant.parse(text) for text in args.variants]
     except ValueError as error:
         parser.error(str(error))
-    tasks = {name: known[name] for name in args.tasks or (quick if args.tier == "quick" else known)}
+    tasks = {name: known[name] for name in args.tasks or tiers[args.tier]}
     envs = {name: {key: task[key] for key in task.keys() - {"scale", "measure"}} for name, task in tasks.items()}
     suite |= {"envs": envs, "seeds": args.seeds, "first_seed": args.first_seed}
     boards, seeds = {}, range(args.first_seed, args.first_seed + args.seeds)
@@ -170,6 +189,8 @@ def main() -> None:
         folder = variant.folder(args.out.resolve())
         carry_out(variant, suite, folder, args.jobs)
         boards[variant.name] = scores(folder, tasks, seeds)
+        if held := {name: task for name, task in tasks.items() if name in records}:
+            print(f"{variant.name}\n\n{against_records(folder, held, seeds)}\n")
     print(report(boards))
 
 

@@ -40,3 +40,14 @@ full:
     eval_episodes: 20
     measure: success_rate
     scale: [0, 1]
+
+# Half the steps of the published records. Each reference is the best published mean return at 25,000 steps, among
+# DHMBPO, MACURA, MBPO, TD-MPC2 and BRO. DM Control holds each action for two of its own steps.
+records:
+  HalfCheetah-half: &half {id: HalfCheetah-v5, steps: 12500, eval_every: 2500, eval_episodes: 5, scale: [-280, 7796]}
+  Hopper-half: {<<: *half, id: Hopper-v5, scale: [20, 2636]}
+  Walker2d-half: {<<: *half, id: Walker2d-v5, scale: [0, 2379]}
+  walker-walk-half: {<<: *half, id: dmc/walker-walk-v0, scale: [40, 960]}
+  cheetah-run-half: {<<: *half, id: dmc/cheetah-run-v0, scale: [5, 580]}
+  reacher-hard-half: {<<: *half, id: dmc/reacher-hard-v0, eval_episodes: 10, scale: [10, 713]}
+  ball_in_cup-catch-half: {<<: *half, id: dmc/ball_in_cup-catch-v0, scale: [100, 967]}

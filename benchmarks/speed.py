@@ -29,7 +29,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare.groups import spent_to_solve
 from sb3_pcmlp.compare.results import load_all
-from sb3_pcmlp.imagination.starts import exploration_problem, task_problem
 from sb3_pcmlp.presets import load_preset
 
 ENV_ID = "MountainCarContinuous-v0"
@@ -74,14 +73,15 @@ def planner() -> dict[str, float]:
     """One update of ``planner="trpo"`` with the bonus, against sb3-contrib's TRPO in the same model env."""
     # The default planner is not on-policy, so sb3-contrib has no update that does the same work.
     agent = PCMLP("MlpPolicy", ENV_ID, planner="trpo", seed=0, device="cpu").learn(500)
-    task = task_problem(agent.world_model, agent.cover)
-    learner = agent._planner.explore_learner
-    learner.episodes.begin(exploration_problem(task, agent._exploring, agent.cover)[0])
+    learner = agent._planner
+    learner.episodes.begin(agent._problems.with_bonus(agent._problems.task(0.0)))
     fast = learner.trpo
     fast.target_kl = learner.target_kl
-    names = ("batch_size", "n_critic_updates", "cg_max_steps", "target_kl", "learning_rate", "policy_kwargs")
+    names = ("batch_size", "n_critic_updates", "cg_max_steps", "target_kl", "learning_rate")
     stock = {"policy": "MlpPolicy", "env": fast.env, "n_steps": fast.n_steps, "device": "cpu"}
-    equal = TRPO(**stock, **{name: getattr(fast, name) for name in names})
+    equal = TRPO(
+        **stock, policy_kwargs=dict(agent.settings.policy_kwargs), **{name: getattr(fast, name) for name in names}
+    )
     times = median_ms({"ours": one_update(fast), "defaults": one_update(TRPO(**stock)), "equal": one_update(equal)}, 25)
     return times | {f"speedup_{name}": times[f"{name}_ms"] / times["ours_ms"] for name in ("defaults", "equal")}
 

@@ -34,7 +34,6 @@ _MOVED = {
     "collection": ["data.collector", "data.outside_use"],
     "core.fast_net": ["core.nets"],
     "cover": ["cover.covariance"],
-    "cover.balance": ["exploration.balance"],
     "data.front": ["data.adapter"],
     "diagnosis.notes": ["diagnosis.monitor"],
     "diagnosis.watch": ["diagnosis.monitor"],
@@ -64,7 +63,6 @@ _MOVED = {
     "planners.fast_trpo": ["planners.trpo.fast"],
     "planners.fisher": ["planners.trpo.fisher"],
     "planners.from_logs": ["planners.imitation", "extensions.logs.pessimism"],
-    "planners.keeper": ["exploration.keeper"],
     "planners.mppi": ["planners.shooting.mppi"],
     "planners.policy_options": ["planners.trpo.policy_options"],
     "planners.sharpening": ["extensions.routes.sharpening"],
@@ -72,6 +70,7 @@ _MOVED = {
     "planners.shooting": ["planners.shooting.planner", "planners.shooting.policy"],
     "planners.steering": ["extensions.routes.steering"],
     "planners.trpo": ["planners.trpo.planner"],
+    "planners.trpo.q_planner": ["planners.trpo.slope_planner"],
     "planners.trpo.sharpening": ["extensions.routes.sharpening"],
     "problems": ["imagination.starts", "cover.sampling", "diagnosis.forecast"],
     "randomness": ["core.randomness"],
@@ -95,12 +94,12 @@ _RENAMED = {
     "Front": "ObservationAdapter",
     "Moment": "PolicyInput",
     "surprise": "rare_outcome_weights",
-    "RealSteps": "TransitionBatch",
+    "QTrpoPlanner": "SlopePlanner",
     "Intake": "StepRecorder",
     "Watch": "LearningMonitor",
 }
 #: Modules that have stayed where they were, and also offer the old names of what they hold.
-_WITH_OLD_NAMES = "data.transitions", "imagination.episodes", "planners.base", "policies"
+_WITH_OLD_NAMES = "data.transitions", "planners.base", "policies"
 
 
 def install() -> None:

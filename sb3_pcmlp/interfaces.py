@@ -93,6 +93,10 @@ class Dynamics(nn.Module):
         change = self(state, action)
         return change, th.zeros_like(change)
 
+    def draw(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """The change of :meth:`sample`, for a model that is quicker without its uncertainty."""
+        return self.sample(state, action)[0]
+
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
         """Train on ``data`` and return metrics."""
         raise NotImplementedError
@@ -113,6 +117,10 @@ class Simulator:
         """A sampled next state, and how far off it may be (see :attr:`Step.drift`)."""
         raise NotImplementedError
 
+    def draw(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """As :meth:`advance`, but the drift need only tell whether the state has diverged."""
+        return self.advance(state, action)
+
     def outcome(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The reward and the termination of a step."""
         raise NotImplementedError
@@ -128,16 +136,16 @@ class Simulator:
         """Return an edited ``next_state`` with its derived columns, such as the history, recomputed."""
         return next_state
 
+    @th.no_grad()
     def step(self, state: th.Tensor, action: th.Tensor) -> Step:
-        return self._step(state, action, self.outcome)
+        return self._step(state, action, self.advance, self.outcome)
 
     def expected_step(self, state: th.Tensor, action: th.Tensor) -> Step:
-        """:meth:`step` with the :meth:`expected_outcome`, so its ``terminated`` is a probability."""
-        return self._step(state, action, self.expected_outcome)
+        """A :meth:`draw` with its :meth:`expected_outcome`. It is differentiable in the state and the action."""
+        return self._step(state, action, self.draw, self.expected_outcome)
 
-    @th.no_grad()
-    def _step(self, state: th.Tensor, action: th.Tensor, outcome: Callable[..., tuple[th.Tensor, th.Tensor]]) -> Step:
-        next_state, drift = self.advance(state, action)
+    def _step(self, state: th.Tensor, action: th.Tensor, advance: Callable, outcome: Callable) -> Step:
+        next_state, drift = advance(state, action)
         reward, terminated = outcome(state, action, next_state)
         # Planners discard what they are paid NaN for, which keeps a broken model out of their weights.
         return Step(next_state, reward.masked_fill(drift.isnan(), th.nan), terminated, drift)

@@ -11,7 +11,6 @@ import torch as th
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
@@ -19,7 +18,6 @@ from stable_baselines3.common.utils import configure_logger
 
 from sb3_pcmlp.agent import assembly, reshaping
 from sb3_pcmlp.agent.behaviour import BehaviourPolicy
-from sb3_pcmlp.agent.bonus_weight import BonusWeight, coef_in_force
 from sb3_pcmlp.agent.extension import ActionRequest, Extensions
 from sb3_pcmlp.agent.inputs import Architecture, InputSelector
 from sb3_pcmlp.agent.lookahead import LookaheadControl, predict_ahead
@@ -35,6 +33,7 @@ from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
 from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.core.timing import PhaseTimer
+from sb3_pcmlp.cover.bonus import UNGUIDED_COEF
 from sb3_pcmlp.data import datasets, logged, replay, tables
 from sb3_pcmlp.data.adapter import Memory
 from sb3_pcmlp.data.collector import Collector
@@ -45,18 +44,19 @@ from sb3_pcmlp.diagnosis.forecast import forecast_errors
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import LearningWarning, Report
 from sb3_pcmlp.diagnosis.reporter import Reporter
-from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.extensions import EXTENSIONS
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.interfaces import Dynamics, FeatureMap
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_pcmlp.sb3 import arguments, callbacks
+from sb3_pcmlp.sb3 import arguments
 from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
+from sb3_pcmlp.sb3.callbacks import IterationCallbacks
+from sb3_pcmlp.sb3.former_critic import saved_critic
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFunction
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # Assigning to one of these would do nothing, and leave the user relying on a limit that is not there.
 _FIXED_WHEN_BUILT = "lookahead", "max_action_change", "max_deviation", "action_change_cost", "action_mask_fn"
 _SHAPE_THE_BONUS = {
@@ -69,19 +69,18 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     """
     Model-based RL that explores where the policies so far have not been. ``docs/parameters.md`` has the details.
 
-    Each *iteration* takes real steps in the env, fits a world model, and trains two policies in it (*planning*).
-    The *task policy* maximises the reward, and is the one that ``predict`` uses. The *explorer* also gets a *bonus* for
-    states and actions that are unlike those in the *cover*: the record of where all policies so far have been.
+    Each *iteration* takes real steps in the env, fits a world model, and trains a policy in it (*planning*). While
+    collecting, the policy also seeks a *bonus* for states and actions that are unlike those in the *cover*: the record
+    of where all policies so far have been. In ``predict`` it seeks the reward alone.
 
     An argument left at None takes its default, and :attr:`settings` shows the values in use.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"``, or an ``ActorCriticPolicy`` class
     :param env: The env to learn from, or its id
     :param steps_per_iteration: The real steps between updates, summed over all envs (the paper's K)
-    :param effort: Multiplies the amount of training per real step, of both the world model and the policies
+    :param effort: Multiplies the amount of training per real step, of both the world model and the policy
     :param train_freq: The same interval for each env, as in SAC. Give this or ``steps_per_iteration``.
-    :param bonus_coef: The weight of the bonus; 0 turns it off. ``"auto"`` keeps it high while rewards are rare or the
-        return has stalled, and lowers it otherwise.
+    :param bonus_coef: The weight of the bonus; 0 turns it off. ``"auto"`` is high while rewards are rare.
     :param normalize_bonus: If True, ``bonus_coef`` is relative to the scale of the rewards. If False, it is the
         paper's ``c``, in reward units.
     :param bonus_cap: The largest bonus, in the units of ``bonus_coef`` (the paper's H)
@@ -103,12 +102,12 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
         ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
-    :param planner: ``"trpo-q"``, ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
+    :param planner: ``"trpo-slope"``, ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
     :param learning_rate: The world model's learning rate, or a schedule
     :param batch_size: The world model's batch size
     :param gradient_steps: The world model's gradient steps per update; 0 freezes it, and -1 takes one per real step
     :param learning_starts: Actions are uniformly random, and nothing is trained, for this many steps
-    :param action_noise: Added to the collected actions of both policies, scaled to [-1, 1]
+    :param action_noise: Added to the collected actions, scaled to [-1, 1]
 
     The other arguments are as in SB3's SAC.
     """
@@ -246,15 +245,15 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             if self.num_timesteps < total_timesteps and self._experience.has_new_logs and self._is_due():
                 self.train(self.gradient_steps, self.batch_size)
             self.policy.front.copy_statistics(self._vec_normalize_env)
+            callback = IterationCallbacks(callback)
             self._iterate(total_timesteps, callback, log_interval)
             self._copy_wrapper_statistics()
             callback.on_training_end()
         self._warn_of_findings(is_final=self._experience.n_seen - n_before >= FEWEST_STEPS)
         return self
 
-    def _iterate(self, total_timesteps: int, callback: BaseCallback, log_interval: int | None) -> None:
+    def _iterate(self, total_timesteps: int, callback: IterationCallbacks, log_interval: int | None) -> None:
         """The paper's loop."""
-        cover_callback = callbacks.find_cover_callback(callback, self)
         callback.on_training_start(dict(locals()), globals())
         n_iterations, goes_on = 0, self.num_timesteps < total_timesteps
         while goes_on:
@@ -262,21 +261,21 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             # 1. Collect K real steps with the newest policy.
             if not self._collect(callback, timer):
                 break
-            # 2. Add them to the cover. The callback calls `refresh_cover`.
+            goes_on = callback.on_step()
+            # 2. Add them to the cover. `CoverCallback` does that on this event.
             with timer("cover"):
-                cover_callback.on_rollout_end()
+                callback.on_rollout_end()
             # 3 and 4. Fit the model, and plan on reward plus bonus.
             if self._is_due() and not self._skips_update(is_last=self.num_timesteps >= total_timesteps):
-                with callbacks.showing_progress(callback):
+                with callback.showing_progress():
                     self.train(self.gradient_steps, self.batch_size)
             self._log(timer.metrics)
-            goes_on = callback.on_step()
-            callbacks.end_rollout(callback, cover_callback)
+            goes_on &= callback.on_update_end()
             n_iterations, goes_on = n_iterations + 1, goes_on and self.num_timesteps < total_timesteps
             if log_interval and (n_iterations % log_interval == 0 or not goes_on):
                 self.dump_logs()
 
-    def _collect(self, callback: BaseCallback, timer: PhaseTimer) -> bool:
+    def _collect(self, callback: IterationCallbacks, timer: PhaseTimer) -> bool:
         """Step 1: take real steps until the batch is complete. Returns False if a callback stops training first."""
         callback.on_rollout_start()
         for n_steps in itertools.count(1):
@@ -284,9 +283,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
                 step = self._step_env(self.learning_starts, self.action_noise)
                 self._experience.add_pending(*self._behaviour.annotate(step))
             variables = step.variables | {"replay_buffer": self.replay_buffer, "num_collected_steps": n_steps}
-            callback.update_locals(variables)
             n_episodes, is_last = int(step.variables["dones"].sum()), self.num_timesteps >= self._total_timesteps
-            if self._schedule.advance(self.settings, self.n_envs, n_episodes, is_last=is_last):
+            is_rollout_end = self._schedule.advance(self.settings, self.n_envs, n_episodes, is_last=is_last)
+            callback.update_locals(variables | {"is_rollout_end": is_rollout_end})
+            if is_rollout_end:
                 return True
             if not callback.on_step():
                 break
@@ -312,7 +312,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
                 is_first = not self.world_model.is_fitted
                 metrics |= self._fit_model(gradient_steps, batch_size)
             with timer("plan"):
-                metrics |= self._plan_policies(is_first)
+                metrics |= self._plan_policy(is_first)
             self._count_update()
         metrics |= self._extensions.metrics()
         self._log(metrics | timer.metrics | {"train/n_updates": self._n_updates})
@@ -349,21 +349,20 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             self._extensions.fit(gradient_steps, batch_size, learning_rate)
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _plan_policies(self, is_first: bool) -> dict[str, float]:
-        """Step 4: improve the task policy on the reward, and the explorer on reward plus bonus."""
+    def _plan_policy(self, is_first: bool) -> dict[str, float]:
+        """Step 4: improve the policy, on the reward and on reward plus bonus."""
         settings, experience = self.settings, self._experience
         has_teacher = experience.is_all_logged or settings.fallback_policy is not None
-        task = self._problems.task(settings.recent_share, follows_log=is_first and has_teacher)
+        metrics = self._problems.calibrate_bonus(settings)
+        rewarding_share = 0.0 if settings.reward_free else self._planner.rewarding_share
+        task = self._problems.task(settings.recent_share, rewarding_share, follows_log=is_first and has_teacher)
         task = task._replace(effort=self._schedule.effort(settings, experience.n_unfitted))
-        self._bonus_weight.update(settings)
-        exploration, metrics = None, dict[str, float]()
-        if self.bonus_coef > 0:
-            exploration, metrics = self._problems.with_bonus(task, settings.recent_share)
+        exploration = self._problems.with_bonus(task) if self.bonus_coef > 0 else None
         has_task = self._task_setup.is_planned or not settings.reward_free
         metrics |= self._planner.update(task if has_task else None, exploration)
         if progress := experience.returns.progress():
             metrics["task/real_return"] = progress.recent
-        return metrics | self._bonus_weight.metrics(settings)
+        return metrics
 
     def _count_update(self) -> None:
         self._schedule.count_update()
@@ -461,7 +460,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             self._recorder.add_log(log)
 
     def update(self) -> Self:
-        """Fit the world model on the steps stored so far, and train the policies in it. It takes no real step."""
+        """Fit the world model on the steps stored so far, and train the policy in it. It takes no real step."""
         if not hasattr(self, "_logger"):
             self._logger = configure_logger(self.verbose, self.tensorboard_log, self.format_name, False)
         self._log({f"cover/{name}": value for name, value in self.refresh_cover().items()})
@@ -500,9 +499,9 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
                 self._fit_model(self.gradient_steps, self.batch_size)
             # The newest steps get no extra share if they were taken for another task, or by another controller.
             recent_share = 0.0 if is_new or is_offline else self.settings.recent_share
-            task = self._problems.task(recent_share, follows_log=is_offline)
+            self._problems.calibrate_bonus(self.settings)
+            task = self._problems.task(recent_share, self._planner.rewarding_share, follows_log=is_offline)
             task = task._replace(effort=self.settings.effort)
-            self._bonus_weight.calibrate(self.settings)
             self._monitor.note_plan(self._planner.plan_task(task, n_updates, is_new=is_new))
             self._task_setup.mark_planned()
             self._count_update()
@@ -555,7 +554,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """
         self._require_model()
         with self._seeded(Purpose.MODEL_ENV):
-            return self._problems.model_env(checks.integer("n_envs", n_envs), self.bonus_coef if bonus else 0.0)
+            n_envs = checks.integer("n_envs", n_envs)
+            return self._problems.model_env(n_envs, self.settings, has_bonus=bonus and self.bonus_coef > 0)
 
     def diagnose(self) -> Report:
         """Report whether learning works, and if not, why. It takes no real step, and does not affect training."""
@@ -574,8 +574,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     @property
     def bonus_coef(self) -> float:
         """The current weight of the bonus. Assign a number to fix it, or ``"auto"`` to let the agent adapt it."""
+        if not isinstance(given := vars(self)["bonus_coef"], str):
+            return given
         # A subclass's constructor may ask before `load` has built the parts.
-        return coef_in_force(vars(self)["bonus_coef"], vars(self).get("_balance"))
+        return self._problems.auto_coef if "_problems" in vars(self) else UNGUIDED_COEF
 
     @bonus_coef.setter
     def bonus_coef(self, value: float | str) -> None:
@@ -605,9 +607,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._extensions = extensions = Extensions(EXTENSIONS, blueprint)
         self._codec = assembly.build_codec(settings, plain, extensions)
         self._experience = experience = Experience(self._codec, self.replay_buffer)
-        self._balance = Balance(settings.steps_per_iteration)
         cover, world_model, exploring, planner = assembly.build_networks(
-            settings, self.policy_class, self.device, experience, self._inputs, self._balance, extensions
+            settings, self.policy_class, self.device, experience, self._inputs, extensions
         )
         self.cover, self.world_model, self.policy = cover, world_model, planner.policy
         self._planner, self._exploring, self._bonus = planner, exploring, exploring.bonus
@@ -617,12 +618,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             planner, self._lookahead, world_model, experience, self._schedule, self._trials, extensions
         )
         self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams, extensions)
-        self._bonus_weight = BonusWeight(self._balance, exploring, world_model, cover, experience, extensions)
-        self._problems = ProblemBuilder(world_model, exploring, cover, experience, streams, extensions)
+        self._problems = ProblemBuilder(world_model, exploring, cover, experience, extensions)
         self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
         self._reporter = Reporter(self._monitor, planner, self._lookahead, self._inputs, extensions)
         restore_parts(vars(self), snapshots)
-        self._bonus_weight.apply(settings)
 
     def _build_with(self, architecture: Architecture) -> None:
         self.history = architecture.history
@@ -638,8 +637,6 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._collector = self._collector and Collector(self._collector.env, self._codec)
         self._recorder.recount(needs_refit=needs_refit)
         self._monitor.forget_comparisons()
-        # An episode may go on with the explorer, so the next iteration has to plan the new one.
-        self._balance.restore({"is_exploring": True})
         self._behaviour.take_over(previous, self.n_envs)
 
     def _adopt_columns(self) -> None:
@@ -739,15 +736,15 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
         reshaping.reshape_for(self, parameters, exact_match)
+        if former_critic := saved_critic(parameters.get("_planner")):
+            self._lookahead.restore({"former_critic": former_critic})
         return super()._prepare_for_parameters(parameters, exact_match)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        # A kept policy is a copy, and the one that goes on learning has an optimiser of its own.
-        newest = ["_planner.newest.optimizer"] if hasattr(self._planner, "newest") else []
-        return ["policy", "policy.optimizer", "_planner", *newest, "world_model", "cover", "_bonus"], []
+        return ["policy", "policy.optimizer", "_planner", "world_model", "cover", "_bonus"], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_exploring", "_bonus_weight", "_problems"]
+        return [*super()._excluded_save_params(), "_exploring"]
 
     def _prepare_to_save(self) -> None:
         super()._prepare_to_save()
@@ -763,4 +760,4 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         super()._finish_loading(changed)
         has_reward = not isinstance(self.settings.reward_fn, LostFunction)
         if changed & _SHAPE_THE_BONUS and self.world_model.is_fitted and has_reward:
-            self._bonus_weight.calibrate(self.settings)
+            self._problems.calibrate_bonus(self.settings)

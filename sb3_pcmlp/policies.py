@@ -1,18 +1,25 @@
 """Policies that act on standardised states, with an adapter, ``front``, that speaks the env's own formats."""
 
 import functools
+import itertools
 from typing import Any
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel, BasePolicy, MultiInputActorCriticPolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    MlpExtractor,
+)
 from stable_baselines3.common.utils import get_device
+from torch import nn
 
 from sb3_pcmlp.core import files
-from sb3_pcmlp.core.codec import ActionCodec, Codec, Layout, is_reset_result
-from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
+from sb3_pcmlp.core.encoder import Encoder, fold
 from sb3_pcmlp.core.extractors import AnyKeyExtractor
 from sb3_pcmlp.data.adapter import ObservationAdapter, PolicyInput
 
@@ -29,8 +36,6 @@ class EnvFacing(BasePolicy):
 
     front: ObservationAdapter
     network_class: type[BasePolicy]
-    #: Set while a planner trains the policy, and shows it states in place of the env's observations.
-    is_planning = False
 
     def attach(self, front: ObservationAdapter) -> None:
         self.front = front
@@ -43,8 +48,6 @@ class EnvFacing(BasePolicy):
         return super().make_features_extractor()
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
-        if self.is_planning:
-            return super().obs_to_tensor(observation)
         state, batched = observation[:2] if isinstance(observation, PolicyInput) else self.front.observe(observation)
         return self.front.codec.obs.for_policy(state), batched
 
@@ -104,6 +107,28 @@ def action_outputs(policy: Any, state: th.Tensor) -> th.Tensor:
     return policy.action_net(policy.mlp_extractor.forward_actor(features))
 
 
+def first_layers(policy: Any) -> list[nn.Linear]:
+    """The first linear layer after the features extractor: the actor's, and the value network's."""
+    layers = []
+    for name, head in (("policy_net", policy.action_net), ("value_net", policy.value_net)):
+        modules = itertools.chain(getattr(policy.mlp_extractor, name, head).modules(), head.modules())
+        layers.append(next(module for module in modules if isinstance(module, nn.Linear) and module.bias is not None))
+    return layers
+
+
+def has_plain_inputs(policy: Any) -> bool:
+    """Whether its :func:`first_layers` see the state as it is."""
+    is_flat = type(policy.features_extractor) in (FlattenExtractor, AnyKeyExtractor)
+    return is_flat and type(policy.mlp_extractor) is MlpExtractor
+
+
+def fold_scaling(policy: Any, old: th.Tensor, new: th.Tensor) -> None:
+    """Keep a policy's outputs as the scaling of states changes. One with layers of the user's own has to adapt."""
+    if has_plain_inputs(policy):
+        for layer in first_layers(policy):
+            fold(layer.weight, layer.bias, old, new)
+
+
 def overridden_method(policy_class: type) -> str | None:
     """The name of a method by which a class may act otherwise than :func:`action_outputs` says."""
     names = "get_distribution", "_get_action_dist_from_latent", "_predict"
@@ -118,12 +143,3 @@ def env_facing(policy_class: type[BasePolicy]) -> Any:
             return ours
     bases = (policy_class,) if issubclass(policy_class, EnvFacing) else (EnvFacing, policy_class)
     return type(policy_class.__name__, bases, {"network_class": policy_class})
-
-
-def any_possible(distribution: Any, codec: ActionCodec) -> th.Tensor:
-    """For each row of a distribution over categories, a uniform draw from those that are not :data:`IMPOSSIBLE`."""
-    parts = distribution.distribution if isinstance(distribution.distribution, list) else [distribution.distribution]
-    is_possible = th.cat([part.logits for part in parts], dim=1) > IMPOSSIBLE / 2
-    if is_possible.all():
-        return codec.random(len(is_possible)).to(is_possible.device)
-    return codec.from_vector(th.rand(is_possible.shape, device=is_possible.device) + is_possible)

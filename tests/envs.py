@@ -12,7 +12,7 @@ from sb3_pcmlp.core.snapshots import snapshot_parts
 from sb3_pcmlp.data import replay
 
 TINY_TRPO = {"n_updates": 1, "n_envs": 8, "n_steps": 4, "cg_max_steps": 2}
-TINY_Q = TINY_TRPO | {"critic_steps": 2, "critic_arch": [8]}
+TINY_SLOPE = TINY_TRPO | {"critic_steps": 2, "critic_arch": [8]}
 TINY_SHOOTING = {"horizon": 3, "n_samples": 4}
 TINY = {
     "steps_per_iteration": 20,
@@ -21,14 +21,14 @@ TINY = {
     "buffer_size": 1000,
     "dynamics_kwargs": {"net_arch": [8], "n_members": 2},
     "feature_map_kwargs": {"n_features": 16},
-    "planner_kwargs": TINY_Q,
+    "planner_kwargs": TINY_SLOPE,
     "seed": 0,
     "device": "cpu",
 }
 #: Every choice of parts that has to keep SB3's contract.
 VARIANTS = {
     "trpo": {"planner": "trpo", "planner_kwargs": TINY_TRPO},
-    "trpo-q": {"planner_kwargs": TINY_Q},
+    "trpo-slope": {"planner_kwargs": TINY_SLOPE},
     "history": {"history": 2, "dynamics": "noisy"},
     "stock-trpo": {"planner_kwargs": TINY_TRPO | {"fast": False}, "feature_map": "random_net", "dynamics": "ensemble"},
     "mppi": {"planner": "mppi", "planner_kwargs": TINY_SHOOTING | {"critic_kwargs": TINY_TRPO}},

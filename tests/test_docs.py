@@ -38,7 +38,7 @@ def quick(monkeypatch, tmp_path):
     learn_mbpo = MBPO.learn
     monkeypatch.setattr(MBPO, "learn", lambda self, n: learn_mbpo(self, min(n, 60)))
     monkeypatch.setitem(PCMLP.__init__.__kwdefaults__, "gradient_steps", 5)
-    for planner in (PLANNERS["trpo"], PLANNERS["trpo-q"]):
+    for planner in (PLANNERS["trpo"], PLANNERS["trpo-slope"]):
         monkeypatch.setitem(planner.__init__.__kwdefaults__, "n_updates", 1)
         monkeypatch.setitem(planner.__init__.__kwdefaults__, "n_envs", 16)
 
@@ -125,7 +125,7 @@ def test_the_documented_metrics_are_those_that_are_logged():
             logged.update(values)
 
     logged = set()
-    for variant in ("trpo", "trpo-q"):
+    for variant in ("trpo", "trpo-slope"):
         functions = {
             "reward_fn": lambda o, a, n: n["achieved_goal"][:, 0],
             "constraint_fn": lambda o, a, n: a[:, 0] > 9,

@@ -56,10 +56,10 @@ def test_the_module_and_the_onnx_file_equal_predict_on_any_batch(name, tmp_path)
 @pytest.mark.parametrize("action_space", [ACTIONS["float64"], ACTIONS["discrete"]])
 def test_the_exported_explorer_draws_as_collection_does(action_space, tmp_path):
     agent, obs = tiny(AnySpaces(action_space=action_space)).learn(20), np.zeros((4000, 2), dtype=np.float32)
-    agent._planner.explorer.action_net.bias.data[0] += 2
+    agent._planner.learning.actor_flag_weights.data.normal_(std=30)
     export_onnx(agent, tmp_path / "explorer.onnx", explore=True)
     (actions,) = onnxruntime.InferenceSession(tmp_path / "explorer.onnx").run(["action"], {"obs": obs})
-    expected, task = (policy.predict(obs)[0] for policy in (agent._planner.explorer, agent))
+    expected, task = (act(obs)[0] for act in (agent.explore, agent.predict))
     for statistic in (np.mean, np.std):
         np.testing.assert_allclose(statistic(actions, axis=0), statistic(expected, axis=0), atol=0.2)
     assert np.abs(actions.mean(axis=0) - task.mean(axis=0)).max() > 0.2

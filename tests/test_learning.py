@@ -8,7 +8,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import sb3_pcmlp.tasks  # noqa: F401
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.planners.trpo.q_learner import QTRPO
+from sb3_pcmlp.planners.trpo import slope
 from tests.agent.test_numbers import PLANNING
 from tests.envs import VARIANTS, Slider, modelling, same_weights, tiny, weights
 
@@ -77,12 +77,30 @@ class StepSlider(gym.ActionWrapper):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sign", [1, -1], ids=["plain", "advantage flipped"])
+@pytest.mark.parametrize("sign", [1, -1], ids=["plain", "slope flipped"])
 @pytest.mark.parametrize("make", [Slider, StepSlider])
-def test_trpo_on_the_off_policy_critic_learns(make, sign, monkeypatch):
-    regularized = QTRPO._regularized
-    monkeypatch.setattr(QTRPO, "_regularized", lambda self, values, *rest: regularized(self, sign * values, *rest))
+def test_trpo_on_the_slope_learns(make, sign, monkeypatch):
+    evened = slope._evened
+    monkeypatch.setattr(slope, "_evened", lambda slopes: sign * evened(slopes))
     options = {"n_updates": 20, "n_envs": 32, "critic_arch": [32, 32]}
-    agent = modelling(make(), planner="trpo-q", planner_kwargs=options, gamma=0.9, bonus_coef=0, gradient_steps=100)
+    agent = modelling(make(), planner_kwargs=options, gamma=0.9, bonus_coef=0, gradient_steps=100)
     # Standing still earns -12, and the best policy about -2.5.
     assert (evaluate_policy(agent.learn(600), make_vec_env(make, 20, seed=0), 20)[0] > -7) == (sign > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("collapses", [False, True], ids=["defaults", "control"])
+@pytest.mark.parametrize(("env_id", "solved"), [("CartPole-v1", 475), ("Pendulum-v1", -200)])
+def test_the_defaults_solve_a_task_within_750_steps_and_it_stays_solved(env_id, solved, collapses, monkeypatch):
+    agent, env = PCMLP("MlpPolicy", env_id, seed=0, device="cpu").learn(500), make_vec_env(env_id, 10)
+
+    def is_solved():
+        agent.learn(250, reset_num_timesteps=False)
+        env.seed(0)
+        return evaluate_policy(agent, env, 10)[0] >= solved
+
+    assert is_solved()
+    if collapses:
+        evened = slope._evened
+        monkeypatch.setattr(slope, "_evened", lambda slopes: -evened(slopes))
+    assert all(is_solved() for _ in range(5)) != collapses

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_pcmlp import MBPO, PCMLP, PETS, MlpPolicy, VecCoverBonus, mbpo
 from sb3_pcmlp.exact import ExactPCMLP
@@ -18,7 +19,7 @@ from sb3_pcmlp.pcmlp import FORMAT_VERSION
 from sb3_pcmlp.planners.shooting.planner import ShootingPolicy
 from sb3_pcmlp.tasks.lock import CombinationLock
 from sb3_pcmlp.tasks.upstream import Upstream
-from tests.envs import Reach, stored, tiny
+from tests.envs import Reach, stored, tiny, weights
 from tests.extensions.test_images import spot
 from tests.extensions.test_masks import Shop
 
@@ -29,6 +30,7 @@ AGENTS = sorted(FIXTURES.glob("format-*/*.zip"))
 #: A goal agent of 0.2.0, whose cover has twice as many features as today's.
 WIDE_COVER = FIXTURES / "46d74af" / "goal.zip"
 OTHER_AGENTS = [*sorted(set(RELEASE.glob("*.zip")) - set(RELEASE.glob("exact-*"))), WIDE_COVER]
+OLDER_POLICIES = sorted([*RELEASE.glob("*-policy.gz"), *FIXTURES.glob("format-*/*-policy.gz")])
 MBPO_AGENTS = sorted(FIXTURES.glob("mbpo-format-*/*.zip"))
 
 
@@ -97,7 +99,7 @@ def test_a_released_mbpo_answers_as_it_did_and_resumes(path):
     assert agent.learn(20, reset_num_timesteps=False).num_timesteps == stored(agent).size == 70
 
 
-@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/*-policy.gz")), ids=lambda path: path.parent.name + path.stem)
+@pytest.mark.parametrize("path", OLDER_POLICIES, ids=lambda path: path.parent.name + path.stem)
 def test_a_released_policy_answers_as_its_agent_did_and_can_be_saved_again(path, tmp_path):
     policy_class = MlpPolicy if path.stem == "named-reward-policy" else ShootingPolicy
     saved = np.load(path.with_name(path.name.replace("-policy.gz", ".npz")))
@@ -142,3 +144,51 @@ def test_a_released_agent_with_images_or_masks_answers_as_it_did_and_resumes(nam
     np.testing.assert_allclose(agent.uncertainty(saved["obs"], saved["predict"]), saved["uncertainty"], rtol=1e-3)
     agent.load_replay_buffer(path.with_suffix(".pkl"))
     assert agent.learn(20, reset_num_timesteps=False).num_timesteps == agent.replay_buffer.size() == 70
+
+
+#: What 0.3.0 saved of each kind of agent, with the env that each goes on in.
+KINDS = dict.fromkeys(("plain", "options", "mppi", "cem", "lookahead", "trpo-lookahead", "limits"), "Pendulum-v1")
+KINDS |= {"goal": Reach, "goal-mppi": Reach, "images": spot, "masks": Shop, "discrete": "CartPole-v1"}
+KINDS |= {"normalized": "Pendulum-v1"}
+
+
+def replayed(model, saved):
+    """The actions in three successive calls, each on five observations."""
+    obs = saved.get("obs", {key.removeprefix("obs."): saved[key] for key in saved if key.startswith("obs.")})
+    state, actions = None, []
+    for time in range(3):
+        batch = {key: part[time::3] for key, part in obs.items()} if isinstance(obs, dict) else obs[time::3]
+        action, state = model.predict(batch, state, deterministic=True)
+        actions.append(action)
+    return np.stack(actions)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_agent_of_0_3_0_acts_as_it_did_and_goes_on_training(kind, tmp_path):
+    path = FIXTURES / "74db8e3" / kind
+    saved, env = np.load(path.with_suffix(".npz")), make_vec_env(KINDS[kind])
+    if kind == "normalized":
+        env = VecNormalize.load(f"{path}-statistics.pkl", env)
+    PCMLP.load(path, device="cpu").save(tmp_path / "again")
+    for agent in (PCMLP.load(tmp_path / "again", device="cpu"), PCMLP.load(path, env, device="cpu")):
+        np.testing.assert_allclose(replayed(agent, saved), saved["predict"], atol=1e-3)
+    policy = type(agent.policy).load(unpacked(path.with_name(f"{kind}-policy.gz")), device="cpu")
+    np.testing.assert_allclose(replayed(policy, saved), saved["policy"], atol=1e-3)
+
+    before = weights(agent)
+    agent.load_replay_buffer(path.with_suffix(".pkl"))
+    assert agent.learn(20, reset_num_timesteps=False).num_timesteps == agent.replay_buffer.size() == 70
+    has_changed = not all(th.equal(value, before[key]) for key, value in weights(agent).items() if "action_net" in key)
+    assert has_changed == (kind != "cem")
+
+
+@pytest.mark.parametrize(("kind", "options"), [("plain", {}), ("lookahead", {"lookahead": 3})])
+def test_a_new_agent_takes_the_parameters_of_0_3_0(kind, options):
+    path = FIXTURES / "74db8e3" / kind
+    saved, agent = np.load(path.with_suffix(".npz")), tiny("Pendulum-v1", policy_kwargs={"net_arch": [8]}, **options)
+    if options:
+        # A lookahead is calibrated on real steps, which are not among the parameters.
+        agent._lookahead.restore({"calibration_fields": PCMLP.load(path)._lookahead.calibration_fields})
+    agent.set_parameters(path.with_suffix(".zip"))
+    np.testing.assert_allclose(replayed(agent, saved), saved["predict"], atol=1e-3)

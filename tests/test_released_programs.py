@@ -108,10 +108,11 @@ def test_a_subclass_of_the_trpo_planner():
     assert {"mine/updates", "explore/std"} <= agent.learn(20, log_interval=None).logger.name_to_value.keys()
 
 
-def test_every_old_import_path_gives_its_names():
+def test_every_old_import_path_gives_the_classes_that_pickles_may_name():
     names = json.loads((Path(__file__).parent / "fixtures" / "879ff4c" / "names.json").read_text())
     modules = {path: importlib.import_module(path) for path in names}
-    assert [(path, name) for path in names for name in names[path].split() if not hasattr(modules[path], name)] == []
+    classes = [(path, name) for path in names for name in names[path].split() if name[0].isupper()]
+    assert [(path, name) for path, name in classes if not hasattr(modules[path], name)] == []
     assert not hasattr(modules["sb3_pcmlp.codec"], "Cover")
 
 

@@ -14,7 +14,6 @@ from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.adapter import ObservationAdapter
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.planners.base import Planner, PlannerContext
 from sb3_pcmlp.sb3.settings import PARTS, PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
@@ -52,7 +51,6 @@ def build_networks(
     device: th.device,
     experience: Experience,
     inputs: InputSelector,
-    balance: Balance,
     extensions: Extension,
 ) -> Networks:
     """Untrained ones. They share one encoder, and the order in which they are built decides their initial weights."""
@@ -64,7 +62,7 @@ def build_networks(
     world_model = settings.build_world_model(codec, encoder).to(device)
     # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
     horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
-    # `BonusWeight` sets the coefficient.
+    # `ProblemBuilder` sets the coefficient.
     bonus = Bonus(cover, 0.0, settings.bonus_cap or horizon, settings.normalize_bonus)
     exploring = BonusSimulator(world_model, bonus, settings.reward_free)
     extensions.attach(Parts(experience, cover, world_model, exploring))
@@ -78,8 +76,6 @@ def build_networks(
         world_model,
         exploring,
         experience=experience,
-        # A user's subclass may count on an explorer being planned in every iteration.
-        balance=balance if checks.is_ours(_class_of(settings, "planner")) else None,
     )
     planner = settings.build("planner", extensions.extend_context(context))
     extensions.attach_planner(planner)

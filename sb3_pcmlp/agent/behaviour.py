@@ -115,7 +115,7 @@ class BehaviourPolicy(Stateful):
         is_warming_up = self._schedule.is_warming_up(settings, self._experience, self._world_model)
         is_trained = self._schedule.n_updates > 0 and not is_warming_up
         sources = np.full(len(rows), Source.UNTRAINED)
-        if lookahead := self._lookahead.build(settings, is_collecting=True) if is_trained else None:
+        if lookahead := self._lookahead.build(settings) if is_trained else None:
             carry, memory = split_carry(lookahead, rows, memory, episode_start)
             carry = lookahead(rows.to(carry.rows), carry)
         if not is_trained and (first := self._extensions.first_actions(flat, settings)) is not None:
@@ -127,10 +127,7 @@ class BehaviourPolicy(Stateful):
         if is_trained:
             sources[:] = np.where(self._planner.acted_for_task(memory), Source.TASK, Source.OTHER)
         if lookahead:
-            # The explorer's actions stay as they are, since the lookahead knows nothing of the bonus.
-            improved = codec.action.from_vector(with_noise(lookahead, carry, rows, actions))
-            is_tasks = th.as_tensor(sources == Source.TASK, device=actions.device)
-            actions = th.where(is_tasks[:, None], improved, actions.view_as(improved))
+            actions = codec.action.from_vector(with_noise(lookahead, carry, rows, actions))
         executed = collector.executed(codec, actions.cpu(), noise)
         actor = self._planner.actor()
 

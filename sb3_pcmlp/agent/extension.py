@@ -17,7 +17,8 @@ from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor
-from sb3_pcmlp.planners.base import Improve, Improvement, Planner, PlannerContext
+from sb3_pcmlp.planners.base import Planner, PlannerContext
+from sb3_pcmlp.planners.trpo.learner import Improve, Improvement
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -150,30 +151,26 @@ class Extension(Stateful):
         return False
 
     def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
-        """Change how often the world model and the critics draw each real step."""
+        """Change how often each real step is drawn, to fit the world model or to start from."""
         return probability
 
     def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
         """Train networks of its own, after the world model and with its effort."""
 
-    def needs_exploration(self) -> bool:
-        """Whether ``bonus_coef="auto"`` should go on exploring in full, whatever the returns say."""
-        return False
+    def relabel(self, steps: Transitions, probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The flat observations that imagined episodes may start from, and how often each is drawn."""
+        return steps.obs, probability
 
     def vary_starts(self, rows: np.ndarray) -> np.ndarray:
-        """Change the flat observations that imagined episodes start from."""
+        """Change those that have been drawn."""
         return rows
 
-    def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
-        """Change the real steps that the task's critic learns from. They carry what the task pays."""
-        return steps, probability
-
     def shape(self, problem: Problem) -> Problem:
-        """Change the task, or the explorer's problem, which ``problem.explores`` tells apart."""
+        """Change the task, or the task with the bonus, which ``problem.explores`` tells apart."""
         return problem
 
     def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
-        """Wrap the improvement of one policy network: ``proceed`` does it, and returns its metrics."""
+        """Wrap the improvement of the policy network: ``proceed`` does it, and returns its metrics."""
         return proceed(job)
 
     # Reporting.
@@ -278,18 +275,14 @@ class Extensions(Extension):
         for extension in self.by_name.values():
             extension.fit(gradient_steps, batch_size, learning_rate)
 
-    def needs_exploration(self) -> bool:
-        return any(extension.needs_exploration() for extension in self.by_name.values())
-
     def vary_starts(self, rows: np.ndarray) -> np.ndarray:
         for extension in self.by_name.values():
             rows = extension.vary_starts(rows)
         return rows
 
-    def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
-        for extension in self.by_name.values():
-            steps, probability = extension.relabel(steps, probability)
-        return steps, probability
+    def relabel(self, steps: Transitions, probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        answers = (extension.relabel(steps, probability) for extension in self.by_name.values())
+        return next((answer for answer in answers if answer[0] is not steps.obs), (steps.obs, probability))
 
     def shape(self, problem: Problem) -> Problem:
         for extension in self.by_name.values():

@@ -15,6 +15,7 @@ from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.planners.shooting.lookahead import Carry, Lookahead
 from sb3_pcmlp.planners.trpo.fast import state_values
+from sb3_pcmlp.sb3.former_critic import QCritic
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.dynamics import HybridEnsemble
 from sb3_pcmlp.world_model.model import WorldModel
@@ -29,7 +30,7 @@ _CLOSED_LOOP_DECAY = 5.0
 class LookaheadControl(Stateful):
     """Without ``lookahead`` it does nothing, and measures nothing."""
 
-    saved = "set_points", "calibration_fields"
+    saved = "set_points", "calibration_fields", "former_critic", "former_activation"
 
     def __init__(
         self, world_model: WorldModel, planner: Planner, experience: Experience, task_setup: TaskSetup
@@ -40,6 +41,9 @@ class LookaheadControl(Stateful):
         self.set_points: list[int] = []
         #: Those of the observer's :class:`Calibration`, if the last fit was made for a lookahead.
         self.calibration_fields: tuple | None = None
+        #: The weights and the activation of an earlier release's critic, until the planner has one of its own.
+        self.former_critic: dict[str, np.ndarray] = {}
+        self.former_activation: str | None = None
         #: What :meth:`build` made, by its arguments. Building takes longer than acting.
         self._built: dict[tuple, Lookahead] = {}
 
@@ -51,6 +55,8 @@ class LookaheadControl(Stateful):
     @contextmanager
     def fitting(self, settings: PcmlpSettings) -> Iterator[None]:
         """Wraps a fit of the world model: set points are found before it, and the observer is calibrated after it."""
+        if not getattr(self._planner, "is_untrained", False):
+            self.former_critic = {}
         if settings.lookahead and self._world_model.dynamics.is_stochastic:
             steps = self._experience.reservoir.view()[0].with_outcomes()
             self.restore({"set_points": find_set_points(steps, self._codec.obs) if steps.size else []})
@@ -69,23 +75,20 @@ class LookaheadControl(Stateful):
         experience = self._experience
         return calibrate(self._world_model, experience.reservoir.view()[0], experience.glitches.plausible_range())
 
-    def build(self, settings: PcmlpSettings, *, is_collecting: bool = False) -> Lookahead | None:
-        """
-        None if there is no ``lookahead``, or as yet no model or no task to look ahead with.
-
-        :param is_collecting: Whether it is around the newest task policy, and not the one that ``predict`` keeps
-        """
+    def build(self, settings: PcmlpSettings) -> Lookahead | None:
+        """None if there is no ``lookahead``, or as yet no model or no task to look ahead with."""
         has_task = self._task_setup.is_planned or not settings.reward_free
         if not (settings.lookahead and has_task and self._world_model.is_fitted):
             return None
         planner: Any = self._planner
-        if (key := (settings.lookahead, settings.gamma, is_collecting)) not in self._built:
-            fields, newest = self.calibration_fields, planner.task_learner.policy
+        has_former = bool(self.former_critic) and planner.is_untrained
+        if (key := (settings.lookahead, settings.gamma, has_former)) not in self._built:
+            fields = self.calibration_fields
             self._built[key] = Lookahead(
                 self._world_model,
                 Observer(Calibration(*fields) if fields else self._calibrate()),
-                newest if is_collecting else planner.policy,
-                planner.critics[0] if hasattr(planner, "critics") else _StateValue(newest),
+                planner.policy,
+                QCritic(self.former_critic, self.former_activation) if has_former else _StateValue(planner),
                 self._world_model.expected_outcome,
                 horizon=settings.lookahead,
                 gamma=settings.gamma,
@@ -94,14 +97,18 @@ class LookaheadControl(Stateful):
 
 
 class _StateValue(nn.Module):
-    """A policy's own value network, as a critic."""
+    """The planner's critic, or else the newest policy's own value network, for the task."""
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, planner: Any) -> None:
         super().__init__()
-        self.policy = policy
+        self.critic = getattr(planner, "critic", None)
+        self.policy = None if self.critic else planner.newest
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        return state_values(self.policy, self.policy.front.codec, state)
+        if self.policy:
+            return state_values(self.policy, self.policy.front.codec, state)
+        assert self.critic is not None
+        return self.critic(th.cat([state, th.zeros_like(state[:, :1])], dim=1))
 
 
 def split_carry(
@@ -122,7 +129,7 @@ def split_carry(
 @th.no_grad()
 def with_noise(lookahead: Lookahead, carry: Carry, rows: th.Tensor, drawn: th.Tensor) -> th.Tensor:
     """
-    The lookahead's action vectors, with the noise of actions that the policy has drawn at these flat observations.
+    The lookahead's action vectors, moved as far as these ``drawn`` actions are from those of the task's policy.
 
     A discrete draw stands wherever the lookahead agrees with the policy.
     """

@@ -1,13 +1,15 @@
 """
 The part of ``set_parameters`` that gives a PCMLP agent the shapes of the parameters that it is about to take.
 
-An agent may add a history as it learns, and 0.2.0 had other defaults.
+An agent may add a history as it learns, and earlier releases had other defaults.
 """
 
 import copy
 import math
 import warnings
 from typing import Any
+
+from torch import nn
 
 from sb3_pcmlp.agent.assembly import takes_any_inputs
 from sb3_pcmlp.agent.inputs import Architecture
@@ -16,7 +18,7 @@ from sb3_pcmlp.core.codec import ObservationCodec
 from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.sb3.former_defaults import former_parts
-from sb3_pcmlp.sb3.migrations import upgraded
+from sb3_pcmlp.sb3.migrations import is_of_two_policies, upgraded
 from sb3_pcmlp.sb3.parameters import Shapes, misfit, tensor_shapes
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
@@ -33,9 +35,13 @@ def reshape_for(agent: Any, parameters: dict[str, Any], exact_match: bool) -> No
 
 def _reshape_networks(agent: Any, parameters: dict[str, Any], exact_match: bool) -> None:
     given, own = _shapes(parameters, agent)
-    if _fits(given, own, exact_match):
+    candidates = _candidates(given, agent.settings, agent.policy_class, agent._codec.obs)
+    if candidates and is_of_two_policies(parameters) and _has_newer_activation(agent.settings):
+        # Shapes do not show the activation, so today's networks might fit and act otherwise.
+        candidates = [architecture for architecture in candidates if architecture.former]
+    elif _fits(given, own, exact_match):
         return
-    for architecture in _candidates(given, agent.settings, agent.policy_class, agent._codec.obs):
+    for architecture in candidates:
         if trial := _built_with(agent, architecture):
             upgraded_shapes, shapes = _shapes(parameters, trial)
             if _fits(upgraded_shapes, shapes, exact_match):
@@ -47,6 +53,11 @@ def _reshape_networks(agent: Any, parameters: dict[str, Any], exact_match: bool)
             f"The parameters do not fit: {problem}. They come from an agent with other spaces or settings, such "
             "as `history` or `net_arch`. Give this agent the same ones, or use `load` with no such argument."
         )
+
+
+def _has_newer_activation(settings: PcmlpSettings) -> bool:
+    is_given = "policy_kwargs.activation_fn" in settings.given
+    return not is_given and settings.policy_kwargs.get("activation_fn", nn.Hardtanh) is not nn.Hardtanh
 
 
 def _shapes(parameters: dict[str, Any], agent: Any) -> tuple[Shapes, Shapes]:

@@ -14,6 +14,9 @@ _MAX_SCALES_IN_RANGE = 8.0
 # Networks have to adapt to every change of scale, so smaller drifts than this are not followed.
 _TOLERATED_DRIFT = 0.2
 STATE_LIMIT = 100.0
+# A layer keeps its outputs while a column's scale grows by up to this factor. What it made of a column that had hardly
+# moved, such as an untouched block's, would be far too large on the new range.
+_MOST_STRETCH = 2.0
 
 
 class Scaler(nn.Module):
@@ -43,11 +46,19 @@ class Scaler(nn.Module):
 
     def restore(self, state: th.Tensor) -> np.ndarray:
         """The flat observations that ``state`` stands for."""
-        return self.unscale(state).cpu().numpy()
+        return self.unscale(state.detach()).cpu().numpy()
 
     def unscale(self, state: th.Tensor) -> th.Tensor:
         """:meth:`restore` on the device."""
         return state.to(self.mean.dtype) * self.scale + self.mean
+
+    def converted(self, state: th.Tensor, source: "Scaler") -> th.Tensor:
+        """Another scaler's states, as this one's."""
+        return state if source is self else self(source.unscale(state))
+
+    def statistics(self) -> th.Tensor:
+        """A copy of the mean and the scale, as two rows."""
+        return th.stack([self.mean, self.scale])
 
     def follow(self, obs: np.ndarray, weights: np.ndarray) -> bool:
         """Adopt the weighted statistics of ``obs`` if they have drifted from the current ones, and say so."""
@@ -66,6 +77,20 @@ class Scaler(nn.Module):
         self.mean.copy_(mean)
         self.scale.copy_(scale)
         return True
+
+
+@th.no_grad()
+def fold(weight: th.Tensor, bias: th.Tensor, old: th.Tensor, new: th.Tensor) -> None:
+    """
+    Change a linear layer whose first inputs are a state, so that new statistics leave its outputs as they were.
+
+    :param old: As from :meth:`Scaler.statistics`. Before any data they are all 0, and there is nothing to keep.
+    """
+    if old[1].any():
+        of_state = weight[:, : old.shape[1]]
+        inverse = th.where(old[1] > 0, 1 / old[1].maximum(new[1] / _MOST_STRETCH), 0.0)
+        bias += of_state @ ((new[0] - old[0]) * inverse).float()
+        of_state *= th.where(new[1] == old[1], 1.0, new[1] * inverse).float()
 
 
 class Encoder(Scaler):

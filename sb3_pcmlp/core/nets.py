@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch as th
@@ -13,6 +13,7 @@ from sb3_pcmlp.core import checks, progress
 _WARM_UP_STEPS = 10
 # The rate starts to fall after a third of a fit.
 _DECAY_SLOPE = 1.5
+_ROWS_DRAWN_AT_ONCE = 2**16
 
 
 class StackedMlp(nn.Module):
@@ -28,7 +29,7 @@ class StackedMlp(nn.Module):
     # For pickles that are older than these options.
     is_normalized = has_shortcut = False
     #: Of the hidden layers.
-    activation = staticmethod(nn.functional.silu)
+    activation: Callable[..., th.Tensor] = staticmethod(nn.functional.silu)
 
     def __init__(
         self, n_members: int, widths: Sequence[int], *, is_normalized: bool = False, has_shortcut: bool = False
@@ -76,6 +77,11 @@ def gather(hands: th.Tensor, order: th.Tensor, n_rows: int) -> th.Tensor:
     return th.empty_like(flat).index_copy_(0, order, flat)[:n_rows]
 
 
+def with_slope_of(smooth: th.Tensor, values: th.Tensor) -> th.Tensor:
+    """``values``, with the gradient of ``smooth``: the straight-through estimator."""
+    return values.detach() + (smooth - smooth.detach()) if smooth.requires_grad else values
+
+
 def take(table: th.Tensor, rows: th.Tensor) -> th.Tensor:
     """``table[rows]``, several times faster."""
     return table.index_select(0, rows.view(-1)).view(*rows.shape, *table.shape[1:])
@@ -83,10 +89,17 @@ def take(table: th.Tensor, rows: th.Tensor) -> th.Tensor:
 
 def draw_batches(probability: th.Tensor, n_batches: int, shape: tuple[int, ...]) -> Iterator[th.Tensor]:
     """Batches of row numbers, drawn with replacement."""
-    cumulative = probability.double().cumsum(0)
-    for _ in range(n_batches):
-        points = th.rand(shape, dtype=th.float64, device=probability.device) * cumulative[-1]
-        yield th.searchsorted(cumulative, points)
+    size, probability = math.prod(shape), probability.double()
+    n_at_once = max(_ROWS_DRAWN_AT_ONCE // size, 1)
+    for first in range(0, n_batches, n_at_once):
+        n_rows = min(n_at_once, n_batches - first) * size
+        yield from th.multinomial(probability, n_rows, replacement=True).view(-1, *shape)
+
+
+def fastest_dtype(device: th.device) -> th.dtype:
+    """For large matrix products: bfloat16 where the CPU has instructions for it, which take a quarter of the time."""
+    has_bfloat16 = device.type == "cpu" and th.cpu.get_capabilities().get("avx512_bf16")
+    return th.bfloat16 if has_bfloat16 else th.float32
 
 
 def rate_share(step: int, n_steps: int, n_earlier: int = 0) -> float:

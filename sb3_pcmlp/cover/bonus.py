@@ -9,8 +9,12 @@ from torch import nn
 
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.cover.covariance import Cover
+from sb3_pcmlp.data.transitions import Transitions, telling_share
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
+
+#: What ``bonus_coef="auto"`` stands for while no reward shows the way, and once some do.
+UNGUIDED_COEF, GUIDED_COEF = 15.0, 1.0
 
 
 def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
@@ -22,6 +26,17 @@ def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
     if np.ptp(rewards) == 0:
         return abs(float(rewards[0])) or 1.0
     return math.sqrt(np.average((rewards - np.average(rewards, weights=weights)) ** 2, weights=weights))
+
+
+def bonus_scale(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:
+    """The scale of the rewards that end no episode, if any is not 0. A prize would make the bonus swamp them."""
+    goes_on = ~steps.terminated if rewards[~steps.terminated].any() else slice(None)
+    return reward_scale(rewards[goes_on], weights[goes_on])
+
+
+def auto_coef(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:
+    """A reward that ends the episode shows no way: it may be a decoy, and says nothing of the steps before it."""
+    return GUIDED_COEF if telling_share(steps, rewards, weights) else UNGUIDED_COEF
 
 
 class Bonus(nn.Module):

@@ -123,7 +123,7 @@ class Experience(Stateful):
         return summarise(self.returns.latest(), self.clock.time_limit if self.clock.is_clock else None)
 
     def has_new_return(self) -> bool:
-        """Whether the task policy has finished an episode since the last update."""
+        """Whether the trained policy has finished an episode since the last update."""
         episodes = self.returns.episodes(Source.TASK)
         return bool(episodes) and episodes[-1].time > self.n_seen - self.n_unfitted
 

@@ -1,4 +1,4 @@
-"""The returns of real episodes, and what they say of the task policy's progress."""
+"""The returns of real episodes, and what they say of the policy's progress."""
 
 import math
 from enum import IntEnum
@@ -60,19 +60,15 @@ class EpisodeSummary(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Mean returns of the task policy's real episodes, over windows of a few."""
+    """Mean returns of the trained policy's real episodes, over windows of a few."""
 
     recent: float
     best: float
-    #: When about the best was first reached.
-    best_time: int
     #: The standard error of a difference between two windows.
     noise: float
     #: What untrained actions earned; minus infinity if that is not known.
     baseline: float
-    #: Whether the latest window has set the record.
-    is_climbing: bool
-    #: ``best_time``, or after a deep fall, when about the best since was first reached.
+    #: When about the best was first reached; after a deep fall, the best since.
     rise_time: int
     #: The highest lower confidence bound of any window's mean. It discounts rare lucky episodes, which ``noise`` omits.
     best_lower_bound: float = math.inf
@@ -80,10 +76,6 @@ class Progress(NamedTuple):
     @property
     def has_gained(self) -> bool:
         return self.best - self.baseline > self.noise and self.best_lower_bound > self.baseline
-
-    @property
-    def has_fallen(self) -> bool:
-        return self.best - self.recent > self.noise or self.has_setback
 
     @property
     def has_setback(self) -> bool:
@@ -140,7 +132,7 @@ class Returns(Stateful):
         return [e for e in starmap(Episode, self.ended) if e.time > start and e.source == source]
 
     def latest(self) -> list[Episode]:
-        """The task policy's last few episodes; until it has one, those of any policy."""
+        """The trained policy's last few episodes; until it has one, those of any policy."""
         episodes = self.episodes(Source.TASK) or list(starmap(Episode, self.ended))
         return episodes[-_LATEST_SUMMARISED:]
 
@@ -160,7 +152,7 @@ class Returns(Stateful):
         return total / n_steps * length if n_steps else -math.inf
 
     def progress(self) -> Progress | None:
-        """None until the task policy has finished an episode."""
+        """None until the trained policy has finished an episode."""
         if not (episodes := self.episodes(Source.TASK)):
             return None
         totals, lengths, _, times, *_ = np.array(episodes).T
@@ -179,10 +171,9 @@ class Returns(Stateful):
 
         # Where each step costs, the first short episodes set a record that a policy which lasts takes long to beat.
         has_trough = means.min() < min(best, baseline) - noise
-        best_time, rise_time = first_near_best(0), first_near_best(int(means.argmin()) * has_trough)
+        rise_time = first_near_best(int(means.argmin()) * has_trough)
         lower_bound = float((means - _LUCKY_ERRORS * windows.std(axis=1) / math.sqrt(size)).max())
-        is_climbing = best_time == times[-1]
-        return Progress(float(means[-1]), best, best_time, noise, baseline, is_climbing, rise_time, lower_bound)
+        return Progress(float(means[-1]), best, noise, baseline, rise_time, lower_bound)
 
 
 def summarise(episodes: list[Episode], clock_length: int | None) -> EpisodeSummary:

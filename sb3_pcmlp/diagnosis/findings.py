@@ -116,8 +116,8 @@ def about_learning(
         latest = experience.latest_episodes()
         yield Finding(
             "quits_early",
-            f"No reward is positive, so ending an episode stops the losses. {latest.terminated_share:.0%} of the task "
-            f"policy's episodes terminate, after {latest.length:.0f} steps on average, and they look like failures. "
+            f"No reward is positive, so ending an episode stops the losses. {latest.terminated_share:.0%} of the "
+            f"latest episodes terminate, after {latest.length:.0f} steps on average, and they look like failures. "
             "Add a constant to every reward, so that surviving is rewarded; or make a failure cost more than the rest "
             "of an episode would.",
         )
@@ -134,7 +134,7 @@ def about_learning(
         _, imagined, real = monitor.return_checks[-1]
         yield Finding(
             "overestimate",
-            f"The model predicted a return of {imagined:.4g} for the task policy, but its real episodes averaged "
+            f"The model predicted a return of {imagined:.4g} for the policy that collects, but its real episodes averaged "
             f"{real:.4g}: the policy exploits the model's errors. Learn for longer, give `reward_fn` if you know it, "
             "or raise `gradient_steps`.",
         )
@@ -145,7 +145,7 @@ def about_learning(
     if has_gained is False and not (is_silent or is_hopeful):
         yield Finding(
             "no_progress",
-            f"The task policy is not clearly better than an untrained one: {comparison}. Learn for longer, and check "
+            f"The policy that collects is not clearly better than an untrained one: {comparison}. Learn for longer, and check "
             "that actions affect the reward, and that the observation holds what is needed to choose them.",
         )
 
@@ -180,7 +180,7 @@ def _some(names: list[str], columns: list[int]) -> str:
 
 
 def _has_gained(experience: Experience) -> tuple[bool | None, str]:
-    """Whether the task policy's latest episodes clearly beat untrained ones; None if there are too few to tell."""
+    """Whether the trained policy's latest episodes clearly beat untrained ones; None if there are too few to tell."""
     returns = experience.returns
     latest, progress = returns.episodes(Source.TASK)[-_JUDGED_EPISODES:], returns.progress()
     if len(latest) < _FEWEST_EPISODES or not (progress and math.isfinite(progress.baseline)):

@@ -58,7 +58,7 @@ class LearningMonitor(Stateful):
         self.familiar_errors: list[float] = []
         #: For each change of the plant: the time, the error before and after, and whether old steps were put aside.
         self.plant_changes: list[tuple[int, float, float, bool]] = []
-        #: Now and then: the time, and the task policy's imagined and real returns.
+        #: Now and then: the time, and the collecting policy's imagined and real returns.
         self.return_checks: list[tuple[int, float, float]] = []
         #: How much the logged actions vary about what their states predict.
         self.action_spread: float | None = None

@@ -54,7 +54,7 @@ class Report:
     real_returns: dict[str, float]
     #: How the agent has adapted to its env, such as by adding a history.
     notes: list[str]
-    #: Of the task policy's last ten real episodes or, until it has one, of any policy's. NaN if unknown.
+    #: Of the trained policy's last ten real episodes or, until it has one, of any others. NaN if unknown.
     episode_length: float = math.nan
     terminated_share: float = math.nan
     success_rate: float = math.nan

@@ -17,6 +17,7 @@ from sb3_pcmlp.export.modules import PlainPolicy, PlainPolicyWithHistory
 from sb3_pcmlp.export.precision import choose_dtypes
 from sb3_pcmlp.export.stand_in import fit_stand_in
 from sb3_pcmlp.pcmlp import PCMLP
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.policies import overridden_method
 
 __all__ = ["export_onnx", "export_policy"]
@@ -84,7 +85,7 @@ def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: 
     for name, value in (("raw_observations", raw_observations), ("float32", float32)):
         if value is not None:
             checks.flag(name, value)
-    policy = getattr(model._planner, "explorer", None) if explore else model.policy
+    policy = model._planner.learning.explorer() if explore and isinstance(model._planner, TrpoLearner) else model.policy
     if not isinstance(policy, ActorCriticPolicy):
         raise ValueError("This planner has no policy network to export. Use the default `planner`, or planner='trpo'.")
     if method := overridden_method(type(policy)):

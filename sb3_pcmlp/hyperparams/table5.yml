@@ -32,6 +32,7 @@ default: &table
     noise_correlation: 0.0
     terminal_value: false
     single_policy: true
+    follow_routes: false
 
 MountainCarContinuous-v0:
   <<: *table

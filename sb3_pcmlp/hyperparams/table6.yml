@@ -19,10 +19,13 @@ default: &table
   # The table's value, not recalibrated. It multiplied features of a scale that the paper does not give; ours have norm 1.
   bonus_coef: 0.1
   policy_kwargs: {net_arch: [32, 32]}
+  planner: trpo
   planner_kwargs:
     n_updates: 40
     learning_rate: 0.0003  # TRPO's policy step has no learning rate, so the table's goes to the critic.
     single_policy: true
+    follow_routes: false
+    ent_coef: 0
     # Not in the table. At that rate the critic needs more steps, and longer rollouts lean on it less.
     n_critic_updates: 8
     batch_size: 128

@@ -55,6 +55,26 @@ def outcomes(simulator: Simulator, path: Rollout) -> tuple[th.Tensor, th.Tensor]
     return rewards, ends
 
 
+def lambda_returns(
+    rewards: th.Tensor,
+    terminated: th.Tensor,
+    truncated: th.Tensor,
+    next_values: th.Tensor,
+    gamma: float,
+    gae_lambda: float,
+) -> th.Tensor:
+    """
+    ``G = r + γ (1 − terminated) ((1 − λ) V(s') + λ G')`` over ``(time, env)`` tensors (Sutton and Barto, eq. 12.18).
+
+    After a truncated step, and after the last, ``G'`` is ``V(s')``. ``terminated`` may be a probability.
+    """
+    steps = rewards, gamma * (1 - terminated.float()), gae_lambda * ~truncated, next_values
+    returns = [next_values[-1]]
+    for reward, discount, weight, value in reversed(list(zip(*steps, strict=True))):
+        returns.append(reward + discount * value.lerp(returns[-1], weight))
+    return th.stack(returns[:0:-1])
+
+
 def after_first(flags: th.Tensor) -> th.Tensor:
     """For each of a rollout's states, whether a step before it is flagged."""
     return th.cat([th.zeros_like(flags[:1]), flags]).cumsum(dim=0) > 0

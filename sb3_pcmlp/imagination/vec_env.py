@@ -40,18 +40,20 @@ class ModelEnv(VecEnv):
         self._reset_seeds()
         self._reset_options()
         with self._randomness():
-            self.episodes.begin(self.episodes.problem)
+            self.episodes.begin(*self.episodes.problems)
         return self._observe(self.episodes.state)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = self._codec.action.from_env(actions)
 
+    @th.no_grad()
     def step_wait(self) -> VecEnvStepReturn:
         device = self.episodes.state.device
         with self._randomness():
             step = self.episodes.step(self._codec.action.to_vector(th.as_tensor(self._actions, device=device)))
-        truncated = step.truncated.cpu().numpy()
-        dones = step.terminated.cpu().numpy() | truncated
+        terminated = (step.terminated > 0.5).cpu().numpy()
+        truncated = step.truncated.cpu().numpy() & ~terminated
+        dones = terminated | truncated
         infos: list[dict[str, Any]] = [{"TimeLimit.truncated": bool(flag)} for flag in truncated]
         last = self._codec.obs.split(self._observe(step.next_state))
         for index in np.flatnonzero(dones):
@@ -60,7 +62,7 @@ class ModelEnv(VecEnv):
 
     def _randomness(self) -> AbstractContextManager[None]:
         self._n_draws += 1
-        device = self.episodes.problem.starts.device
+        device = self.episodes.state.device
         return nullcontext() if self._seed is None else seeded(device, self._seed, self._n_draws)
 
     def _observe(self, state: th.Tensor) -> Any:

@@ -10,7 +10,6 @@ from torch import nn
 
 from sb3_pcmlp.data.adapter import Memory, ObservationAdapter
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.exploration.balance import Balance
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor
 from sb3_pcmlp.interfaces import Simulator
@@ -31,10 +30,8 @@ class PlannerContext(NamedTuple):
     router: Any = None
     #: The real steps, as they grow.
     experience: Experience | None = None
-    #: Shares the real steps between the task policy and the explorer.
-    balance: Balance | None = None
     #: Called as ``around_improve(job, improve)`` in place of ``improve(job)``, so that extensions can step in.
-    around_improve: Callable[["Improvement", "Improve"], dict[str, float]] | None = None
+    around_improve: Callable[..., dict[str, float]] | None = None
 
 
 class Planner(nn.Module):
@@ -42,6 +39,8 @@ class Planner(nn.Module):
 
     #: What ``predict`` calls, on the env's own observations. It needs a ``front`` (the context's) and an ``optimizer``.
     policy: Any
+    #: The share of the start states that it wants from just before high rewards.
+    rewarding_share = 0.0
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         """
@@ -68,70 +67,13 @@ class Planner(nn.Module):
         """Called at the start of an update, before the world model and the scaling are fitted to the newest steps."""
 
     def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
-        """For each env, whether the :meth:`explore` that returned this memory acted as ``policy`` would."""
+        """For each env, whether the :meth:`explore` that returned this memory acted by ``policy``'s own network."""
         return False
 
     def actor(self, *, is_collecting: bool = False) -> Actor | None:
         """
-        The task policy, for imagined episodes; None if it is too slow for them.
+        The policy, for imagined episodes; None if it is too slow for them.
 
-        :param is_collecting: If True, the newest policy with its noise, as it collects real steps. Else as ``predict``.
+        :param is_collecting: If True, with the bonus and the noise, as it collects real steps. Else as ``predict``.
         """
         return None
-
-
-class Learner:
-    """Improves one policy network on the problems that it is given."""
-
-    policy: Any
-
-    @property
-    def has_signal(self) -> bool:
-        """Whether some actions did better than others in the last problem."""
-        raise NotImplementedError
-
-    @property
-    def is_untrained(self) -> bool:
-        """Whether the policy still has its initial weights."""
-        return False
-
-    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
-        """
-        Update the policy, with its noise held above ``min_std``, and return metrics.
-
-        :param pace: Multiplies the size of each policy update (TRPO's ``target_kl``). With 0, only the critic learns.
-        """
-        raise NotImplementedError
-
-    def restart(self, source: "Learner | None") -> None:
-        """Go on from a copy of another learner's policy, or from fresh weights."""
-        raise NotImplementedError
-
-    def raise_noise(self, min_std: float) -> None:
-        raise NotImplementedError
-
-    def sample(self, state: th.Tensor) -> th.Tensor:
-        """Actions with the policy's noise, in the form that :meth:`Planner.explore` returns."""
-        raise NotImplementedError
-
-
-class Improvement(NamedTuple):
-    """One call of :meth:`Learner.improve` that a planner is about to make, and what led to it."""
-
-    learner: Learner
-    problem: Problem
-    n_updates: int
-    min_std: float
-    #: Whether the policy is being planned to explore.
-    explores: bool
-    #: The task that is being planned for, if there is one. It differs from the ``problem`` of a policy that explores.
-    task: Problem | None
-    #: Whether this is ``plan``, after which no real step may come to correct the policy.
-    is_final: bool
-    #: The ``TwoPolicyPlanner``, and what it was built with.
-    planner: Any
-    context: PlannerContext
-    pace: float = 1.0
-
-
-Improve = Callable[[Improvement], dict[str, float]]

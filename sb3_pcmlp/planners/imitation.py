@@ -9,7 +9,6 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.nets import descend, rate_share
-from sb3_pcmlp.imagination.episodes import TransitionBatch
 
 _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 600, 256, 1e-2
 _MEASURED_STEPS = 4096
@@ -19,18 +18,18 @@ LEAST_SPREAD = 0.03
 PACE_AFTER_IMITATION = 0.2
 
 
-def imitate(policy: Any, codec: Codec, real: TransitionBatch, n_fits: int = 1) -> float:
+def imitate(policy: Any, codec: Codec, states: th.Tensor, actions: th.Tensor, n_fits: int = 1) -> float:
     """
-    Fit the policy to the actions in real steps.
+    Fit the policy to these action vectors.
 
     :return: How far they stray from it: their typical distance from its mean, or how often they are not its choice
     """
-    spread = _fit(policy, codec, real, _without_history(codec), n_fits)
+    spread = _fit(policy, codec, states, actions, _without_history(codec), n_fits)
     if codec.obs.history.length and spread > LEAST_SPREAD:
         # Given the past, a network learns to repeat the last action. That is worth the risk only for a controller
         # that has a memory itself.
         weights = copy.deepcopy(policy.state_dict())
-        if (with_history := _fit(policy, codec, real, lambda state: state, n_fits)) < spread / 2:
+        if (with_history := _fit(policy, codec, states, actions, lambda state: state, n_fits)) < spread / 2:
             return with_history
         policy.load_state_dict(weights)
     return spread
@@ -43,16 +42,22 @@ def _without_history(codec: Codec) -> Callable[[th.Tensor], th.Tensor]:
 
 @th.enable_grad()
 def _fit(
-    policy: Any, codec: Codec, real: TransitionBatch, shown: Callable[[th.Tensor], th.Tensor], n_fits: int
+    policy: Any,
+    codec: Codec,
+    states: th.Tensor,
+    actions: th.Tensor,
+    shown: Callable[[th.Tensor], th.Tensor],
+    n_fits: int,
 ) -> float:
     def misses(n_steps: int) -> th.Tensor:
-        steps = real.draw(n_steps)
-        distribution = policy.get_distribution(codec.obs.for_policy(shown(steps.state)))
+        rows = th.randint(len(states), (n_steps,), device=states.device)
+        state, action = states[rows], actions[rows]
+        distribution = policy.get_distribution(codec.obs.for_policy(shown(state)))
         if not codec.action.is_continuous:
-            return -distribution.log_prob(codec.action.from_vector(steps.action).view(-1, *codec.action.shape))
+            return -distribution.log_prob(codec.action.from_vector(action).view(-1, *codec.action.shape))
         mean = distribution.mode()
         # A mean beyond a bound is as good as one on it.
-        return (mean - steps.action) * ~((steps.action.abs() >= 1) & (mean * steps.action > 1))
+        return (mean - action) * ~((action.abs() >= 1) & (mean * action > 1))
 
     def loss() -> th.Tensor:
         miss = misses(_BATCH_SIZE)

@@ -21,7 +21,8 @@ _ADVICE = {
     ("clip_range", "clip_range_vf", "max_grad_norm", "vf_coef", "normalize_advantage"): (
         "the policy is planned by TRPO. Remove it; planner_kwargs=dict(target_kl=...) bounds each update."
     ),
-    ("ent_coef", "gae_lambda", "target_kl", "cg_max_steps", "n_critic_updates"): (
+    ("ent_coef",): "exploration comes from the bonus. Remove it; planner_kwargs=dict(min_std=...) sets the noise.",
+    ("gae_lambda", "target_kl", "cg_max_steps", "n_critic_updates"): (
         "it belongs to the planner. Remove it, or pass a number as planner_kwargs=dict({name}=...)."
     ),
     (

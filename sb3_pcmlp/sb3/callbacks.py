@@ -1,14 +1,11 @@
 """The callback that keeps the policy cover up to date, and its place among the user's callbacks."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
-from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
 
 from sb3_pcmlp.core import progress
-
-Kind = TypeVar("Kind", bound=BaseCallback)
 
 
 class CoverCallback(BaseCallback):
@@ -31,30 +28,55 @@ class CoverCallback(BaseCallback):
             self.logger.record(f"cover/{name}", value)
 
 
-def find_cover_callback(callback: BaseCallback, model: BaseAlgorithm) -> CoverCallback:
-    """The user's own, if this callback holds one, or else a new one for the model."""
-    if (cover_callback := _find(CoverCallback, callback)) is None:
-        cover_callback = CoverCallback()
-        cover_callback.init_callback(model)
-    return cover_callback
+class IterationCallbacks(CallbackList):
+    """
+    The cover's callback, which gets SB3's events as they happen, and the user's others.
+
+    Those hear of an iteration's last step and of its end in :meth:`on_update_end`. So an evaluation or a checkpoint
+    at that step has the updated agent.
+
+    :param callback: The user's, initialised
+    """
+
+    def __init__(self, callback: BaseCallback) -> None:
+        given = list(_flattened(callback))
+        self._covers: list[BaseCallback] = [each for each in given if isinstance(each, CoverCallback)]
+        self._others = [each for each in given if not isinstance(each, CoverCallback)]
+        if not self._covers:
+            self._covers.append(CoverCallback())
+            self._covers[0].init_callback(callback.model)
+        super().__init__([*self._covers, *self._others])
+        self.model = callback.model
+
+    def _on_step(self) -> bool:
+        return _stepped(self._covers if self.locals["is_rollout_end"] else self.callbacks)
+
+    def _on_rollout_end(self) -> None:
+        for callback in self._covers:
+            callback.on_rollout_end()
+
+    def on_update_end(self) -> bool:
+        """Return False to stop training."""
+        goes_on = _stepped(self._others)
+        for callback in self._others:
+            callback.on_rollout_end()
+        return goes_on
+
+    def showing_progress(self) -> AbstractContextManager[None]:
+        """If there is a progress bar, it shows how far fitting and planning have come during the block."""
+        bars = [each.pbar for each in self._others if isinstance(each, ProgressBarCallback)]
+        return progress.reported_to(bars[0].set_description_str if bars else None)
 
 
-def end_rollout(callback: BaseCallback, cover_callback: CoverCallback) -> None:
-    """Call ``on_rollout_end`` of every callback but the cover's, which was called before the update."""
-    if isinstance(callback, CallbackList):
+def _flattened(callback: BaseCallback) -> Iterator[BaseCallback]:
+    """A subclass of the list may have events of its own, so it stays whole."""
+    if type(callback) is CallbackList:
         for child in callback.callbacks:
-            end_rollout(child, cover_callback)
-    elif callback is not cover_callback:
-        callback.on_rollout_end()
+            yield from _flattened(child)
+    else:
+        yield callback
 
 
-def showing_progress(callback: BaseCallback) -> AbstractContextManager[None]:
-    """If this callback holds a progress bar, it shows how far fitting and planning have come during the block."""
-    bar = _find(ProgressBarCallback, callback)
-    return progress.reported_to(bar.pbar.set_description_str if bar else None)
-
-
-def _find(kind: type[Kind], callback: BaseCallback) -> Kind | None:
-    if isinstance(callback, CallbackList):
-        return next(filter(None, (_find(kind, child) for child in callback.callbacks)), None)
-    return callback if isinstance(callback, kind) else None
+def _stepped(callbacks: list[BaseCallback]) -> bool:
+    answers = [callback.on_step() for callback in callbacks]
+    return all(answers)

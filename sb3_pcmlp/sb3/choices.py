@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.planners import PLANNERS
-from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
+from sb3_pcmlp.planners.trpo.slope_planner import SlopePlanner
 from sb3_pcmlp.sb3 import former_defaults
 from sb3_pcmlp.world_model.dynamics import DYNAMICS, HybridEnsemble, NoisyEnsemble
 
@@ -16,17 +18,22 @@ CHOSEN = (
     *("gamma", "dynamics", "planner", "effort_steps"),
 )
 
-# The default part is the first of these that takes the most of the options given for it.
-_CANDIDATES = {"planner": ("trpo-q", "trpo"), "dynamics": ("hybrid", "noisy", "ensemble")}
-# The default planner improves the same policies a little at a time, so it follows the newest steps closely.
-_FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25}
-_FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0}
+# Giving one of these options chooses the part that takes it.
+_CHOSEN_BY = {
+    "planner": dict.fromkeys(("single_policy", "fast", "n_critic_updates"), "trpo"),
+    "dynamics": {"loss_steps": "ensemble", "has_shortcut": "noisy"},
+}
+_DEFAULT_PARTS = {"planner": "trpo-slope", "dynamics": "hybrid"}
+# The default planner improves its policy a little at a time, so it follows the newest steps closely.
+_FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25, "gradient_steps": 150, "gamma": 0.995}
+_FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0, "gradient_steps": 300}
+# A slope is only as good as the model that it is taken through.
+_HYBRID_GRADIENT_STEPS = 600
 # The default planner's value network only follows the critic, so it can be small.
-_POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}}
+_POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}, "activation_fn": nn.LeakyReLU}
 # Goals are mostly a few dozen steps away, and a short horizon lets the critic tell those steps apart.
 _GAMMA_WITH_GOALS = 0.96
-_GRADIENT_STEPS_PER_REAL_STEP = 0.6
-_HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 8e-3, 1e-2
+_HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 6e-3, 1e-2
 
 
 class Choices(NamedTuple):
@@ -41,14 +48,16 @@ def choose(arguments: Mapping[str, Any], codec: Codec) -> Choices:
     classes: dict[str, type] = {}
     parts: dict[str, dict[str, Any]] = {}
     for name, table in (("planner", PLANNERS), ("dynamics", DYNAMICS)):
-        values[name] = _best_match(_CANDIDATES[name], table, _keys(arguments[f"{name}_kwargs"]))
+        named = (part for option, part in _CHOSEN_BY[name].items() if option in _keys(arguments[f"{name}_kwargs"]))
+        values[name] = next(named, _DEFAULT_PARTS[name])
         classes[name] = checks.part_class(name, arguments[name] or values[name], table)
-    values |= _FOR_THE_DEFAULT_PLANNER if classes["planner"] is QTrpoPlanner else _FOR_OTHER_PLANNERS
-    if classes["planner"] is QTrpoPlanner:
+    values |= _FOR_THE_DEFAULT_PLANNER if classes["planner"] is SlopePlanner else _FOR_OTHER_PLANNERS
+    if classes["planner"] is SlopePlanner:
         parts["policy"] = _POLICY_OF_THE_DEFAULT_PLANNER
+        if classes["dynamics"] is HybridEnsemble:
+            values["gradient_steps"] = _HYBRID_GRADIENT_STEPS
         if codec.obs.has_comparable_goals:
             values["gamma"] = _GAMMA_WITH_GOALS
-    values["gradient_steps"] = round(_GRADIENT_STEPS_PER_REAL_STEP * values["steps_per_iteration"])
     values["learning_rate"] = _HYBRID_LEARNING_RATE if classes["dynamics"] is HybridEnsemble else _OTHER_LEARNING_RATE
     if classes["dynamics"] is NoisyEnsemble and former_defaults.counted_as_large(codec.obs):
         values |= former_defaults.LARGE_NOISY_FIT | {"steps_per_iteration": 250}
@@ -57,10 +66,6 @@ def choose(arguments: Mapping[str, Any], codec: Codec) -> Choices:
     is_fixed = arguments["gradient_steps"] is not None or "n_updates" in _keys(arguments["planner_kwargs"])
     values["effort_steps"] = 0 if is_fixed else values["steps_per_iteration"]
     return Choices(values, parts)
-
-
-def _best_match(names: tuple[str, ...], table: Mapping[str, type], options: set[str]) -> str:
-    return min(names, key=lambda name: len(options - set(checks.defaults(table[name]))))
 
 
 def _keys(options: Any) -> set[str]:

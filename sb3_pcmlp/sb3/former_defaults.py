@@ -1,7 +1,7 @@
 """
-The network shapes of 0.2.0, which followed the size of the task.
+The networks of 0.2.0 and 0.3.0, which ``set_parameters`` builds for the parameters of those releases.
 
-``dynamics="noisy"`` keeps them, and ``set_parameters`` builds them for the parameters of that release.
+Those of 0.2.0 followed the size of the task, as ``dynamics="noisy"`` still does.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ _MOST_VARIABLES_OF_A_SMALL_TASK = 6
 LARGE_NOISY_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
 LARGE_NOISY_FIT = {"gradient_steps": 250, "learning_rate": 4e-3}
 _SMALL_NOISY_MODEL = {"net_arch": (96, 96), "weight_decay": 0.01, "has_shortcut": False}
+_SMALL_HYBRID_MODEL = {"net_arch": (96, 96, 96)}
 _SMALL_POLICY = {"net_arch": [64, 64]}
 _LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
 
@@ -30,13 +31,14 @@ def counted_as_large(codec: ObservationCodec) -> bool:
 
 
 def former_parts() -> list[FormerParts]:
-    """Each combination that 0.2.0 may have chosen."""
+    """Each combination that a release may have chosen."""
     found = []
-    for planner in ("trpo", "trpo-q"):
+    for planner in ("trpo", "trpo-slope"):
         for is_large in (False, True):
-            options: dict[str, dict[str, Any]] = {"QTrpoPlanner": {"n_critics": 2, "critic_activation": "relu"}}
+            options: dict[str, dict[str, Any]] = {"HybridEnsemble": _SMALL_HYBRID_MODEL}
             options["NoisyEnsemble"] = LARGE_NOISY_MODEL if is_large else _SMALL_NOISY_MODEL
-            options["policy"] = _LARGE_POLICY if is_large and planner == "trpo-q" else _SMALL_POLICY
+            options["policy"] = _LARGE_POLICY if is_large and planner == "trpo-slope" else _SMALL_POLICY
             # Options that only "ensemble" takes chose that model.
-            found += [FormerParts({"planner": planner, "dynamics": name}, options) for name in ("noisy", "ensemble")]
+            names = "hybrid", "noisy", "ensemble"
+            found += [FormerParts({"planner": planner, "dynamics": name}, options) for name in names]
     return found

@@ -21,6 +21,10 @@ PCMLP and, from format 2, PETS:
 5. ``_snapshots`` holds each part's values under its name, in place of ``_ledger``, ``_notes``, ``_balance_record``,
    ``_goal_record`` and the counters beside them. In goal envs, ``cover`` and ``_bonus`` are half as wide as in format
    3, unless the agent was first saved in an older format (``cover/former_goal_features.py``).
+6. ``_planner`` holds one network, ``newest``, with the weights of its flag; ``policy`` is its running average. Of an
+   older file, ``policy`` stays as it is and training goes on from it. Its explorer is dropped, and its ``Q`` critic
+   serves a lookahead until the first update (``former_critic.py``). ``planner="trpo-q"`` becomes ``"trpo-slope"``,
+   and ``keep_best`` becomes ``averaging``.
 
 MBPO:
 
@@ -33,7 +37,6 @@ ExactPCMLP:
    real returns. The episodes of an unfinished iteration are not saved.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -43,8 +46,10 @@ from sb3_pcmlp.data.returns import Source
 
 Attributes = dict[str, Any]
 
-# Up to format 4, the planners remembered the scale of the rewards, and critics had a delayed copy.
-_DROPPED_FROM_PLANNERS = re.compile(r"(guide\.)?reward_scale|critics\.\d\.slow\..*")
+# Up to format 5, a TRPO planner's state dict had this entry.
+_MARK_OF_TWO_POLICIES = "n_explorers"
+_OPTIONS_OF_TWO_POLICIES = "keep_best", "task_share", "explorer_start"
+_OPTIONS_OF_THE_Q_LEARNER = "n_critics", "critic_activation", "real_share", "max_drift", "ent_coef"
 
 _SHARED_DEFAULTS: Attributes = {
     **dict.fromkeys(("action_noise", "reward_fn", "termination_fn", "seed")),
@@ -183,6 +188,30 @@ def _from_pcmlp_4(attributes: Attributes) -> None:
         attributes["_part_defaults"]["QTrpoPlanner"] |= {"n_critics": 2, "critic_activation": "relu"}
 
 
+def _from_pcmlp_5(attributes: Attributes) -> None:
+    defaults, snapshots, planner = attributes["_part_defaults"], attributes["_snapshots"], attributes["planner"]
+
+    def converted(options: Mapping[str, Any], *dropped: str) -> Attributes:
+        kept = {key: value for key, value in options.items() if key not in (*_OPTIONS_OF_TWO_POLICIES, *dropped)}
+        if "critic_kwargs" in options:
+            kept["critic_kwargs"] = options["critic_kwargs"] and converted(options["critic_kwargs"])
+        return kept if options.get("keep_best", True) else kept | {"averaging": 0.0}
+
+    options, name = attributes["planner_kwargs"], planner.lower() if isinstance(planner, str) else planner.__name__
+    # The class of the former default planner is unpickled as today's.
+    kinds = {name, *(base.__name__ for base in getattr(planner, "__mro__", ()))}
+    if kinds & {"trpo-q", "SlopePlanner"}:
+        former = defaults.pop("QTrpoPlanner", {}) | defaults.pop(name, {}) | options
+        snapshots.setdefault("lookahead", {})["former_activation"] = former.get("critic_activation")
+        attributes["planner"] = "trpo-slope" if name == "trpo-q" else planner
+        attributes["planner_kwargs"] = converted(options, *_OPTIONS_OF_THE_Q_LEARNER)
+    elif kinds & {"trpo", "mppi", "cem", "TrpoPlanner", "ShootingPlanner"}:
+        attributes["planner_kwargs"] = converted(options)
+        defaults |= {key: converted(part) for key, part in defaults.items() if "task_share" in part}
+    if "coef" in (balance := snapshots.pop("balance", {})):
+        snapshots["problems"] = {"auto_coef": balance["coef"]}
+
+
 def _from_mbpo_1(attributes: Attributes) -> None:
     _infer_given(attributes, _MBPO_1_DEFAULTS)
 
@@ -195,6 +224,8 @@ _STEPS: dict[tuple[str, int], Callable[[Attributes], None]] = {
     ("PETS", 3): _from_pcmlp_3,
     ("PCMLP", 4): _from_pcmlp_4,
     ("PETS", 4): _from_pcmlp_4,
+    ("PCMLP", 5): _from_pcmlp_5,
+    ("PETS", 5): _from_pcmlp_5,
     ("MBPO", 1): _from_mbpo_1,
 }
 
@@ -215,7 +246,21 @@ def upgraded(parameters: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
         heads = {key: value for key, value in own["world_model"].items() if key.startswith("residual_heads.")}
         parameters["world_model"] = heads | saved
-    if isinstance(saved := parameters.get("_planner"), Mapping) and "_planner" in own:
-        dropped = {key for key in saved if _DROPPED_FROM_PLANNERS.fullmatch(key)} - set(own["_planner"])
-        parameters["_planner"] = {key: value for key, value in saved.items() if key not in dropped}
+    if is_of_two_policies(parameters) and "_planner" in own:
+        parameters.pop("_planner.newest.optimizer", None)
+        parameters["_planner"] = _one_policy(parameters["_planner"], parameters.get("policy", {}), own["_planner"])
     return parameters
+
+
+def is_of_two_policies(parameters: Mapping[str, Any]) -> bool:
+    """Whether these are the state dicts of a TRPO planner up to format 5."""
+    saved = parameters.get("_planner")
+    return isinstance(saved, Mapping) and any(key.endswith(_MARK_OF_TWO_POLICIES) for key in saved)
+
+
+def _one_policy(saved: Mapping[str, Any], policy: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """What the two policies' planner had of ``own``'s entries, and the rest as in a planner that is untrained."""
+    newest = {f"newest.{key}": value for key, value in policy.items()}
+    is_reset = ("flag_weights", "critic.scale", "average.count", "average.checksum")
+    untrained = {key: value * 0 if any(name in key for name in is_reset) else value for key, value in own.items()}
+    return {key: saved.get(key, newest.get(key, value)) for key, value in untrained.items()}

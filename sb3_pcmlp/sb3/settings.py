@@ -20,8 +20,8 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.core.history import MAX_HISTORY
+from sb3_pcmlp.cover.bonus import UNGUIDED_COEF
 from sb3_pcmlp.data import replay
-from sb3_pcmlp.exploration.balance import FULL_COEF
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.planners.shooting.lookahead import MAX_LOOKAHEAD, check_parts
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
@@ -276,7 +276,7 @@ class PcmlpSettings(Settings):
             values["history"] = max(values["history"], 1)
         if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:
             # The paper's `c` has units, so nothing can set it but the user. This was its default in 0.1.0.
-            values["bonus_coef"] = FULL_COEF
+            values["bonus_coef"] = UNGUIDED_COEF
         values["steps_per_iteration"] = _iteration_size(values["steps_per_iteration"], values["train_freq"], setup)
         if values["steps_per_iteration"] < FEW_STEPS and not values["effort_steps"]:
             _warn_of_few_steps(values["steps_per_iteration"])

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from torch import nn
 
 from sb3_pcmlp.core.codec import ObservationCodec
-from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take, with_slope_of
 
 _HIDDEN_WIDTHS = (96, 96)
 
@@ -46,11 +46,13 @@ class Categories(nn.Module):
         return self._columns[self._columns >= 0]
 
     def forward(self, inputs: th.Tensor, draws: bool) -> th.Tensor:
-        """The 0 or 1 of each of :attr:`columns`: drawn, or the likeliest."""
+        """The 0 or 1 of each of :attr:`columns`: drawn, or the likeliest. Its slope is that of its probability."""
         logits = self.net(inputs)[0] + self.prior
-        if draws:
-            logits -= th.empty_like(logits).exponential_().log()
-        return (logits == self._over_variable(logits, "amax"))[:, self._columns >= 0].double()
+        scores = (logits - th.empty_like(logits).exponential_().log() if draws else logits).detach()
+        chosen = (scores == self._over_variable(scores, "amax")).float()
+        if inputs.requires_grad:
+            chosen = with_slope_of(self._log_probabilities(logits).exp(), chosen)
+        return chosen[:, self._columns >= 0].double()
 
     def fit(
         self,
@@ -66,13 +68,15 @@ class Categories(nn.Module):
         self.prior.copy_(th.where(wanted.any(dim=0), 0.0, -1e4))
 
         def cross_entropy(rows: th.Tensor) -> th.Tensor:
-            logits = self.net(take(inputs, rows))[0] + self.prior
-            logits = logits - self._over_variable(logits.detach(), "amax")
-            log_odds = logits - self._over_variable(logits.exp(), "sum").log()
-            return -(take(wanted, rows) * log_odds).sum(dim=1).mean()
+            log_probabilities = self._log_probabilities(self.net(take(inputs, rows))[0] + self.prior)
+            return -(take(wanted, rows) * log_probabilities).sum(dim=1).mean()
 
         batches = draw_batches(probability, gradient_steps, (batch_size,))
         minimize(self.net, map(cross_entropy, batches), gradient_steps, learning_rate)
+
+    def _log_probabilities(self, logits: th.Tensor) -> th.Tensor:
+        logits = logits - self._over_variable(logits.detach(), "amax")
+        return logits - self._over_variable(logits.exp(), "sum").log()
 
     def _over_variable(self, values: th.Tensor, reduction: str) -> th.Tensor:
         """For each output, the reduction over those of its variable."""

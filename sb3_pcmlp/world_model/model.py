@@ -8,6 +8,7 @@ from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
+from sb3_pcmlp.core.nets import with_slope_of
 from sb3_pcmlp.data.transitions import Transitions, stretch_marks
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
 from sb3_pcmlp.world_model.categories import Categories, variables
@@ -124,7 +125,7 @@ class WorldModel(nn.Module, Simulator):
         scale = self.change_scale * self.is_regressed
         data = FitData(state * self.is_physical, action, self._as_change(difference), scale, continues, weights)
         data.groups = th.as_tensor(stretch_marks(steps), device=state.device)
-        data.scaling = th.stack([self.scaler.mean, self.scaler.scale])
+        data.scaling = self.scaler.statistics()
         metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
         if self.categories:
             self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
@@ -152,10 +153,18 @@ class WorldModel(nn.Module, Simulator):
         drift = th.linalg.vector_norm(doubt * (self.change_scale * self.is_regressed), dim=1)
         return next_state, drift + escape.masked_fill(escape > 0, th.inf)
 
+    def draw(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        action = self.limited(state, action)
+        change = self.dynamics.draw(state * self.is_physical, action)
+        next_state, escape = self._apply_change(state, action, change, draws=True)
+        return next_state, escape.masked_fill(escape > 0, th.inf)
+
     def limited(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """What becomes of a planned action under ``max_action_change``."""
-        is_free = self.codec.obs.layout.max_change is None
-        return action if is_free else self.codec.limited(self.scaler.unscale(state), action)
+        if self.codec.obs.layout.max_change is None:
+            return action
+        # Most noisy actions exceed the limit, and would have no slope.
+        return with_slope_of(action, self.codec.limited(self.scaler.unscale(state), action))
 
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self._apply_change(state, action, self.dynamics(state * self.is_physical, action), draws=False)[0]
@@ -266,13 +275,14 @@ class WorldModel(nn.Module, Simulator):
         scale = self.change_scale * self.is_regressed
         possible = th.addcmul(state, change, scale).clamp(self.space_bounds[0], self.space_bounds[1])
         next_state = possible.nan_to_num().clamp(self.trusted_bounds[0], self.trusted_bounds[1])
-        escape = th.linalg.vector_norm(next_state - possible, dim=1)
+        escape = th.linalg.vector_norm((next_state - possible).detach(), dim=1)
         next_state = th.where(scale > 0, next_state, state)
         if self.codec.obs.has_discrete:
             rows = self.scaler.unscale(next_state)
             if self.categories:
                 rows[:, self.categories.columns] = self.categories(th.cat([state * self.is_physical, action], 1), draws)
-            next_state = self.scaler(self.codec.obs.snap(rows.cpu().numpy()))
+            snapped = self.scaler(self.codec.obs.snap(rows.detach().cpu().numpy()))
+            next_state = with_slope_of(self.scaler(rows), snapped)
         return self.with_derived(state, action, next_state), escape
 
     def _measure(self, states: th.Tensor, difference: th.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""A simulator that wraps another, and changes its rewards."""
+"""A simulator that wraps another, and changes its rewards or its moves."""
 
 import torch as th
 
@@ -6,7 +6,7 @@ from sb3_pcmlp.interfaces import Simulator
 
 
 class ShapedSimulator(Simulator):
-    """Subclasses give :meth:`shaped`."""
+    """Subclasses give :meth:`shaped`, and perhaps :meth:`moved`."""
 
     def __init__(self, simulator: Simulator) -> None:
         self.simulator = simulator
@@ -17,8 +17,17 @@ class ShapedSimulator(Simulator):
         """The new reward of a step. ``terminated`` may be a probability."""
         raise NotImplementedError
 
+    def moved(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
+        """Where a step leads instead."""
+        return next_state
+
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        return self.simulator.advance(state, action)
+        next_state, drift = self.simulator.advance(state, action)
+        return self.moved(state, action, next_state), drift
+
+    def draw(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        next_state, drift = self.simulator.draw(state, action)
+        return self.moved(state, action, next_state), drift
 
     def with_derived(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
         return self.simulator.with_derived(state, action, next_state)

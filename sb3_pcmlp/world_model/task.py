@@ -1,7 +1,8 @@
 """What the agent is asked to do: reward and termination, each given or learned."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.functions import EnvReward, TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
+from sb3_pcmlp.world_model.stand_in import StandIn
 
 #: How a learned termination is given: its likeliest value, a draw, or its probability along with the mean reward. The
 #: last two are for planning, and so pay the costs of the limits.
@@ -24,7 +26,8 @@ class Costs(Protocol):
     @property
     def are_set(self) -> bool: ...
 
-    def costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> np.ndarray: ...
+    def costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> dict[str, np.ndarray]:
+        """By their names in :data:`~sb3_pcmlp.world_model.stand_in.GIVEN`."""
 
 
 class Task:
@@ -37,6 +40,7 @@ class Task:
     limits: Costs | None = None
     #: Takes effect at the next :meth:`bind`.
     env_reward: EnvReward | None = None
+    _stand_in: StandIn | None = None
 
     def __init__(self, codec: Codec, heads: Heads, residual_heads: Heads | None = None) -> None:
         self.codec, self.heads, self.residual_heads = codec, heads, residual_heads
@@ -47,6 +51,15 @@ class Task:
         """Use these functions; None leaves one to the env or the heads."""
         self.reward_fn = functions.resolve("reward_fn", self.env_reward if reward_fn is None else reward_fn)
         self.termination_fn = functions.resolve("termination_fn", termination_fn)
+
+    @contextmanager
+    def sloped_by(self, stand_in: StandIn) -> Iterator[None]:
+        """During the block, what functions say of a step has the slope of this network."""
+        self._stand_in = stand_in
+        try:
+            yield
+        finally:
+            self._stand_in = None
 
     def fit(
         self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
@@ -74,25 +87,31 @@ class Task:
         :param ends: Gives the flat observations before and after, for functions
         :param inputs: Gives the heads' inputs
         """
-        reward = terminated = None
-        ends, inputs = functools.cache(ends), functools.cache(inputs)
-        if self.reward_fn is not None or self.termination_fn is not None:
-            obs, next_obs = ends()
-            if self.reward_fn is not None:
-                given = functions.evaluate("reward_fn", self.reward_fn, self.codec, obs, action, next_obs)
-                reward = th.as_tensor(given).to(action)
-            if self.termination_fn is not None:
-                given = functions.evaluate("termination_fn", self.termination_fn, self.codec, obs, action, next_obs)
-                terminated = th.as_tensor(given > 0, device=action.device)
+        inputs, given = functools.cache(inputs), self._given(action.detach(), functools.cache(ends), mode)
+        if given and self._stand_in and action.requires_grad:
+            given = self._stand_in(inputs(), given)
+        reward, terminated = given.pop("reward", None), given.pop("terminated", None)
         if reward is None or terminated is None:
             learned_reward, terminated = _predicted(self.heads, inputs(), terminated, mode)
             reward = learned_reward if reward is None else reward
         if self.residual_heads is not None and isinstance(self.reward_fn, EnvReward):
             reward = reward + _predicted(self.residual_heads, inputs(), None, mode)[0]
+        return reward - sum(given.values()) if given else reward, terminated
+
+    def _given(self, action: th.Tensor, ends: Callable[[], tuple[np.ndarray, ...]], mode: Mode) -> dict[str, th.Tensor]:
+        """What functions say of the steps: any of the reward, the termination, and the costs of the limits."""
+        given = {}
+        for name, setting in (("reward", "reward_fn"), ("terminated", "termination_fn")):
+            if (function := getattr(self, setting)) is not None:
+                given[name] = functions.evaluate(setting, function, self.codec, ends()[0], action, ends()[1])
         if mode != "likeliest" and self.limits and self.limits.are_set:
-            obs, next_obs = ends()
-            reward = reward - th.as_tensor(self.limits.costs(self.codec, obs, action, next_obs)).to(reward)
-        return reward, terminated
+            given |= self.limits.costs(self.codec, ends()[0], action, ends()[1])
+        return {
+            name: th.as_tensor(values > 0, device=action.device)
+            if name == "terminated"
+            else th.as_tensor(values).to(action)
+            for name, values in given.items()
+        }
 
     def rewards(self, steps: Transitions) -> np.ndarray:
         """What it pays for real steps. No function can judge one that lacks an outcome, so that keeps its reward."""
@@ -110,7 +129,8 @@ class Task:
         return self.rewards(steps) - self._judged(steps, self._costs, np.zeros(steps.size))
 
     def _costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> np.ndarray:
-        return self.limits.costs(codec, obs, action, next_obs) if self.limits else np.zeros(len(obs))
+        costs = self.limits.costs(codec, obs, action, next_obs) if self.limits else {}
+        return sum(costs.values(), np.zeros(len(obs)))
 
     def _judged(self, steps: Transitions, judge: Callable[..., np.ndarray], otherwise: np.ndarray) -> np.ndarray:
         """What ``judge`` gives for the steps that have an outcome."""
@@ -118,12 +138,6 @@ class Task:
         if (known := steps.with_outcomes()).size:
             values[steps.has_outcome] = judge(self.codec, known.obs, th.as_tensor(known.action), known.next_obs)
         return values
-
-    def net_rewards_of_made_up(self, steps: Transitions) -> np.ndarray:
-        """:meth:`net_rewards` for steps that have been altered, so that their own rewards are void."""
-        assert self.reward_fn is not None
-        ends = steps.obs, th.as_tensor(steps.action), steps.next_obs
-        return functions.evaluate("reward_fn", self.reward_fn, self.codec, *ends) - self._costs(self.codec, *ends)
 
 
 def _predicted(

@@ -71,7 +71,7 @@ class Unstable(Slider):
 
 def test_an_unstable_system_stays_bounded_in_imagination():
     options = TINY_TRPO | {"max_drift": 1e9, "n_steps": 64}
-    agent = modelling(Unstable(), planner_kwargs=options).learn(40, log_interval=None)
+    agent = modelling(Unstable(), planner="trpo", planner_kwargs=options).learn(40, log_interval=None)
     assert agent.logger.name_to_value["task/diverged_fraction"] > 0
     seen = np.abs(stored(agent).next_obs).max()
     obs = np.array([[-seen], [seen]])

@@ -58,9 +58,8 @@ def test_every_value_of_the_shared_records_of_older_formats_finds_its_owner(path
     agent = PCMLP.load(FIXTURES / path, device="cpu")
     held = [repr(value) for part in snapshots(agent).values() for value in part.values()]
     held += map(repr, snapshots(agent)["extensions"]["limits"].values())
-    # No part needs this old flag: it told when to restart the task policy, and planners no longer do that.
-    del data["_balance_record"]["is_guided"]
-    for value in [*data["_notes"].values(), *data["_balance_record"].values()]:
+    # The rest of the balance shared the real steps between two policies.
+    for value in [*data["_notes"].values(), data["_balance_record"]["coef"]]:
         held.remove(repr(value))
     assert agent._n_updates == data["_n_updates"] and not {"_notes", "_ledger", "_n_updates"} & vars(agent).keys()
     experience = agent._experience

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -130,6 +131,7 @@ def test_jerky_actions_cost_their_squared_change_in_planning_alone():
     steps = agent._experience.steps()
     costs = steps.reward - agent.world_model.task.net_rewards(steps)
     np.testing.assert_allclose(costs, np.append(0, 2 * np.diff(steps.action[:, 0]) ** 2), atol=1e-5)
-    real, world = agent._problems.task(0.0).real(), agent.world_model
-    planned, told = (world.outcome(*real[:2], real.next_state, ends)[0] for ends in (None, (steps.obs, steps.next_obs)))
+    world, observed = agent.world_model, (steps.obs, steps.next_obs)
+    step = world.scaler(steps.obs), th.as_tensor(steps.action), world.scaler(steps.next_obs)
+    planned, told = (world.outcome(*step, ends)[0] for ends in (None, observed))
     np.testing.assert_allclose(told - planned, costs, atol=1e-4)

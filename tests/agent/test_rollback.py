@@ -86,7 +86,7 @@ def before_an_update(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["plant flips", "adds history", "trpo-q", "mppi", "stock-trpo"])
+@pytest.mark.parametrize("case", ["plant flips", "adds history", "trpo-slope", "mppi", "stock-trpo"])
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**32))
 def test_an_interrupt_and_an_update_equal_one_plain_update(case, seed):

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.data.returns import Progress, Returns
-from sb3_pcmlp.planners.trpo.learner import TrpoLearner
+from sb3_pcmlp.planners.trpo.slope_planner import SlopePlanner
 from sb3_pcmlp.world_model.model import WorldModel
 from tests.envs import AnySpaces, Slider
 
@@ -17,8 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 def updates(monkeypatch):
     """In place of planning, the number of TRPO updates that each iteration asks for."""
     counts = []
-    monkeypatch.setattr(TrpoLearner, "has_signal", True)
-    monkeypatch.setattr(TrpoLearner, "improve", lambda _, __, n, *___: counts.append(n) or {"skipped_updates": -1})
+    monkeypatch.setattr(SlopePlanner, "improve", lambda _, job: counts.append(job.n_updates) or {})
     return counts
 
 
@@ -32,12 +31,12 @@ def test_training_is_in_proportion_to_the_new_steps(updates):
     for _ in range(41):
         agent.learn(1, reset_num_timesteps=False)
     agent.learn(125, reset_num_timesteps=False)
-    # The first fit is a whole one. After that, 20 steps get 2 of the 14 updates that 250 do.
-    assert updates == [14, 2, 2, 7]
+    # The first fit is a whole one. After that, 20 steps get 3 of the 35 updates that 250 do.
+    assert updates == [35, 3, 3, 18]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("effort", "expected"), [(0.5, (75, 7)), (2, (300, 28))])
+@pytest.mark.parametrize(("effort", "expected"), [(0.5, (300, 18)), (2, (1200, 70))])
 def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, expected, updates, monkeypatch):
     fits, fit = [], WorldModel.fit
     monkeypatch.setattr(
@@ -48,7 +47,7 @@ def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, e
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("options", "expected"), [({}, [28]), ({"learning_starts": 100}, [14, 14])])
+@pytest.mark.parametrize(("options", "expected"), [({}, [70]), ({"learning_starts": 100}, [35, 35])])
 def test_the_first_update_waits_for_two_batches(options, expected, updates):
     small(**options).learn(500)
     assert updates == expected
@@ -57,7 +56,7 @@ def test_the_first_update_waits_for_two_batches(options, expected, updates):
 @pytest.mark.slow
 @pytest.mark.parametrize(("n_dimensions", "first_update"), [(1, 500), (3, 750), (20, 2000)])
 def test_actions_are_uniform_until_there_are_steps_for_each_dimension(n_dimensions, first_update, updates):
-    agent = small(AnySpaces(action_space=spaces.Box(-1, 1, (n_dimensions,))), effort=1 / 14)
+    agent = small(AnySpaces(action_space=spaces.Box(-1, 1, (n_dimensions,))), effort=1 / 35)
     agent.learn(first_update + 1)
     assert updates == [first_update // 250]
     # A clipped Gaussian would put a third of them at the bounds.
@@ -80,10 +79,10 @@ def test_updates_thin_out_while_the_model_is_right_and_the_return_is_level(chang
     agent = small(env, **({"steps_per_iteration": 250} if change == "fixed iterations" else {})).learn(500)
     # The return last rose long ago, unless it is rising now.
     rise_time = 1000 if change == "rise" else -10_000
-    level = Progress({"fall": 0.8, "dip": 0.9}.get(change, 1.0), 1.0, rise_time, 0.01, 0.0, False, rise_time)
+    level = Progress({"fall": 0.8, "dip": 0.9}.get(change, 1.0), 1.0, 0.01, 0.0, rise_time)
     monkeypatch.setattr(Returns, "progress", lambda _: level)
     env.is_reversed = change == "plant"
     updates.clear()
     agent.learn(500, reset_num_timesteps=False)
     # The last update of `learn` is never left out, and does not make up for those that were.
-    assert updates == ([14] if change in ("none", "dip") else [14, 14])
+    assert updates == ([35] if change in ("none", "dip") else [35, 35])

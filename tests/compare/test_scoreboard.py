@@ -50,6 +50,13 @@ def test_variants_are_compared_seed_by_seed_and_a_failed_run_scores_0(scoreboard
     assert "| old | 0.750 | 0.500 |" in text and "| new | 0.350 | 0.000 | -0.400 ± 0.600 | 1 of 2 |" in text
 
 
+def test_the_last_evaluations_median_is_set_against_the_record_and_a_fall_is_counted(scoreboard, tmp_path):
+    for seed, returns in enumerate([[1, 2, 3, 30], [1, 2, 40, 12]]):
+        results.save(tmp_path, make_result(returns, seed=seed))
+    text = scoreboard.against_records(tmp_path, TASKS, range(3))
+    assert "| Toy-v0 | 30; 12; 0 | 10 | 1.20 | 1 |" in text and "| Mean |  |  | 1.20 |  |" in text
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not (BENCHMARKS.parent / ".git").exists(), reason="It runs a commit.")
 def test_the_command_runs_a_commit_with_settings_once(tmp_path):

@@ -24,7 +24,7 @@ def test_only_wide_layers_get_more_than_one_thread(two_threads, width, n_threads
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("planner", ["trpo", "trpo-q"])
+@pytest.mark.parametrize("planner", ["trpo", "trpo-slope"])
 def test_a_second_thread_starts_no_process_and_changes_no_weight(two_threads, planner, monkeypatch):
     monkeypatch.setattr(os, "fork", lambda: pytest.fail("A process was forked."), raising=False)
     on_two = tiny(Slider(), bonus_coef=1, **VARIANTS[planner]).learn(60)

@@ -10,7 +10,7 @@ from tests.envs import Counter, tiny
 
 
 def test_a_planner_reads_the_real_steps_in_order_and_those_that_replay_has_lost():
-    class Reading(PLANNERS["trpo-q"]):
+    class Reading(PLANNERS["trpo-slope"]):
         def __init__(self, context, **options):
             super().__init__(context, **options)
             self.experience = context.experience

@@ -59,7 +59,7 @@ def test_names_tell_rigs_apart_that_show_the_same_and_outlast_a_restart(tmp_path
 
 def test_an_episode_that_format_3_left_open_goes_on():
     ledger = {"tail": np.array([2.0]), "fresh_origins": [], "changed_at": 0, "glitches": {}}
-    attributes = {"_ledger": ledger, "_part_defaults": {}}
+    attributes = {"_ledger": ledger, "_part_defaults": {}, "planner": "trpo", "planner_kwargs": {}}
     migrate(attributes, "PCMLP", 3)
     space = spaces.Box(-9, 9, (1,))
     codec, ones = Codec(space, space), np.ones((1, 1))

@@ -29,13 +29,15 @@ def pushes(reach, is_by_chance=False, spread=1.0, n_steps=1000):
 def pushing_agent(reach=0.1, is_by_chance=False, **arguments):
     steps = pushes(reach, is_by_chance)
     space = spaces.Dict({key: spaces.Box(-9, 9, (1,), np.float64) for key in steps[0]})
-    agent = PCMLP.from_spaces(space, spaces.Box(-1, 1, (1,)), **TINY | VARIANTS["trpo-q"] | {"history": 0} | arguments)
+    agent = PCMLP.from_spaces(
+        space, spaces.Box(-1, 1, (1,)), **TINY | VARIANTS["trpo-slope"] | {"history": 0} | arguments
+    )
     agent.add_transitions(*steps)
     return agent.plan(n_updates=0)
 
 
 def explorers_world(agent):
-    return agent._problems.with_bonus(agent._problems.task(0.0), 0.0)[0].simulator
+    return agent._problems.with_bonus(agent._problems.task(0.0)).simulator
 
 
 @pytest.mark.slow
@@ -109,16 +111,6 @@ def test_the_workspace_holds_the_starts_and_the_goals_with_a_margin():
     workspace = Workspace.of(steps, obs[:1], slice(0, 1), slice(1, 2))
     np.testing.assert_allclose([*workspace.low, *workspace.high, workspace.distance], [-0.6, 4.6, 4])
     assert workspace.holds(block[:, None]).tolist() == [True, True, True, False]
-
-
-# The block has covered -1 to 1, and a goal is met within 0.2. So goals up to 1.2 need no further exploring.
-@pytest.mark.parametrize(("goal_range", "share"), [(1, 0), (1.2, 0), (2, 0.75)])
-@pytest.mark.slow
-def test_exploring_goes_on_while_many_goals_lie_where_the_object_has_not_been(goal_range, share):
-    agent, steps = pushing_agent(reward_fn=is_there), pushes(0.1, n_steps=4000)
-    steps[0]["desired_goal"] *= goal_range
-    agent.add_transitions(*steps)
-    assert agent.update()._balance.share == share
 
 
 def fitting_set_after_a_fall(agent):

@@ -20,7 +20,18 @@ from sb3_pcmlp.core.codec import UNREAD, Codec
 from sb3_pcmlp.export import export_onnx
 from sb3_pcmlp.extensions.images.encoder import FrameEncoder
 from sb3_pcmlp.extensions.images.fitting import Cosines
-from tests.envs import TINY, TINY_MBPO, TINY_Q, AnySpaces, Slider, distance_to_half, logged, same_weights, tiny, weights
+from tests.envs import (
+    TINY,
+    TINY_MBPO,
+    TINY_SLOPE,
+    AnySpaces,
+    Slider,
+    distance_to_half,
+    logged,
+    same_weights,
+    tiny,
+    weights,
+)
 from tests.extensions.test_masks import Shop
 
 IMAGE = spaces.Box(0, 255, (12, 16, 1), np.uint8)
@@ -97,7 +108,7 @@ def test_the_encoder_goes_with_the_agent_its_parameters_and_its_policy(agent, tm
 
 
 def test_a_code_that_came_with_parameters_is_kept_and_so_are_the_networks(agent):
-    other = tiny(spot(), "CnnPolicy", history=0, planner_kwargs=TINY_Q | {"n_updates": 0})
+    other = tiny(spot(), "CnnPolicy", history=0, planner_kwargs=TINY_SLOPE | {"n_updates": 0})
     other.set_parameters(copy.deepcopy(agent.get_parameters()))
     policy, codes = other.policy, other.world_model.codec.obs.encode(drawn(POSITIONS))
     assert other.learn(40).policy is policy

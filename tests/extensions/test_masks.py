@@ -72,7 +72,7 @@ def reloaded(agent):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["trpo-q", "trpo", "stock-trpo", "history"])
+@pytest.mark.parametrize("variant", ["trpo-slope", "trpo", "stock-trpo", "history"])
 def test_no_illegal_action_reaches_the_env(variant):
     obs_space = spaces.Dict(b=spaces.Box(-1, 1, (2,)), a=spaces.Discrete(2))
     env = make_vec_env(lambda: RandomMasks(obs_space, spaces.MultiDiscrete([4, 5], start=[1, -2])), 2)
@@ -119,13 +119,13 @@ def test_imagined_actions_are_legal(source, monkeypatch):
     options = {"action_mask_fn": lambda obs: np.arange(4) <= obs[:, None]} if source == "function" else {}
     env = AnySpaces(spaces.Discrete(4), spaces.Discrete(4)) if source == "control" else Shop()
     agent = tiny(env, gradient_steps=50, steps_per_iteration=40, **options)
-    excess, step = [], type(agent.world_model).advance
+    excess, step = [], type(agent.world_model).draw
 
     def spy(world, state, action):
         excess.append((action.argmax(1) - world.scaler.unscale(state).argmax(1)).max())
         return step(world, state, action)
 
-    monkeypatch.setattr(type(agent.world_model), "advance", spy)
+    monkeypatch.setattr(type(agent.world_model), "draw", spy)
     agent.learn(40)
     assert (max(excess) > 0) == (source == "control")
 

@@ -10,7 +10,6 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.extensions.routes import steering
 from sb3_pcmlp.extensions.routes.map import RouteMap
 from sb3_pcmlp.extensions.routes.router import Router
-from sb3_pcmlp.imagination.starts import task_problem
 from tests.envs import modelling
 
 SPEED = 0.03
@@ -61,7 +60,7 @@ def router(agent):
 
 
 def routed_task(agent):
-    return router(agent).problem(task_problem(agent.world_model, agent.cover), router(agent).simulator(explores=False))
+    return router(agent).problem(agent._problems.task(0.0))
 
 
 def as_states(*arrays):
@@ -181,7 +180,7 @@ def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
     )
     agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
     agent.plan(n_updates=1).plan(n_updates=1)
-    assert sharpened == [agent._planner.task_learner.policy]
+    assert sharpened == [agent._planner.newest]
 
 
 def goal_agent(goals_of, **planner_kwargs):
@@ -221,7 +220,7 @@ def test_examples_teach_the_way_round_the_wall_to_either_end(steers, monkeypatch
 
 @pytest.mark.slow
 def test_examples_teach_the_way_to_a_fixed_place_with_few_updates():
-    agent, position = logged_agent(*walk(), at_goal, "trpo-q", n_envs=64).plan(n_updates=1), START
+    agent, position = logged_agent(*walk(), at_goal, "trpo-slope", n_envs=64).plan(n_updates=1), START
     for _ in range(400):
         position = moved(position, agent.predict(position, deterministic=True)[0])
     assert at_goal(None, None, position[None])[0]
@@ -241,7 +240,7 @@ def in_the_pit(obs, action, next_obs):
 )
 @pytest.mark.slow
 def test_the_shortest_road_is_not_taught_where_it_may_cross_a_hazard(name, function):
-    agent = logged_agent(*walk(), at_goal, "trpo-q", n_envs=16)
+    agent = logged_agent(*walk(), at_goal, "trpo-slope", n_envs=16)
     agent.plan(termination_fn=at_goal, n_updates=0)
     assert steering.can_steer(routed_task(agent), agent.world_model.codec)
     setattr(agent, name, function)
@@ -269,7 +268,7 @@ def test_a_policy_is_judged_by_the_road_that_it_leaves_and_not_by_a_quick_start(
 def test_a_lesson_is_kept_only_if_it_leaves_less_road(road_after, is_kept, monkeypatch):
     agent, roads = goal_agent(lambda obs: obs[::-1]), iter([10.0, road_after])
     monkeypatch.setattr(steering, "_road_left", lambda *_: next(roads))
-    policy = agent._planner.task_learner.policy
+    policy = agent._planner.newest
     weights = policy.action_net.weight.clone()
-    steering.steer(policy, agent._planner.actor(), routed_task(agent), agent._codec)
+    steering.steer(policy, routed_task(agent), agent._codec)
     assert th.equal(policy.action_net.weight, weights) != is_kept

@@ -8,15 +8,13 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib import TRPO
 from stable_baselines3.common.distributions import kl_divergence
-from stable_baselines3.common.logger import Logger
 from torch import nn
 
-from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.imagination.episodes import Episodes, Problem
-from sb3_pcmlp.imagination.vec_env import ModelEnv
+from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.interfaces import Step
 from sb3_pcmlp.planners.trpo.fast import FastTRPO
 from sb3_pcmlp.planners.trpo.fisher import is_plain_mlp
+from tests.envs import AnySpaces, tiny
 
 ACTION_SPACES = {"gaussian": spaces.Box(-1, 1, (2,)), "softmax": spaces.Discrete(2)}
 
@@ -30,18 +28,27 @@ class Walk:
 
 
 def after_rollouts(learner_class, action_space, **options):
+    env = AnySpaces(action_space=action_space)
+    planning = {
+        "n_envs": 16,
+        "n_steps": 12,
+        "horizon": 5,
+        "batch_size": 192,
+        "ent_coef": 0,
+        "fast": learner_class is not TRPO,
+    }
+    planner = tiny(env, planner="trpo", planner_kwargs=planning, **options)._planner
     th.manual_seed(0)
-    episodes = Episodes(16, horizon=5)
-    episodes.begin(Problem(Walk(), th.randn(50, 2), 1.0))
-    env = ModelEnv(episodes, Codec(spaces.Box(-np.inf, np.inf, (2,)), action_space))
-    learner = learner_class("MlpPolicy", env, n_steps=12, batch_size=192, device="cpu", **options)
-    learner.policy.register_buffer("value_scale", th.tensor([0.0, 1.0]))
+    planner.episodes.begin(Problem(Walk(), th.randn(50, 2), 1.0), Problem(Walk(), th.randn(50, 2), 1.0))
+    planner.newest.value_scale[1] = 1.0
     with th.no_grad():
-        learner.policy.action_net.weight.mul_(50)
-        getattr(learner.policy, "log_std", th.zeros(1)).add_(-0.7)
-    learner.set_logger(Logger(None, []))
+        planner.newest.action_net.weight.mul_(20)
+        getattr(planner.newest, "log_std", th.zeros(1)).add_(-0.7)
+        for weights in planner.learning.flag_weights:
+            weights.normal_(std=0.3)
+    learner = planner.trpo
     _, callback = learner._setup_learn(1)
-    learner.collect_rollouts(env, callback, learner.rollout_buffer, 12)
+    learner.collect_rollouts(learner.env, callback, learner.rollout_buffer, 12)
     return learner
 
 
@@ -50,19 +57,21 @@ def test_train_is_upstreams():
 
 
 @pytest.mark.parametrize("name", ACTION_SPACES)
-def test_rollouts_and_bootstrap_agree_with_upstream(name):
+def test_rollouts_and_bootstrap_agree_with_upstream(name, monkeypatch):
+    monkeypatch.setattr("sb3_pcmlp.planners.trpo.fast._SATURATION_WEIGHT", 0)
     stock = after_rollouts(TRPO, ACTION_SPACES[name])
     fast = after_rollouts(FastTRPO, ACTION_SPACES[name])
     expected, samples = stock.rollout_buffer, fast.rollout_buffer.samples
     assert 0 < expected.episode_starts[1:].mean() < 0.5
-    mean, std = fast.policy.value_scale
+    mean, std = fast.policy.network.value_scale
+    halves = np.split(expected.advantages, 2, axis=1)
     for ours, theirs in [
         (samples.observations, expected.observations),
         (samples.actions, expected.actions),
         (samples.old_log_prob, expected.log_probs),
         (samples.old_values * std + mean, expected.values),
         (samples.returns * std + mean, expected.returns),
-        (samples.advantages, expected.advantages / expected.advantages.std(ddof=1)),
+        (samples.advantages, np.hstack([half / half.std() for half in halves])),
     ]:
         np.testing.assert_allclose(ours.ravel(), theirs.ravel(), atol=1e-4)
     # Rescaling the critic has left its predictions alone.
@@ -93,7 +102,8 @@ def gradient_and_product(learner, method_owner, vectors):
 def test_the_gradient_and_the_fisher_product_agree_with_upstream(name, activation, net_arch):
     options = {"activation_fn": activation, "net_arch": net_arch}
     learner = after_rollouts(FastTRPO, ACTION_SPACES[name], policy_kwargs=options)
-    assert is_plain_mlp(learner.policy) == (activation is not nn.PReLU)
+    distribution = learner.policy.get_distribution(th.zeros(1, 3))
+    assert is_plain_mlp(learner.policy.network, distribution) == (activation is not nn.PReLU)
     vectors = {parameter: th.randn(parameter.numel()) for parameter in learner.policy.parameters()}
     ours, theirs = (gradient_and_product(learner, owner, vectors) for owner in (FastTRPO, TRPO))
     th.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)

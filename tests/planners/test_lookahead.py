@@ -112,7 +112,10 @@ def test_explore_looks_ahead_for_the_task_policy(agent, tmp_path):
     for lookahead in (3, 0):
         model = reloaded(agent, tmp_path, lookahead=lookahead, bonus_coef=0)
         model._planner.acted_for_task = lambda memory: True
-        model._planner.explore = lambda state, *_, model=model: (model._planner.task_learner.sample(state), None)
+        model._planner.explore = lambda state, *_, model=model: (
+            model._planner.actor(is_collecting=True)(0, state)[0],
+            None,
+        )
         means.append(model.explore(obs)[0].mean())
         assert means[-1] == pytest.approx(model.predict(obs[0], deterministic=True)[0][0], abs=0.05)
     assert means[0] > means[1] + 0.15

@@ -9,10 +9,10 @@ from tests.envs import TINY_TRPO, VARIANTS, Reach, tiny
 
 BASES = {
     "trpo": TINY_TRPO,
-    "trpo-q": VARIANTS["trpo-q"]["planner_kwargs"],
+    "trpo-slope": VARIANTS["trpo-slope"]["planner_kwargs"],
     "mppi": VARIANTS["mppi"]["planner_kwargs"],
 }
-CHOICES = {"explorer_start": ["fresh", "task", "last"], "task_share": [0, 1], "n_updates": [0]}
+CHOICES = {"averaging": [0], "gae_lambda": [0.5], "n_updates": [0]}
 SWITCHES = [
     (planner, name, value)
     for planner in BASES

@@ -20,7 +20,7 @@ from tests.envs import Reach, Slider, distance_to_half, same_weights, tiny, weig
         ({"tau": 0.005}, "`tau`.*Remove it"),
         ({"n_steps": 2048}, "`n_steps`.*steps_per_iteration"),
         ({"clip_range": 0.2}, "`clip_range`.*target_kl"),
-        ({"ent_coef": "auto"}, r"planner_kwargs=dict\(ent_coef="),
+        ({"ent_coef": "auto"}, r"planner_kwargs=dict\(min_std="),
         ({"use_sde": True}, "`use_sde`.*bonus_coef"),
         ({"bonus": 1}, "`bonus`.*'bonus_coef'"),
         ({"bonus_coef": -1}, "`bonus_coef`"),
@@ -71,7 +71,7 @@ def test_k_is_given_once_and_a_sac_like_one_gets_a_warning():
 
 
 def test_whole_floats_and_any_letter_case_will_do():
-    agent = tiny(Slider(), buffer_size=2e3, planner="TRPO-Q", feature_map="RFF").learn(2e1)
+    agent = tiny(Slider(), buffer_size=2e3, planner="TRPO-Slope", feature_map="RFF").learn(2e1)
     assert (agent.buffer_size, agent.num_timesteps) == (2000, 20)
 
 

@@ -15,18 +15,18 @@ from tests.envs import AnySpaces, Slider, kinds, logged, tiny
 @pytest.mark.parametrize(
     ("space", "options", "expected"),
     [
-        (spaces.Box(-1, 1, (2,)), {}, ("trpo-q", "hybrid", 250)),
-        (spaces.Discrete(100), {}, ("trpo-q", "hybrid", 250)),
-        (spaces.Box(-1, 1, (17,)), {}, ("trpo-q", "hybrid", 250)),
+        (spaces.Box(-1, 1, (2,)), {}, ("trpo-slope", "hybrid", 250)),
+        (spaces.Discrete(100), {}, ("trpo-slope", "hybrid", 250)),
+        (spaces.Box(-1, 1, (17,)), {}, ("trpo-slope", "hybrid", 250)),
         (
             spaces.Box(-1, 1, (17,)),
             {"planner_kwargs": {"horizon": 64}, "steps_per_iteration": 99},
-            ("trpo-q", "hybrid", 99),
+            ("trpo-slope", "hybrid", 99),
         ),
         (spaces.Box(-1, 1, (2,)), {"planner_kwargs": {"single_policy": True}}, ("trpo", "hybrid", 500)),
         (spaces.Box(-1, 1, (2,)), {"planner": "trpo"}, ("trpo", "hybrid", 500)),
-        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo-q", "ensemble", 250)),
-        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"has_shortcut": True}}, ("trpo-q", "noisy", 250)),
+        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"loss_steps": 1}}, ("trpo-slope", "ensemble", 250)),
+        (spaces.Box(-1, 1, (2,)), {"dynamics_kwargs": {"has_shortcut": True}}, ("trpo-slope", "noisy", 250)),
     ],
 )
 def test_only_an_option_that_the_default_part_lacks_chooses_another(space, options, expected, tmp_path):
@@ -126,10 +126,3 @@ def test_small_networks_train_on_one_thread_and_the_users_setting_stays(width, n
         assert (set(seen), th.get_num_threads()) == ({n_threads}, 2)
     finally:
         th.set_num_threads(1)
-
-
-@pytest.mark.parametrize(("start", "is_kept"), [("last", True), ("fresh", False)])
-def test_an_explorer_can_go_on_from_the_last_one(start, is_kept):
-    agent = tiny(Slider(), bonus_coef=1, planner_kwargs={"n_updates": 0, "explorer_start": start}).learn(20)
-    before = agent._planner.explorer.action_net.weight.clone()
-    assert th.equal(agent.learn(40)._planner.explorer.action_net.weight, before) == is_kept

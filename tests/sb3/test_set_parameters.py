@@ -106,11 +106,13 @@ def test_parameters_from_before_and_after_columns_were_hidden():
 @pytest.mark.parametrize("size", [2, 9])
 def test_parameters_from_the_defaults_of_0_2_0(size):
     env = AnySpaces(spaces.Box(-1, 1, (size,)))
-    large = {"planner_kwargs": {"n_critics": 2}, "policy_kwargs": {"net_arch": {"pi": [128, 128], "vf": [32]}}}
+    large = {"policy_kwargs": {"net_arch": {"pi": [128, 128], "vf": [32]}}}
     former = {"dynamics": "noisy"} | (large if size > 6 else {"planner": "trpo"})
     old, new = (PCMLP("MlpPolicy", env, buffer_size=10, device="cpu", **options) for options in (former, {}))
     parameters = old.get_parameters()
-    new.set_parameters(parameters | {"_planner": parameters["_planner"] | {"reward_scale": th.zeros(())}})
+    dropped = dict.fromkeys(("reward_scale", "n_explorers"), th.zeros(()))
+    new.set_parameters(parameters | {"_planner": parameters["_planner"] | dropped})
+    assert new.policy.activation_fn is th.nn.Hardtanh
     assert new.settings.dynamics == "noisy" and same_weights(weights(new), weights(old))
 
 

@@ -42,7 +42,7 @@ def test_it_is_read_only_but_can_be_copied_and_written_out():
     with pytest.raises(TypeError, match="read-only"):
         agent.settings.planner_kwargs["horizon"] = 3
     assert copy.deepcopy(agent.settings) == agent.settings
-    assert as_json(agent.settings)["planner_kwargs"]["horizon"] == 32
+    assert as_json(agent.settings)["planner_kwargs"]["horizon"] == 100
 
 
 def test_it_follows_assignments_and_arguments_of_load(tmp_path):

@@ -6,24 +6,21 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_pcmlp.agent.extension import Blueprint, Extension, WeightedSteps
+from sb3_pcmlp.agent.extension import Blueprint, Extension
 from sb3_pcmlp.core.codec import GOAL_KEYS, Layout
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
-from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, is_within_range, with_hindsight
-from sb3_pcmlp.extensions.goals.manipulation import for_explorer, for_task_policy
+from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
+from sb3_pcmlp.extensions.goals.manipulation import NearContact, exploring_cost, task_cost
 from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
 from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.planners.trpo.q_planner import QTrpoPlanner
+from sb3_pcmlp.planners.trpo.slope_planner import SlopePlanner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 # Only the first steps tell whether `achieved_goal` is an object, since a skilled policy moves one all the time.
 _FIRST_STEPS = 1000
-# Exploring goes on until this share of the goals lie in the range that the object has covered. Success with the easy
-# goals would otherwise end it, as when a block can be pushed long before it has been lifted.
-_LEAST_WITHIN_RANGE = 0.9
 
 
 class Goals(Extension):
@@ -43,8 +40,8 @@ class Goals(Extension):
     @classmethod
     def for_agent(cls, blueprint: Blueprint) -> Extension | None:
         obs = blueprint.codec.obs
-        # Only this planner learns from real steps, which is where hindsight comes in.
-        if obs.has_comparable_goals and blueprint.planner_class is QTrpoPlanner and blueprint.takes_any_inputs:
+        # The other planners keep to the paper's way.
+        if obs.has_comparable_goals and blueprint.planner_class is SlopePlanner and blueprint.takes_any_inputs:
             return HindsightGoals(blueprint)
         return Goals(blueprint) if obs.has_goal else None
 
@@ -79,7 +76,7 @@ class Goals(Extension):
 
 
 class HindsightGoals(Goals):
-    """Also learns from the goals that were reached, and looks for the steps that move ``achieved_goal``."""
+    """Also starts towards the goals that were reached, and looks for the steps that move ``achieved_goal``."""
 
     saved = (*Goals.saved, "has_object")
     #: Whether ``achieved_goal`` rests until it is touched; None until there are enough steps to be sure.
@@ -94,31 +91,25 @@ class HindsightGoals(Goals):
         weights[is_inside] = favouring_moves(shares, steps.kept(is_inside), self._achieved)
         return weights
 
-    def needs_exploration(self) -> bool:
-        if not (self._can_judge_any_goal and (workspace := self._workspace())):
-            return False
-        steps = self.parts.cover.reservoir.view()[0]
-        steps = steps.kept(self._within(workspace, steps))
-        return bool(is_within_range(self.parts.world_model, steps).mean() < _LEAST_WITHIN_RANGE)
-
-    def relabel(self, steps: Transitions, probability: np.ndarray) -> WeightedSteps:
+    def relabel(self, steps: Transitions, probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if not self._can_judge_any_goal:
-            return steps, probability
+            return steps.obs, probability
         return with_hindsight(self.parts.world_model, steps, probability)
 
     def shape(self, problem: Problem) -> Problem:
         experience, cover, world_model, exploring = self.parts
-        if not (problem.real and (workspace := self._workspace())):
+        if not (workspace := self._workspace()):
             return problem
         steps = experience.steps()
         if not (contact := Contact.of(steps.kept(self._within(workspace, steps)), experience.codec.obs, cover.scaler)):
             return problem
-        gamma = self._settings.gamma
-        if problem.explores:
-            return for_explorer(problem, contact, gamma, exploring.bonus.coef)
-        if self._can_judge_any_goal and not self._ignores_goal():
-            return for_task_policy(problem, world_model, contact, workspace, gamma)
-        return problem
+        costs = [exploring_cost(contact, exploring.bonus.coef * problem.reward_scale)] if problem.explores else []
+        has_task = not (problem.explores and exploring.reward_free)
+        if has_task and self._can_judge_any_goal and not self._ignores_goal():
+            costs.append(task_cost(contact, world_model, workspace, world_model.task_rewards(steps)))
+        if not costs:
+            return problem
+        return problem._replace(simulator=NearContact(problem.simulator, contact, costs, self._settings.gamma))
 
     def _within(self, workspace: Workspace | None, steps: Transitions) -> np.ndarray:
         """Whether each step starts in the workspace. All count if there is none, or no step is in it."""

@@ -3,7 +3,6 @@
 import numpy as np
 import torch as th
 
-from sb3_pcmlp.data import transitions
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.model import WorldModel
@@ -13,23 +12,18 @@ _HINDSIGHT_SHARE = 0.5
 _WEIGHT_AT_GOAL = 0.03
 
 
-@th.no_grad()
 def with_hindsight(
     world_model: WorldModel, steps: Transitions, probability: np.ndarray
-) -> tuple[Transitions, np.ndarray]:
-    """Real steps that carry what the task pays, followed by each once more, with a goal from later in its episode."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """The steps' flat observations, then each again with a goal from later in its episode; and their odds."""
     codec, rows = world_model.codec.obs, np.arange(steps.size)
     (lasts,) = np.nonzero(~steps.continues)
     remaining = lasts[np.searchsorted(lasts, rows)] - rows
     later = rows + (th.rand(steps.size, dtype=th.float64).numpy() * (remaining + 1)).astype(int)
-    goals = steps.next_obs[later][:, codec.fields["achieved_goal"].columns]
-    obs, next_obs = (codec.with_goals(end, goals) for end in (steps.obs, steps.next_obs))
-    _, ends = world_model.likeliest_outcome(obs, steps.action, next_obs)
-    copies = steps._replace(obs=obs, next_obs=next_obs, terminated=ends.cpu().numpy())
-    copies = copies._replace(reward=world_model.task.net_rewards_of_made_up(copies))
-    weights = probability * np.where(is_at_goal(world_model, copies), _WEIGHT_AT_GOAL, 1.0)
+    obs = codec.with_goals(steps.obs, steps.next_obs[later][:, codec.fields["achieved_goal"].columns])
+    weights = probability * np.where(is_at_goal(world_model, steps._replace(obs=obs)), _WEIGHT_AT_GOAL, 1.0)
     shares = [(1 - _HINDSIGHT_SHARE) * probability, _HINDSIGHT_SHARE * weights / weights.sum()]
-    return transitions.concatenate([steps, copies]), np.concatenate(shares)
+    return np.concatenate([steps.obs, obs]), np.concatenate(shares)
 
 
 def is_at_goal(world_model: WorldModel, steps: Transitions) -> np.ndarray:
@@ -39,12 +33,3 @@ def is_at_goal(world_model: WorldModel, steps: Transitions) -> np.ndarray:
     exact = codec.obs.with_goals(steps.obs, steps.obs[:, codec.obs.fields["achieved_goal"].columns])
     paid, best = (functions.evaluate("reward_fn", reward_fn, codec, obs, action, obs) for obs in (steps.obs, exact))
     return paid >= best
-
-
-def is_within_range(world_model: WorldModel, steps: Transitions) -> np.ndarray:
-    """Whether each step's goal could be met inside the range that ``achieved_goal`` has covered in these steps."""
-    codec = world_model.codec.obs
-    achieved, goals = codec.fields["achieved_goal"].columns, steps.obs[:, codec.is_goal]
-    nearest, reached = steps.obs.copy(), steps.next_obs[:, achieved]
-    nearest[:, achieved] = goals.clip(reached.min(axis=0), reached.max(axis=0))
-    return is_at_goal(world_model, steps._replace(obs=codec.with_goals(nearest, goals)))

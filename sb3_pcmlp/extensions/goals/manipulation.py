@@ -1,7 +1,7 @@
 """
 The problems that are planned for where an object seldom moves.
 
-A model that has seen few contacts lets the object move from afar, and both policies would count on that. So in
+A model that has seen few contacts lets the object move from afar, and the policy would count on that. So in
 imagination it moves only near contact, and there is a penalty for being far from it.
 """
 
@@ -12,7 +12,6 @@ import torch as th
 
 from sb3_pcmlp.extensions.goals.contact import Contact
 from sb3_pcmlp.extensions.goals.workspace import Workspace
-from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
@@ -25,45 +24,36 @@ _EXPLORER_AWAY = 0.2
 # In units of the rewards' range: the task policy's costs for keeping away, and for an object far from its goal.
 _TASK_AWAY, _TASK_GAP = 1.0, 2.0
 
+#: Of a step, from the state that it leads to.
+Cost = Callable[[th.Tensor], th.Tensor]
+
 
 class NearContact(ShapedSimulator):
-    """:param cost: Of a step, from the state that it leads to"""
-
-    def __init__(
-        self, simulator: Simulator, contact: Contact, cost: Callable[[th.Tensor], th.Tensor], gamma: float
-    ) -> None:
+    def __init__(self, simulator: Simulator, contact: Contact, costs: list[Cost], gamma: float) -> None:
         super().__init__(simulator)
-        self.contact, self.cost = contact, cost
+        self.contact, self.costs = contact, costs
         self._later_steps = gamma / max(1 - gamma, 1e-3)
 
-    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        next_state, drift = self.simulator.advance(state, action)
+    def moved(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
         stays = (self.contact.offsets(state) > _REACH).any(dim=1, keepdim=True) & self.contact.rests
-        return th.where(stays, state, next_state), drift
+        return th.where(stays, state, next_state)
 
     def shaped(
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
     ) -> th.Tensor:
         # An episode that terminates pays for all later steps too, or failing would be a way to avoid the cost.
-        return reward - self.cost(next_state) * (1 + self._later_steps * terminated)
+        return reward - sum(cost(next_state) for cost in self.costs) * (1 + self._later_steps * terminated)
 
 
-def for_explorer(problem: Problem, contact: Contact, gamma: float, bonus_coef: float) -> Problem:
-    """Penalise being far from the object."""
-    unit = bonus_coef * problem.reward_scale
-
-    def cost(state: th.Tensor) -> th.Tensor:
-        return unit * _EXPLORER_AWAY * contact.offsets(state).norm(dim=1).log1p()
-
-    return _near_contact(problem, NearContact(problem.simulator, contact, cost, gamma))
+def exploring_cost(contact: Contact, unit: float) -> Cost:
+    """For being far from the object."""
+    return lambda state: unit * _EXPLORER_AWAY * contact.offsets(state).norm(dim=1).log1p()
 
 
-def for_task_policy(
-    problem: Problem, world_model: WorldModel, contact: Contact, workspace: Workspace, gamma: float
-) -> Problem:
-    """Penalise being far from the object, and the object's distance from its goal."""
-    assert problem.real is not None
-    unit, usual_gap = problem.real().reward_range, max(workspace.distance, float(np.finfo(np.float32).tiny))
+def task_cost(contact: Contact, world_model: WorldModel, workspace: Workspace, rewards: np.ndarray) -> Cost:
+    """For being far from the object, and for the object's distance from its goal."""
+    unit = float(np.ptp(np.quantile(rewards, [0.1, 1])))
+    usual_gap = max(workspace.distance, float(np.finfo(np.float32).tiny))
 
     def cost(state: th.Tensor) -> th.Tensor:
         away = (contact.offsets(state) - _ROOM).relu().norm(dim=1).log1p()
@@ -71,17 +61,4 @@ def for_task_policy(
         # The gap's cost is bounded, or the risk of a clumsy push would teach the policy not to push at all.
         return unit * (_TASK_AWAY * away + _TASK_GAP * (1 - th.exp(-gap / usual_gap)))
 
-    return _near_contact(problem, NearContact(problem.simulator, contact, cost, gamma))
-
-
-def _near_contact(problem: Problem, simulator: NearContact) -> Problem:
-    """``problem`` in this simulator, and with its costs on the real steps too."""
-    plain = problem.real
-    assert plain is not None
-
-    def real() -> TransitionBatch:
-        steps = plain()
-        reward = simulator.shaped(steps.state, steps.action, steps.next_state, steps.reward, steps.terminated)
-        return steps._replace(reward=reward)
-
-    return problem._replace(simulator=simulator, real=real)
+    return cost

@@ -27,10 +27,10 @@ class Limits(NamedTuple):
         # What cannot be judged is not allowed.
         return ~(functions.evaluate("constraint_fn", self.constraint_fn, codec, obs, action, next_obs) <= 0)
 
-    def costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> np.ndarray:
-        costs = self.violation_cost * self.is_forbidden(codec, obs, action, next_obs)
+    def costs(self, codec: Codec, obs: np.ndarray, action: th.Tensor, next_obs: np.ndarray) -> dict[str, np.ndarray]:
+        costs = {"violation_cost": self.violation_cost * self.is_forbidden(codec, obs, action, next_obs)}
         if self.action_change_cost > 0:
-            costs += self.change_costs(codec, th.as_tensor(obs), action.cpu()).numpy()
+            costs["change_cost"] = self.change_costs(codec, th.as_tensor(obs), action.cpu()).numpy()
         return costs
 
     def change_costs(self, codec: Codec, obs: th.Tensor, action: th.Tensor) -> th.Tensor:

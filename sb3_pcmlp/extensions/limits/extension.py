@@ -71,8 +71,7 @@ class Limiter(Extension):
 
     def shape(self, problem: Problem) -> Problem:
         if not problem.explores:
-            given = self._settings.bonus_coef
-            bonus_coef = self.parts.exploring.bonus.coef if isinstance(given, str) else given
+            bonus_coef = self.parts.exploring.bonus.coef
             self.violation_cost = max(_VIOLATION_COST, 2 * bonus_coef) * problem.reward_scale
             self.parts.world_model.task.limits = self._costs()
             self.taper.review()

@@ -1,6 +1,5 @@
 """A simulator that keeps planning near what a log has shown."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch as th
@@ -25,7 +24,6 @@ class NearLog(ShapedSimulator):
         super().__init__(simulator)
         self.behaviour, self.codec, self.scale = behaviour, codec, scale
 
-    @th.no_grad()
     def shaped(
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
     ) -> th.Tensor:
@@ -39,6 +37,9 @@ class NearLog(ShapedSimulator):
             )
         return reward - self.scale * excess
 
-    def _step(self, state: th.Tensor, action: th.Tensor, outcome: Callable[..., tuple[th.Tensor, th.Tensor]]) -> Step:
-        step = super()._step(state, action, outcome)
-        return step._replace(reward=step.reward - self.scale * step.drift.clamp(max=1))
+    def draw(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return self.advance(state, action)
+
+    def _step(self, *arguments: Any) -> Step:
+        step = super()._step(*arguments)
+        return step._replace(reward=step.reward - self.scale * step.drift.detach().clamp(max=1))

@@ -16,7 +16,7 @@ from sb3_pcmlp.extensions.masks import checks
 from sb3_pcmlp.extensions.masks.legality import Legality
 from sb3_pcmlp.extensions.masks.policies import REAL_MASKS, LogitMask
 from sb3_pcmlp.planners.base import Planner
-from sb3_pcmlp.planners.two_policy import TwoPolicyPlanner
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.policies import EnvFacing
 from sb3_pcmlp.world_model import functions
 
@@ -24,7 +24,7 @@ from sb3_pcmlp.world_model import functions
 _MOST_EXAMPLES, _MOST_VALUES = 8192, 2**21
 # Imagined floats are inexact, so `action_mask_fn` is also tried on observations that are off by this much.
 _ROUNDING = 1e-4
-_NEEDS_A_POLICY = "needs the planner 'trpo-q' or 'trpo', and no `lookahead`: MPPI and CEM try illegal actions too"
+_NEEDS_A_POLICY = "needs the planner 'trpo-slope' or 'trpo', and no `lookahead`: MPPI and CEM try illegal actions too"
 
 
 class Masks(Extension):
@@ -35,7 +35,7 @@ class Masks(Extension):
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._function = functions.resolve("action_mask_fn", blueprint.settings.action_mask_fn)
-        self._can_plan = issubclass(blueprint.planner_class, TwoPolicyPlanner) and not blueprint.settings.lookahead
+        self._can_plan = issubclass(blueprint.planner_class, TrpoLearner) and not blueprint.settings.lookahead
         if self._function and not self._can_plan:
             raise ValueError(f"`action_mask_fn` {_NEEDS_A_POLICY}.")
         self._codec = codec = blueprint.codec

@@ -1,4 +1,4 @@
-"""Putting each policy's problem on the route map."""
+"""Putting the planner's problems on the route map."""
 
 import math
 
@@ -6,9 +6,10 @@ from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.extensions.routes.router import Router
 from sb3_pcmlp.extensions.routes.sharpening import sharpen
 from sb3_pcmlp.extensions.routes.steering import can_steer, steer
-from sb3_pcmlp.planners.base import Improve, Improvement, PlannerContext
+from sb3_pcmlp.planners.base import PlannerContext
 from sb3_pcmlp.planners.imitation import PACE_AFTER_IMITATION
-from sb3_pcmlp.planners.trpo.q_learner import QLearner
+from sb3_pcmlp.planners.trpo.learner import Improve, Improvement
+from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 
 # The share of its updates that a policy gets after it has been shown the way.
 _EFFORT_AFTER_STEERING = 0.25
@@ -21,15 +22,15 @@ class Routes(Extension):
         return context._replace(router=Router(self.parts.world_model, self.parts.exploring, self.parts.cover))
 
     def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
-        router, codec = job.context.router, self.parts.experience.codec
-        routed = router.simulator(explores=job.explores) if router and job.n_updates else None
-        if routed is None:
+        router, planner, codec = job.router, job.planner, self.parts.experience.codec
+        if (routes := router.routes() if router and job.n_updates else None) is None:
             return proceed(job) | {"follows_routes": 0}
-        job = job._replace(problem=router.problem(job.problem, routed))
-        # The default planner gains nothing by it. On-policy TRPO does not find its way round a wall without it.
-        if job.learner.is_untrained and not isinstance(job.learner, QLearner):
-            sharpen(job.learner.policy, routed.routes)
-        if can_steer(job.problem, codec):
-            steer(job.learner.policy, job.planner.actor(is_collecting=True), job.problem, codec)
+        task, exploration = (problem and router.problem(problem) for problem in (job.task, job.exploration))
+        job = job._replace(task=task, exploration=exploration)
+        # On-policy TRPO does not find its way round a wall without it.
+        if planner.is_untrained and isinstance(planner, TrpoPlanner):
+            sharpen(planner.newest, routes)
+        if task and not planner.single_policy and can_steer(task, codec):
+            steer(planner.newest, task, codec)
             job = job._replace(n_updates=math.ceil(_EFFORT_AFTER_STEERING * job.n_updates), pace=PACE_AFTER_IMITATION)
         return proceed(job) | {"follows_routes": 1}

@@ -60,7 +60,7 @@ class RouteMap:
 
     def locate(self, state: th.Tensor) -> th.Tensor:
         """The number of the nearest landmark."""
-        return self._gaps(state).min(dim=1).indices
+        return self._gaps(state.detach()).min(dim=1).indices
 
     def confine(self, state: th.Tensor, next_state: th.Tensor, is_open: th.Tensor) -> th.Tensor:
         """
@@ -84,7 +84,7 @@ class RouteMap:
         """
         gaps = self._gaps(state)
         gap, nearest = gaps.min(dim=1)
-        road = gaps.add_(lengths).add_(self._out_of_sight[nearest]).amin(dim=1)
+        road = (gaps + (lengths + self._out_of_sight[nearest])).min(dim=1).values
         return th.where(lengths[nearest] == 0, -gap, road) if leads_on else road
 
     def _gaps(self, state: th.Tensor) -> th.Tensor:

@@ -11,7 +11,6 @@ evenly over the landmarks. In a goal env, the task policy's goals are landmarks 
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from sb3_pcmlp.cover.bonus import BonusSimulator
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.routes.map import RouteMap
-from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
+from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
@@ -71,9 +70,8 @@ class RoutedSimulator(ShapedSimulator):
         super().__init__(simulator)
         self.routes, self.is_open, self.destination = routes, is_open, destination
 
-    def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        next_state, drift = self.simulator.advance(state, action)
-        return self.simulator.with_derived(state, action, self.routes.confine(state, next_state, self.is_open)), drift
+    def moved(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
+        return self.simulator.with_derived(state, action, self.routes.confine(state, next_state, self.is_open))
 
     def shaped(
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor, reward: th.Tensor, terminated: th.Tensor
@@ -97,12 +95,10 @@ class Router:
 
     def simulator(self, *, explores: bool) -> RoutedSimulator | None:
         """The task's, or the explorer's, as things stand; None if the steps make no map."""
+        if (routes := self.routes()) is None:
+            return None
         steps, weights = self.cover.reservoir.view()
-        if not (steps.size and self.world_model.is_fitted):
-            return None
         state = self.cover.scaler(steps.obs)
-        if (routes := self._map(state, self.cover.scaler(steps.next_obs))) is None:
-            return None
         if not explores:
             is_open = th.zeros(len(routes.states), dtype=th.bool, device=state.device)
             return RoutedSimulator(
@@ -116,8 +112,12 @@ class Router:
         frontier = Destination(lambda _: lengths, max(float(bonuses.max()), 0.0), leads_on=True)
         return RoutedSimulator(self.exploring, routes, visits < _KNOWN_VISITS, frontier)
 
-    def _map(self, state: th.Tensor, next_state: th.Tensor) -> RouteMap | None:
-        """The task policy and the explorer share one."""
+    def routes(self) -> RouteMap | None:
+        """The map that both simulators share, if the steps make one."""
+        steps = self.cover.reservoir.view()[0]
+        if not (steps.size and self.world_model.is_fitted):
+            return None
+        state, next_state = self.cover.scaler(steps.obs), self.cover.scaler(steps.next_obs)
         if self._last is None or not th.equal(self._last[0], state):
             is_dynamic = th.as_tensor(self.world_model.codec.obs.is_dynamic, device=state.device)
             self._last = state, RouteMap.of(state, th.where(is_dynamic, next_state, state))
@@ -126,8 +126,10 @@ class Router:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_last": None}
 
-    def problem(self, plain: Problem, simulator: RoutedSimulator) -> Problem:
+    def problem(self, plain: Problem) -> Problem:
         """``plain`` on the map. Its starts are spread evenly over it, since most real steps are in a few corners."""
+        simulator = self.simulator(explores=plain.explores)
+        assert simulator is not None
         routes, scaler, codec = simulator.routes, self.cover.scaler, self.world_model.codec.obs
         obs = self.cover.reservoir.view()[0].obs
         nearest = routes.locate(scaler(obs))
@@ -139,16 +141,7 @@ class Router:
             goals = scaler.restore(routes.states[places])[:, codec.fields["achieved_goal"].columns]
         else:
             goals = scaler.restore(plain.starts)[:, codec.is_goal]
-        starts = codec.with_goals(starts, goals)
-        real = plain.real and partial(_paid_by, simulator, plain)
-        return plain._replace(simulator=simulator, starts=scaler(starts), real=real)
-
-
-@th.no_grad()
-def _paid_by(simulator: Simulator, plain: Problem) -> TransitionBatch:
-    assert plain.real is not None
-    real = plain.real()
-    return real._replace(reward=simulator.expected_outcome(real.state, real.action, real.next_state)[0])
+        return plain._replace(simulator=simulator, starts=scaler(codec.with_goals(starts, goals)))
 
 
 def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transitions) -> Destination | None:

@@ -12,7 +12,7 @@ import torch as th
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.extensions.routes.router import RoutedSimulator
-from sb3_pcmlp.imagination.episodes import Problem, TransitionBatch
+from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, after_first, open_loop, outcomes, rollout
 from sb3_pcmlp.planners.imitation import imitate
 
@@ -31,17 +31,17 @@ def can_steer(problem: Problem, codec: Codec) -> bool:
     return codec.action.is_continuous and codec.action.size <= _MOST_ACTIONS
 
 
-def steer(policy: Any, act: Actor, problem: Problem, codec: Codec) -> None:
+def steer(policy: Any, problem: Problem, codec: Codec) -> None:
     """Fit the policy to the actions that shorten the road most, and keep that if it ends nearer its destination."""
     simulator, starts = problem.simulator, problem.starts
     assert isinstance(simulator, RoutedSimulator)
 
+    def act(_time: int, state: th.Tensor) -> tuple[th.Tensor]:
+        return (codec.action.to_vector(policy.get_distribution(codec.obs.for_policy(state)).sample()),)
+
     before, weights = _road_left(simulator, act, starts[:_JUDGED_STARTS]), copy.deepcopy(policy.state_dict())
     actions = th.cat([_downhill(simulator, states, codec.action.size) for states in starts.split(_CHUNK_ROWS)])
-    nothing = starts.new_zeros(len(starts))
-    imitate(
-        policy, codec, TransitionBatch(starts, actions, nothing, starts, nothing, (nothing.double() + 1).cumsum(0), 0.0)
-    )
+    imitate(policy, codec, starts, actions)
     if not _road_left(simulator, act, starts[:_JUDGED_STARTS]) < before:
         policy.load_state_dict(weights)
 

@@ -10,7 +10,7 @@ from torch import nn
 from sb3_pcmlp.imagination.rollout import rollout
 from sb3_pcmlp.planners.shooting.mppi import MppiRule
 from sb3_pcmlp.planners.shooting.shooter import Samples, colouring, discounted_returns
-from sb3_pcmlp.planners.two_policy import TwoPolicyPlanner
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.policies import action_outputs, overridden_method
 from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.observer import Observer
@@ -36,7 +36,7 @@ Critic = Callable[[th.Tensor, th.Tensor], th.Tensor]
 
 def check_parts(planner_class: type, policy_class: type) -> None:
     """Raise unless these give a lookahead what it starts from."""
-    if not issubclass(planner_class, TwoPolicyPlanner):
+    if not issubclass(planner_class, TrpoLearner):
         raise ValueError(
             f"`lookahead` improves the actions of a policy network, and {planner_class.__name__} has none. Remove "
             "`lookahead`, or use the default `planner`."
@@ -144,9 +144,7 @@ class Lookahead(nn.Module):
 
     def own_action(self, state: th.Tensor) -> th.Tensor:
         """The policy's most likely action vector."""
-        action, scaler, own_scaler = self.codec.action, self.world_model.scaler, self.policy.front.scaler
-        # A kept policy has the scaling that it was planned under.
-        state = state if own_scaler is scaler else own_scaler(scaler.unscale(state))
+        action, state = self.codec.action, self.policy.front.scaler.converted(state, self.world_model.scaler)
         return action.to_vector(action.from_vector(action_outputs(self.policy, state)))
 
     def _act(self, state: th.Tensor, offset: th.Tensor, last: th.Tensor, has_last: th.Tensor) -> th.Tensor:

@@ -11,12 +11,13 @@ from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.shooting.policy import ShootingPolicy
 from sb3_pcmlp.planners.shooting.shooter import Shooter, UpdateRule
+from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 
 
 def _critic_options(single_policy: bool) -> dict[str, Any]:
     # The critic is used only where there is no pay for progress.
-    return {"single_policy": single_policy, "fast": True, "follow_routes": False, "keep_best": False}
+    return {"single_policy": single_policy, "fast": True, "follow_routes": False, "averaging": 0.0}
 
 
 class ShootingPlanner(Planner):
@@ -58,7 +59,7 @@ class ShootingPlanner(Planner):
         self.guide: TrpoPlanner | None = None
         if checks.flag("terminal_value", terminal_value):
             options = (critic_kwargs or {}) | _critic_options(single_policy)
-            self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context._replace(balance=None))
+            self.guide = checks.build_part("critic", TrpoPlanner, options, {}, context)
         elif context.policy_kwargs or critic_kwargs:
             given = "policy_kwargs" if context.policy_kwargs else "critic_kwargs"
             raise ValueError(f"With `terminal_value=False` the planner has no network. Remove `{given}`.")
@@ -84,6 +85,10 @@ class ShootingPlanner(Planner):
         fixed = _critic_options(options["single_policy"])
         return {"critic_kwargs": (TrpoPlanner, fixed)} if options["terminal_value"] else {}
 
+    def review(self) -> None:
+        if self.guide:
+            self.guide.review()
+
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         self.policy.forget_routes()
         self.has_bonus.fill_(exploration is not None)
@@ -96,5 +101,9 @@ class ShootingPlanner(Planner):
         return self.guide.plan_task(task, n_updates, is_new=is_new) if self.guide else {}
 
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
-        simulator, critic = self.policy.guidance(bool(self.has_bonus), self.guide and self.guide.explorer)
+        simulator, critic = self.policy.guidance(bool(self.has_bonus), self._exploring_values if self.guide else None)
         return self.policy.shooter.act(simulator, critic, state, memory, episode_start, deterministic=False)
+
+    def _exploring_values(self, state: th.Tensor) -> th.Tensor:
+        assert self.guide is not None
+        return self.guide.learning.values(with_flag(state, 1.0))

@@ -1,5 +1,6 @@
 """The policy that shoots at every step."""
 
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -13,7 +14,8 @@ from sb3_pcmlp.core.codec import is_reset_result
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Memory, PlannerContext
-from sb3_pcmlp.planners.shooting.shooter import Shooter
+from sb3_pcmlp.planners.shooting.shooter import Shooter, Values
+from sb3_pcmlp.planners.trpo.fast import state_values
 
 
 class ShootingPolicy(BasePolicy):
@@ -40,7 +42,7 @@ class ShootingPolicy(BasePolicy):
         """Have the map made anew when it is next needed."""
         self._routed.clear()
 
-    def guidance(self, explores: bool, critic: Any) -> tuple[Simulator, Any]:
+    def guidance(self, explores: bool, critic: Values | None) -> tuple[Simulator, Values | None]:
         """What to plan in, and the critic, unless pay for progress on a route map takes its place."""
         if explores not in self._routed:
             self._routed[explores] = self._router.simulator(explores=explores) if self._router else None
@@ -60,7 +62,8 @@ class ShootingPolicy(BasePolicy):
         if is_reset_result(observation):
             super().predict(observation)  # Raises SB3's own error.
         states, batched, _, state = inputs = self.front.recall(observation, state, episode_start)
-        simulator, critic = self.guidance(bool(self.acts_on_bonus), self.critic)
+        values = self.critic and partial(state_values, self.critic, self.front.codec)
+        simulator, critic = self.guidance(bool(self.acts_on_bonus), values)
         with seeded(states.device, 0 if deterministic else int(th.randint(2**31, ()))):
             actions, state = self.shooter.act(simulator, critic, states, state, episode_start, deterministic)
         return self.front.finish(inputs, (actions if batched else actions[0]).cpu().numpy(), state)

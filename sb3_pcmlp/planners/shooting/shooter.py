@@ -1,5 +1,6 @@
 """Improving action sequences by sampling around them: what MPPI and CEM share."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.imagination.rollout import MAX_VALUES, open_loop, outcomes
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Memory
-from sb3_pcmlp.planners.trpo.fast import state_values
+
+#: From states to their values, in the units of rewards.
+Values = Callable[[th.Tensor], th.Tensor]
 
 
 class Samples(NamedTuple):
@@ -89,7 +92,7 @@ class Shooter(nn.Module):
     def act(
         self,
         simulator: Simulator,
-        critic: nn.Module | None,
+        critic: Values | None,
         state: th.Tensor,
         memory: Memory,
         episode_start: np.ndarray | None,
@@ -113,7 +116,7 @@ class Shooter(nn.Module):
         shifted = th.cat([plan[:, 1:], th.zeros_like(plan[:, :1])], dim=1)
         return self.codec.action.from_vector(action), (shifted.cpu().numpy(),)
 
-    def score(self, simulator: Simulator, critic: nn.Module | None, state: th.Tensor, plans: th.Tensor) -> th.Tensor:
+    def score(self, simulator: Simulator, critic: Values | None, state: th.Tensor, plans: th.Tensor) -> th.Tensor:
         """The discounted return of each of ``(envs, samples)`` plans, with the critic's value for what follows."""
         by_time = plans.flatten(0, 1).repeat_interleave(self.n_particles, dim=0).transpose(0, 1)
         actions = self.codec.action.to_vector(self.codec.action.from_vector(by_time.flatten(0, 1))).view_as(by_time)
@@ -121,7 +124,7 @@ class Shooter(nn.Module):
         path = open_loop(simulator.advance, start, actions)
         rewards, ends = outcomes(simulator, path)
         rewards = rewards.masked_fill(path.effects[0].isnan(), th.nan)
-        value = th.zeros_like(rewards[0]) if critic is None else state_values(critic, self.codec, path.states[-1])
+        value = th.zeros_like(rewards[0]) if critic is None else critic(path.states[-1])
         returns = discounted_returns(rewards, ends, value, self.gamma)
         return returns.view(*plans.shape[:2], -1).mean(dim=2).nan_to_num(-th.inf, -th.inf, -th.inf)
 

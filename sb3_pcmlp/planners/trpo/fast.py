@@ -11,13 +11,19 @@ from stable_baselines3.common.type_aliases import RolloutBufferSamples
 from torch import nn
 
 from sb3_pcmlp.core import popart
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import ActionCodec, Codec
 from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep
-from sb3_pcmlp.imagination.rollout import Rollout, rollout
+from sb3_pcmlp.imagination.rollout import Rollout, lambda_returns, rollout
+from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
 from sb3_pcmlp.planners.trpo.fisher import MlpFisher, is_plain_mlp
 
 # How fast the scale of the critic's output follows that of the returns.
 _VALUE_SCALE_RATE = 0.3
+# The weight of the squared distance by which the mean action leaves its bounds, against advantages of unit variance.
+# Enough to bring it back inside, and too little to keep it from them.
+_SATURATION_WEIGHT = 1.0
+# The number of states that the Fisher product is estimated on.
+_FISHER_SAMPLES = 256
 
 
 class _UncheckedDistributions:
@@ -47,18 +53,6 @@ class _UncheckedDistributions:
 unchecked_distributions = _UncheckedDistributions()
 
 
-def generalized_advantages(
-    steps: ImaginedStep, values: th.Tensor, next_values: th.Tensor, gamma: float, gae_lambda: float
-) -> th.Tensor:
-    """GAE over ``(time, env)`` tensors. A truncated step is bootstrapped, and a terminated one is not."""
-    discounts = gamma * (1 - steps.terminated.float())
-    advantages = steps.reward + discounts * next_values - values
-    carried = discounts * gae_lambda * ~steps.truncated
-    for time in reversed(range(len(values) - 1)):
-        advantages[time].addcmul_(carried[time], advantages[time + 1])
-    return advantages
-
-
 def state_values(policy: Any, codec: Codec, states: th.Tensor) -> th.Tensor:
     """The values, in the units of rewards, that a policy trained by :class:`FastTRPO` gives to flat states."""
     mean, std = policy.value_scale
@@ -71,86 +65,87 @@ class TensorRollouts(RolloutBuffer):
     def reset(self) -> None:
         """Nothing is allocated ahead."""
 
-    def fill(self, codec: Codec, samples: RolloutBufferSamples) -> None:
-        self._codec, self.samples = codec, samples
-        self.values, self.returns = samples.old_values.cpu().numpy(), samples.returns.cpu().numpy()
+    def fill(self, samples: RolloutBufferSamples) -> None:
+        self.samples = samples
+        self.values, self.advantages, self.returns = (
+            field.cpu().numpy() for field in (samples.old_values, samples.advantages, samples.returns)
+        )
 
     def get(self, batch_size: int | None = None) -> Iterator[RolloutBufferSamples]:  # type: ignore[override]
-        fields: Any = self.samples
-        if batch_size is not None:
-            order = th.randperm(len(self.values), device=self.device)
-            fields = [field.index_select(0, order) for field in fields]
-        for states, *others in zip(*(field.split(batch_size or len(field)) for field in fields), strict=True):
-            yield RolloutBufferSamples(self._codec.obs.for_policy(states), *others)
+        if batch_size is None or batch_size >= len(self.values):
+            yield self.samples
+            return
+        for rows in th.randperm(len(self.values), device=self.device).split(batch_size):
+            yield RolloutBufferSamples(*(field.index_select(0, rows) for field in self.samples))
 
 
 class FastTRPO(TRPO):
     """
-    TRPO in a :class:`~sb3_pcmlp.imagination.vec_env.ModelEnv` that shows states as they are.
+    Trains a :class:`~sb3_pcmlp.planners.trpo.bonus_policy.BonusPolicy` in a model env, on sampled actions.
 
     The critic predicts standardised returns, so that the size and offset of rewards do not matter.
     """
 
+    policy: Any
     rollout_buffer: TensorRollouts
-    #: The number of states that the Fisher product is estimated on.
-    fisher_samples = 320
     #: The weight of the entropy, against advantages of unit variance.
     entropy_weight = 0.0
-    #: The weight of the squared distance by which the mean action leaves its bounds, likewise.
-    saturation_weight = 0.0
+    learns_noise = True
 
     def _setup_model(self) -> None:
         self.rollout_buffer_class = TensorRollouts
         super()._setup_model()
-        self._codec = Codec(self.observation_space, self.action_space)
+        self._action: ActionCodec = self.policy.network.front.codec.action
         self._fisher: MlpFisher | None = None
 
     @th.no_grad()
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self.policy.set_training_mode(False)
-        path = self._roll_out(env.episodes, n_rollout_steps)
-        states, (actions, log_probs, modes), steps = path.states[:-1], path.choices, ImaginedStep(*path.effects)
+        episodes = env.episodes
+        path = self._roll_out(episodes, n_rollout_steps)
+        (actions, log_probs, modes), steps = path.choices, ImaginedStep(*path.effects)
         self.num_timesteps += steps.reward.numel()
 
-        values = state_values(self.policy, self._codec, states.flatten(0, 1)).view_as(steps.reward)
+        inputs, next_inputs = (with_flag(states, episodes.flags) for states in (path.states[:-1], steps.next_state))
+        values = self.policy.values(inputs.flatten(0, 1)).view_as(steps.reward)
         next_values = values.roll(-1, dims=0)
         cut = steps.truncated.clone()
         cut[-1] = True
-        next_values[cut] = state_values(self.policy, self._codec, steps.next_state[cut])
-        advantages = generalized_advantages(steps, values, next_values, self.gamma, self.gae_lambda)
-        returns = advantages + values
+        next_values[cut] = self.policy.values(next_inputs[cut])
+        returns = lambda_returns(
+            steps.reward, steps.terminated, steps.truncated, next_values, self.gamma, self.gae_lambda
+        )
         mean, std = self._follow_returns(returns)
+        # Upstream adds 1e-8 to the standard deviation, which would swamp the advantages of tiny rewards.
+        advantages = episodes.by_problem(lambda part: part / part.std(correction=0).clamp(min=1e-30), returns - values)
         advantages = self._regularized(advantages, actions, modes, log_probs)
-        fields = (states, actions.float(), (values - mean) / std, log_probs, advantages, (returns - mean) / std)
-        rollout_buffer.fill(self._codec, RolloutBufferSamples(*(field.flatten(0, 1) for field in fields)))
+        fields = (inputs, actions.float(), (values - mean) / std, log_probs, advantages, (returns - mean) / std)
+        rollout_buffer.fill(RolloutBufferSamples(*(field.flatten(0, 1) for field in fields)))
         return True
 
     def _regularized(
         self, advantages: th.Tensor, actions: th.Tensor, modes: th.Tensor, log_probs: th.Tensor
     ) -> th.Tensor:
-        """Advantages of unit variance, plus terms whose policy gradients are those of the entropy and of the pull."""
-        # Upstream adds 1e-8 to the standard deviation, which would swamp the advantages of tiny rewards.
-        advantages = advantages / advantages.std().clamp(min=1e-30) - self.entropy_weight * log_probs
-        if self._codec.action.is_continuous:
+        """With terms whose policy gradients are those of the entropy, and of the pull back inside the bounds."""
+        advantages = advantages - self.entropy_weight * log_probs
+        if self._action.is_continuous:
             # Beyond the bounds all samples are clipped alike, and nothing else would ever pull the mean back.
             excess = modes - modes.clamp(-1, 1)
-            advantages -= self.saturation_weight * (2 * excess * (actions - modes)).sum(dim=-1)
+            advantages -= _SATURATION_WEIGHT * (2 * excess * (actions - modes)).sum(dim=-1)
         return advantages
 
     def _roll_out(self, episodes: Episodes, n_steps: int) -> Rollout:
         def act(_time: int, state: th.Tensor) -> tuple[th.Tensor, ...]:
-            distribution = self.policy.get_distribution(self._codec.obs.for_policy(state))
+            distribution = self.policy.get_distribution(with_flag(state, episodes.flags))
             action = distribution.sample()
-            return self._codec.action.to_vector(action), action, distribution.log_prob(action), distribution.mode()
+            return self._action.to_vector(action), action, distribution.log_prob(action), distribution.mode()
 
-        # Only the steps are in inference mode: the stacked results have to be fit for training on.
-        fast = th.inference_mode()
         with unchecked_distributions:
-            return rollout(fast(episodes.advance), fast(act), episodes.state, n_steps)
+            return rollout(episodes.advance, act, episodes.state, n_steps)
 
     def _follow_returns(self, returns: th.Tensor) -> th.Tensor:
         """Bring the mean and the standard deviation of the value network's output up to date, and return them."""
-        scale, layer = self.policy.get_buffer("value_scale"), self.policy.value_net
+        scale, layer = self.policy.network.value_scale, self.policy.network.value_net
         is_linear = isinstance(layer, nn.Linear) and layer.bias is not None
         popart.follow(scale, returns, _VALUE_SCALE_RATE, (layer.weight, layer.bias) if is_linear else None)
         return scale
@@ -158,8 +153,11 @@ class FastTRPO(TRPO):
     def _compute_actor_grad(
         self, kl_div: th.Tensor, policy_objective: th.Tensor
     ) -> tuple[list[nn.Parameter], th.Tensor, th.Tensor, list[tuple[int, ...]]]:
-        if is_plain_mlp(self.policy):
-            self._fisher = MlpFisher(self.policy, next(self.rollout_buffer.get(self.fisher_samples)).observations)
+        inputs = next(self.rollout_buffer.get(_FISHER_SAMPLES)).observations
+        with th.no_grad():
+            distribution = self.policy.get_distribution(inputs)
+        if is_plain_mlp(self.policy.network, distribution):
+            self._fisher = MlpFisher(self.policy, inputs, distribution, learns_noise=self.learns_noise)
             parameters, kl_gradient = self._fisher.parameters, th.empty(0)
         else:
             # The actor is whatever the KL depends on: upstream goes by name, and fails on frozen parameters.

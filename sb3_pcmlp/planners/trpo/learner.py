@@ -1,134 +1,232 @@
-"""One policy, improved by TRPO on imagined episodes."""
+"""What both TRPO planners share: one policy, improved in the model for the task and for the task with the bonus."""
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from sb3_contrib import TRPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
 
-from sb3_pcmlp.core import progress
+from sb3_pcmlp.core import checks, progress
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.imagination.episodes import Episodes, Problem
+from sb3_pcmlp.imagination.rollout import MAX_VALUES, Actor
 from sb3_pcmlp.imagination.vec_env import ModelEnv
-from sb3_pcmlp.planners.base import Learner, PlannerContext
-from sb3_pcmlp.planners.trpo.fast import FastTRPO
+from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
+from sb3_pcmlp.planners.trpo.average import AveragedPolicy
+from sb3_pcmlp.planners.trpo.bonus_policy import BonusPolicy, with_flag
 from sb3_pcmlp.planners.trpo.policy_options import policy_options
-from sb3_pcmlp.policies import env_facing
+from sb3_pcmlp.policies import env_facing, fold_scaling
 
 # Upstream's default, here for the KL summed over the action's dimensions.
 _CG_DAMPING = 0.1
-# Enough to bring a mean back inside the bounds, and too little to keep it from them.
-_SATURATION_WEIGHT = 1.0
 # Every TRPO step is of full size, however noisy. Shrinking the later half by this power lets the policy end settled.
 _SETTLING_POWER = 1.5
 # Planning stops if this many rounds of imagined steps have all been paid the same.
 _TRIES_FOR_A_SIGNAL = 4
+# `plan` starts from nothing, so by default it gets the updates of this many iterations.
+_ITERATIONS_IN_A_PLAN = 10
 
 
-class TrpoLearner(Learner):
+class Improvement(NamedTuple):
+    """The TRPO updates that a planner is about to make."""
+
+    planner: "TrpoLearner"
+    task: Problem | None
+    #: The task with the bonus.
+    exploration: Problem | None
+    n_updates: int
+    min_std: float
+    #: Whether this is ``plan``, after which no real step may come to correct the policy.
+    is_final: bool
+    #: As in :class:`PlannerContext`.
+    router: Any
+    #: Multiplies ``target_kl``. With 0, only the critic learns.
+    pace: float = 1.0
+
+
+Improve = Callable[[Improvement], dict[str, float]]
+
+
+def checked_batch(codec: Codec, n_envs: int, n_steps: int) -> tuple[int, int]:
+    n_envs, n_steps = checks.integer("n_envs", n_envs, 2, 65536), checks.integer("n_steps", n_steps, 1, 4096)
+    checks.integer("n_envs * n_steps * observation size", n_envs * n_steps * codec.obs.size, high=MAX_VALUES)
+    return n_envs, n_steps
+
+
+class _FlaggedEnv(ModelEnv):
+    """Shows states as they are, each with the flag of its episode."""
+
+    def _observe(self, state: th.Tensor) -> np.ndarray:
+        return with_flag(state, self.episodes.flags).cpu().numpy()
+
+
+class TrpoLearner(Planner):
     """
-    :param target_kl: The trust region, summed over the action's dimensions
+    Half of the imagined episodes are paid the bonus, and the policy is told which.
+
+    It collects real steps as if it were paid the bonus. ``predict`` uses its averaged weights, as if it were not.
+
+    :param n_dimensions: How many SB3 averages the KL over
     :param options: Those of ``trpo_class``
     """
+
+    policy_class = BonusPolicy
+    logged_by_trpo = ("explained_variance",)
+    single_policy = False
 
     def __init__(
         self,
         context: PlannerContext,
         episodes: Episodes,
         trpo_class: type[TRPO],
+        n_dimensions: int,
+        /,
         *,
+        n_updates: int,
         target_kl: float,
-        ent_coef: float,
+        min_std: float,
+        averaging: float,
+        follow_routes: bool,
         **options: Any,
     ) -> None:
-        self.episodes = episodes
-        self._codec = codec = context.front.codec
-        # SB3 averages a Gaussian's KL over the action's dimensions, and ours is their sum.
-        n_dimensions = codec.action.size if codec.action.is_continuous else 1
-        self.target_kl = target_kl / n_dimensions
-        self._policy_options = policy_options(context)
+        super().__init__()
+        self.n_updates, self.target_kl = checks.integer("n_updates", n_updates, low=0), target_kl
+        self.min_std = checks.number("min_std", min_std, exclusive=True)
+        self._context = context if checks.flag("follow_routes", follow_routes) else context._replace(router=None)
+        self.episodes, self._codec, self._learning_rate = episodes, context.front.codec, options["learning_rate"]
+        self.newest = self._new_network()
+        self.learning = self.policy_class(self.newest)
+        has_average = checks.number("averaging", averaging, high=0.999) > 0
+        self.average = AveragedPolicy(self.newest, averaging) if has_average else None
+        self.policy = self.average.policy if self.average else self.newest
+        #: The scaling that the weights belong to, from :meth:`review` until they have followed any change of it.
+        self._scaling: th.Tensor | None = None
+        #: Whether the last planning took any TRPO step.
+        self._has_moved = False
+
+        inputs = spaces.Box(-np.inf, np.inf, (self._codec.obs.size + 1,))
+        env = _FlaggedEnv(episodes, Codec(inputs, self._codec.action.policy_space))
         options |= {"gamma": context.gamma, "cg_damping": _CG_DAMPING / n_dimensions, "device": context.device}
-        env = ModelEnv(episodes, Codec(codec.obs.policy_space, codec.action.policy_space))
+        build_policy: Any = lambda *_, **__: self.learning  # noqa: E731
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You have specified a mini-batch size")
-            self.trpo: Any = trpo_class(
-                env_facing(context.policy_class), env, seed=None, policy_kwargs=self._policy_options, **options
-            )
+            self.trpo: Any = trpo_class(build_policy, env, seed=None, **options)
         self.trpo.set_logger(Logger(None, []))
-        if isinstance(self.trpo, FastTRPO):
-            self.trpo.entropy_weight, self.trpo.saturation_weight = ent_coef, _SATURATION_WEIGHT
-        self.policy = self.trpo.policy
-        self.policy.attach(context.front)
 
-    @property
-    def has_signal(self) -> bool:
-        return self.episodes.has_signal
+    def _new_network(self) -> Any:
+        context, codec = self._context, self._codec
+        network_spaces = codec.obs.policy_space, codec.action.policy_space
+        options = policy_options(context)
+        network = env_facing(context.policy_class)(*network_spaces, lambda _: self._learning_rate, **options).to(
+            context.device
+        )
+        network.attach(context.front)
+        return network
+
+    def review(self) -> None:
+        self._scaling = self.newest.front.scaler.statistics()
+
+    def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
+        problem = task or exploration
+        assert problem is not None
+        n_updates = self._n_updates(problem)
+        metrics = self._plan(Improvement(self, task, exploration, n_updates, self.min_std, False, self._context.router))
+        if self.average and (self._has_moved or problem.follows_log):
+            self.average.add(self.newest, problem.effort)
+        return metrics
+
+    def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
+        n_updates = _ITERATIONS_IN_A_PLAN * self._n_updates(task) if n_updates is None else n_updates
+        metrics = self._plan(Improvement(self, task, None, n_updates, self.min_std, True, self._context.router), is_new)
+        if is_new or task.follows_log or self._has_moved:
+            if self._context.experience:
+                self._context.experience.returns.forget(keeps_baseline=not is_new)
+            if self.average:
+                self.average.reset(self.newest)
+        return metrics
+
+    @th.no_grad()
+    def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
+        self.learning.set_training_mode(False)
+        return self.learning.action_distribution(with_flag(state, 1.0)).sample(), None
+
+    def acted_for_task(self, memory: Memory) -> bool:
+        return True
+
+    def actor(self, *, is_collecting: bool = False) -> Actor:
+        codec, policy, scaler = self._codec, self.policy, self.newest.front.scaler
+
+        def act(_time: int, state: th.Tensor) -> tuple[th.Tensor]:
+            if is_collecting:
+                return (codec.action.to_vector(self.learning.action_distribution(with_flag(state, 1.0)).sample()),)
+            state = policy.front.scaler.converted(state, scaler)
+            return (codec.action.to_vector(policy.get_distribution(codec.obs.for_policy(state)).mode()),)
+
+        return act
 
     @property
     def is_untrained(self) -> bool:
-        # The critic's scale is 0 until a policy's first update. With `fast=False`, 0.1.0 left it so.
-        return bool(self.policy.value_scale[1] == 0) and not self.policy.optimizer.state
+        """Whether the critic has yet to learn anything."""
+        return bool(self.newest.value_scale[1] == 0)
 
-    def improve(self, problem: Problem, n_updates: int, min_std: float, pace: float = 1.0) -> dict[str, float]:
-        self.episodes.begin(problem)
+    def restart(self, source: Any = None) -> None:
+        """Go on from a copy of another network's weights, or from fresh ones."""
+        source = source or self._new_network()
+        weights = {key: value for key, value in source.state_dict().items() if not key.startswith("front.")}
+        self.newest.load_state_dict(weights, strict=False)
+        self._forget_bonus()
+
+    def improve(self, job: Improvement) -> dict[str, float]:
+        """Imagine steps and take a TRPO step on them, ``job.n_updates`` times. Return metrics."""
+        task = None if self.single_policy and job.exploration else job.task
+        self.episodes.begin(*filter(None, (task, job.exploration)))
+        if not (task and job.exploration):
+            self._forget_bonus()
+        self.learning.renew_optimizer()
+        self._hold_noise(job.min_std)
         _, callback = self.trpo._setup_learn(1)
         n_skipped = 0
-        for update in progress.counted("planning", range(n_updates), n_updates):
-            settling = min(1.0, 2 * (1 - update / n_updates)) ** _SETTLING_POWER
-            self.trpo.target_kl, self.trpo.line_search_max_iter = self.target_kl * pace * settling, 10 * (pace > 0)
-            weights = {key: value.clone() for key, value in self.policy.state_dict().items()}
-            n_invalid = self.episodes.n_invalid_rewards
-            self._imagine(callback)
-            if self.episodes.n_invalid_rewards == n_invalid and not self.episodes.has_signal:
-                # TRPO would take a full step on the critic's noise.
-                self.policy.load_state_dict(weights)
-                if update + 1 >= _TRIES_FOR_A_SIGNAL:
-                    break
-            elif self.episodes.n_invalid_rewards > n_invalid or not self._train():
-                self.policy.load_state_dict(weights)
-                n_skipped += 1
-            elif not isinstance(self.trpo, FastTRPO):
-                # Upstream's critic predicts returns as they are.
-                self.policy.value_scale[1] = 1.0
-            self.raise_noise(min_std)
+        for update in progress.counted("planning", range(job.n_updates), job.n_updates):
+            settling = min(1.0, 2 * (1 - update / job.n_updates)) ** _SETTLING_POWER
+            self.trpo.target_kl = self.target_kl * job.pace * settling
+            self.trpo.line_search_max_iter = 10 * (job.pace > 0)
+            n_skipped += not self._take_step(callback)
+            self._hold_noise(job.min_std)
+            if update + 1 >= _TRIES_FOR_A_SIGNAL and not (n_skipped or self.episodes.has_signal.any()):
+                break
+        if job.n_updates and n_skipped == job.n_updates:
+            _warn_of_skipped_updates()
         logged = self.trpo.logger.name_to_value
-        metrics = {
-            key: logged[f"train/{key}"]
-            for key in ("explained_variance", "critic_loss", "std")
-            if f"train/{key}" in logged
-        }
-        return self.episodes.metrics() | {"skipped_updates": n_skipped} | metrics
+        metrics = {name: logged[f"train/{name}"] for name in self.logged_by_trpo if f"train/{name}" in logged}
+        if hasattr(self.newest, "log_std"):
+            metrics["std"] = self.newest.log_std.exp().mean().item()
+        return self.episodes.metrics() | metrics | {"skipped_updates": n_skipped}
 
-    def restart(self, source: Learner | None) -> None:
-        trpo = self.trpo
-        spaces = trpo.observation_space, trpo.action_space
-        policy = source.policy if source else trpo.policy_class(*spaces, trpo.lr_schedule, **self._policy_options)
-        self.policy.load_state_dict({"value_scale": th.zeros(2)} | policy.state_dict(), strict=False)
-        self.policy.optimizer.state.clear()
-
-    def raise_noise(self, min_std: float) -> None:
-        if hasattr(self.policy, "log_std"):
-            least = math.log(min_std)
-            self.policy.log_std.data.clamp_(least, max(least, self.policy.log_std_init, 0.0))
-
-    def sample(self, state: th.Tensor) -> th.Tensor:
-        self.policy.set_training_mode(False)
-        return self.policy.get_distribution(self._codec.obs.for_policy(state)).sample()
-
-    def _imagine(self, callback: BaseCallback) -> None:
-        self.policy.is_planning = True
-        try:
-            self.trpo.collect_rollouts(self.trpo.env, callback, self.trpo.rollout_buffer, self.trpo.n_steps)
-        finally:
-            self.policy.is_planning = False
+    def _take_step(self, callback: BaseCallback) -> bool:
+        """Return False, with the weights as they were, if anything in the step was not finite."""
+        tensors = [*self.learning.parameters(), self.newest.value_scale]
+        before, n_invalid = [tensor.detach().clone() for tensor in tensors], self.episodes.n_invalid_rewards
+        self.trpo.collect_rollouts(self.trpo.env, callback, self.trpo.rollout_buffer, self.trpo.n_steps)
+        is_finite = self.episodes.n_invalid_rewards == n_invalid
+        # With no signal, TRPO would take a full step on the critic's noise.
+        if is_finite and self.episodes.has_signal.any() and (is_finite := self._train()):
+            self._has_moved = True
+            return True
+        for tensor, values in zip(tensors, before, strict=True):
+            tensor.data.copy_(values)
+        self.learning.optimizer.state.clear()
+        return is_finite
 
     def _train(self) -> bool:
-        """Take one TRPO step, and say whether its result can be used."""
-        if not np.isfinite(self.trpo.rollout_buffer.returns).all():
+        """Call upstream's ``train``, and say whether its result can be used."""
+        buffer = self.trpo.rollout_buffer
+        if not (np.isfinite(buffer.returns).all() and np.isfinite(buffer.advantages).all()):
             return False
         try:
             with np.errstate(invalid="ignore"):
@@ -136,7 +234,42 @@ class TrpoLearner(Learner):
         except (ValueError, ZeroDivisionError):
             # Upstream's step size is 0/0 for a zero gradient, and torch's distributions then refuse the NaN.
             return False
-        if all(parameter.isfinite().all() for parameter in self.policy.parameters()):
-            return True
-        self.policy.optimizer.state.clear()
-        return False
+        return all(parameter.isfinite().all() for parameter in self.learning.parameters())
+
+    def _plan(self, job: Improvement, is_new: bool = False) -> dict[str, float]:
+        before, self._scaling, self._has_moved = self._scaling, None, False
+        if before is not None:
+            self._follow_scaling(before, self.newest.front.scaler.statistics())
+        if self.average:
+            self.average.prepare(self.newest)
+        if is_new:
+            self.restart()
+        around = self._context.around_improve
+        metrics = around(job, self.improve) if around else self.improve(job)
+        # What the two problems share is logged under both.
+        names = ["task"] * bool(job.task) + ["explore"] * bool(job.exploration)
+        return {key if "/" in key else f"{name}/{key}": value for key, value in metrics.items() for name in names}
+
+    def _follow_scaling(self, old: th.Tensor, new: th.Tensor) -> None:
+        fold_scaling(self.newest, old, new)
+
+    def _hold_noise(self, min_std: float) -> None:
+        if hasattr(self.newest, "log_std"):
+            least = math.log(min_std)
+            self.newest.log_std.data.clamp_(least, max(least, self.newest.log_std_init, 0.0))
+
+    def _forget_bonus(self) -> None:
+        """With one problem, the policy collects just as it acts for that."""
+        for weights in self.learning.flag_weights:
+            weights.data.zero_()
+
+    def _n_updates(self, problem: Problem) -> int:
+        return math.ceil(self.n_updates * problem.effort - 1e-9)
+
+
+def _warn_of_skipped_updates() -> None:
+    warnings.warn(
+        "Every update of the policy was skipped, because imagined rewards, values or slopes were NaN or infinite. If "
+        "you gave a `reward_fn`, make it finite for all inputs.",
+        stacklevel=2,
+    )

@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, fastest_dtype, minimize, take
 from sb3_pcmlp.core.waves import Waves
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
@@ -15,11 +15,13 @@ from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
 # Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
 # The networks' weight against least squares is chosen among this many values from 0 to 1.
-_N_BLENDS = 11
+_N_BLENDS = 3
 # Decay works as a prior, whose weight falls with the number of steps. Without it, networks learn the steps by heart.
 _DECAY_TIMES_STEPS, _MOST_DECAY = 300.0, 0.3
 # What relying on an input adds to the loss. It keeps the networks off those that explain nothing.
 _INPUT_COST = 1e-3
+# These costs are slow to compute, so they are charged for this many gradient steps at once.
+_COST_PERIOD = 4
 # Waves extrapolate badly. So their weights start small, and cost this much over the root of the number of steps.
 _FIRST_WAVE_WEIGHT, _WAVE_COST = 0.1, 0.15
 # The weight of the loss on the size of the error. It is small, so that it does not worsen the predicted change.
@@ -49,19 +51,26 @@ class _Networks(StackedMlp):
         first[..., input_size:] *= _FIRST_WAVE_WEIGHT
         for parameter in self._layers[-1]:
             nn.init.zeros_(parameter)
+        for weight in self.weights:
+            # This is how its gradient lies in memory, which would otherwise be transposed in every step.
+            weight.data = weight.data.mT.contiguous().mT
 
-    def changes_and_errors(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """For inputs of shape ``(B, in)``, which all members see, or ``(members, B, in)``."""
+    def changes_and_errors(self, inputs: th.Tensor, dtype: th.dtype = th.float32) -> tuple[th.Tensor, th.Tensor]:
+        """
+        For inputs of shape ``(B, in)``, which all members see, or ``(members, B, in)``.
+
+        :param dtype: What the layers compute in. The waves, the shortcut and the results are always float32.
+        """
         waves = self.waves(inputs[..., : self.shortcut.shape[2]])
-        hidden = th.cat([inputs * self.gains, *(part.expand(self.n_members, -1, -1) for part in waves)], dim=-1)
-        for depth, (weight, bias) in enumerate(self._layers[:-1]):
-            outputs = nn.functional.silu(th.baddbmm(bias, hidden, weight.mT))
+        parts = inputs * self.gains, *(part.expand(self.n_members, -1, -1) for part in waves)
+        hidden = th.cat(parts, dim=-1).to(dtype)
+        *layers, (last_weight, last_bias) = ((weight.mT.to(dtype), bias.to(dtype)) for weight, bias in self._layers)
+        for depth, (weight, bias) in enumerate(layers):
+            outputs = nn.functional.silu(th.baddbmm(bias, hidden, weight))
             hidden = hidden + outputs if depth and outputs.shape == hidden.shape else outputs
-        weight, bias = self._layers[-1]
-        change, log_error = th.baddbmm(bias, hidden, weight.mT).chunk(2, dim=-1)
-        return th.baddbmm(change, inputs.expand(self.n_members, -1, -1), self.shortcut), log_error + math.log(
-            _FIRST_ERROR
-        )
+        change, log_error = th.baddbmm(last_bias, hidden, last_weight).float().chunk(2, dim=-1)
+        change = th.baddbmm(change, inputs.expand(self.n_members, -1, -1), self.shortcut)
+        return change, log_error + math.log(_FIRST_ERROR)
 
 
 class HybridEnsemble(Dynamics):
@@ -94,8 +103,8 @@ class HybridEnsemble(Dynamics):
         state_size: int,
         action_size: int,
         *,
-        n_members: int = 2,
-        net_arch: Sequence[int] = (96, 96, 96),
+        n_members: int = 4,
+        net_arch: Sequence[int] = (160, 160, 160),
         n_waves: int = 48,
         weight_decay: float | None = None,
     ) -> None:
@@ -124,6 +133,17 @@ class HybridEnsemble(Dynamics):
         change = self.linear(inputs).lerp(own, self.blend)
         return th.addcmul(change, error.minimum(self.most_noise), th.randn_like(change)), doubt
 
+    def draw(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """Each row follows the same network in every call. Errors that changed from step to step would cancel."""
+        inputs, n_members = th.cat([state, action], dim=-1), self.net.n_members
+        hands = nn.functional.pad(inputs, (0, 0, 0, -len(inputs) % n_members)).view(-1, n_members, inputs.shape[1])
+        outputs = self.net.changes_and_errors(hands.transpose(0, 1), fastest_dtype(inputs.device))
+        own, log_error = (part.transpose(0, 1).flatten(0, 1)[: len(inputs)] for part in outputs)
+        # What held-out steps add to the expected error is ignorance, for which the networks' differences stand.
+        factor = self.error_factor.clamp(max=_STD_PER_MEAN_ERROR)
+        noise = (_error_size(log_error.detach()) * factor).minimum(self.most_noise)
+        return th.addcmul(self.linear(inputs).lerp(own, self.blend), noise, th.randn_like(noise))
+
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
         inputs, net = th.cat([data.state, data.action], dim=-1), self.net
         if data.scaling is not None:
@@ -138,15 +158,15 @@ class HybridEnsemble(Dynamics):
     def _train(
         self, inputs: th.Tensor, data: FitData, is_held_out: th.Tensor, n_steps: int, batch_size: int, rate: float
     ) -> float:
-        net, size = self.net, -(-batch_size // 2)
+        net, size, dtype = self.net, -(-batch_size // 2), fastest_dtype(inputs.device)
         # Columns that never change, or that the world model works out by itself, are left out of the loss.
         is_learned = (data.change_scale > 0).float()
         column_weights = is_learned / is_learned.sum().clamp(min=1).sqrt()
         input_costs = inputs.new_full(net.weights[0].shape[2:], _WAVE_COST / math.sqrt(len(inputs)))
         input_costs[: inputs.shape[1]] = _INPUT_COST
 
-        def loss_on(rows: th.Tensor) -> th.Tensor:
-            change, log_error = net.changes_and_errors(take(inputs, rows))
+        def loss_on(step: int, rows: th.Tensor) -> th.Tensor:
+            change, log_error = net.changes_and_errors(take(inputs, rows), dtype)
             miss = (change - take(data.change, rows)) * is_learned
             distance = miss.abs()
             # Absolute errors keep a column at rest if it mostly is. The norm favours the columns that are furthest off.
@@ -154,15 +174,15 @@ class HybridEnsemble(Dynamics):
             # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
             slope = (1 - (distance.detach() + _LEAST_ERROR) / _error_size(log_error.detach())).clamp(min=-10)
             size_loss = ((log_error - log_error.detach()) * slope @ column_weights).sum()
-            return (loss + _SIZE_WEIGHT * size_loss) / size + (net.input_norms() @ input_costs).sum()
+            loss = (loss + _SIZE_WEIGHT * size_loss) / size
+            return loss if step % _COST_PERIOD else loss + _COST_PERIOD * (net.input_norms() @ input_costs).sum()
 
         # Not quite 0, so that a network has steps to draw even if they are all in its fold.
         probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
         batches = map(th.stack, zip(*(draw_batches(row, n_steps, (size,)) for row in probabilities), strict=True))
         decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
-        loss = minimize(
-            net, map(loss_on, batches), n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains]
-        )
+        losses = map(loss_on, range(n_steps), batches)
+        loss = minimize(net, losses, n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains])
         return loss / net.n_members
 
     def _calibrate(self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, members: th.Tensor) -> None:

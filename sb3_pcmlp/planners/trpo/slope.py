@@ -1,0 +1,195 @@
+"""
+TRPO's step on the *slope*: the gradient of a short imagined return in the policy's outputs.
+
+``TRPO.train()`` wants actions and advantages. For outputs ``μ`` with noise ``σ`` and a slope ``g``, it is given the
+action ``μ ± σ·g/|g|`` and the advantage ``±|g|``. The gradient of its surrogate in ``μ`` is then exactly ``g/σ``.
+"""
+
+from typing import Any, NamedTuple
+
+import torch as th
+from stable_baselines3.common.distributions import DiagGaussianDistribution
+from stable_baselines3.common.type_aliases import RolloutBufferSamples
+
+from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.imagination.episodes import Episodes, ImaginedStep
+from sb3_pcmlp.imagination.rollout import lambda_returns, rollout
+from sb3_pcmlp.planners.trpo.bonus_policy import BonusPolicy, with_flag
+from sb3_pcmlp.planners.trpo.critic import Critic
+from sb3_pcmlp.planners.trpo.fast import FastTRPO, unchecked_distributions
+from sb3_pcmlp.policies import IMPOSSIBLE
+
+# After each update, this share of the imagined episodes goes on from where it stopped. The rest start anew.
+_CARRIED_SHARE = 0.75
+# A step near a goal or a fall can matter far more than the rest. Slopes are cut at this multiple of their mean length.
+_LONGEST_SLOPE = 3.0
+# What a mean action's excess over its bounds costs, against slopes of unit size.
+_PULL = 2.0
+# Logits are held within this bound, as means are within 1, so that no discrete action is ever ruled out for good.
+_LOGIT_BOUND = 3.0
+# For TRPO's trust region, logits count as having this noise.
+_LOGIT_NOISE = 1.5
+# At each state, at most this many other discrete choices are tried, each for this many model steps.
+_MOST_TRIED, _TRIED_STEPS = 7, 2
+# About how many choices are tried in an update, over all states.
+_N_TRIALS = 2048
+
+
+class SlopePolicy(BonusPolicy):
+    """To TRPO it is a Gaussian of fixed width around the network's outputs, also where those are logits."""
+
+    def get_distribution(self, inputs: th.Tensor) -> DiagGaussianDistribution:
+        outputs = self.outputs(inputs)
+        # Masked logits are so large that rounding would swamp their changes.
+        return self.around(outputs.masked_fill(outputs < IMPOSSIBLE / 2, 0.0))
+
+    def around(self, outputs: th.Tensor) -> DiagGaussianDistribution:
+        return DiagGaussianDistribution(outputs.shape[-1]).proba_distribution(outputs, self.noise.log())
+
+    @property
+    def noise(self) -> th.Tensor:
+        if self.network.front.codec.action.is_continuous:
+            return self.network.log_std.detach().exp()
+        return th.tensor(_LOGIT_NOISE, device=self.network.device)
+
+
+class Imagined(NamedTuple):
+    """Tensors of shape ``(time, envs, ...)``."""
+
+    inputs: th.Tensor
+    outputs: th.Tensor
+    #: As vectors.
+    actions: th.Tensor
+    returns: th.Tensor
+    #: None for discrete actions.
+    slopes: th.Tensor | None
+
+
+class SlopeTRPO(FastTRPO):
+    policy: Any
+    critic: Critic
+    learns_noise = False
+
+    def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        episodes: Episodes = env.episodes
+        n_invalid = episodes.n_invalid_rewards
+        self.policy.set_training_mode(False)
+        with unchecked_distributions:
+            imagined = self.imagine(episodes, n_rollout_steps)
+            episodes.restart(th.rand(episodes.n_envs, device=self.device) >= _CARRIED_SHARE)
+            slopes = imagined.slopes
+            is_finite = imagined.returns.isfinite().all() and (slopes is None or slopes.isfinite().all())
+            if is_finite and episodes.n_invalid_rewards == n_invalid:
+                loss = self.critic.fit(imagined.inputs.flatten(0, 1), imagined.returns.flatten())
+                self.logger.record("train/critic_loss", loss)
+            if slopes is None:
+                imagined = self.compare_choices(episodes, imagined)
+            rollout_buffer.fill(self._as_samples(episodes, imagined))
+        return True
+
+    def imagine(self, episodes: Episodes, n_steps: int) -> Imagined:
+        """Take steps in the model. For continuous actions, one backward pass gives the slopes of all of them."""
+        action, nudges = self._action, []
+
+        def act(_time: int, state: th.Tensor) -> tuple[th.Tensor, ...]:
+            outputs = self.policy.outputs(with_flag(state, episodes.flags))
+            drawn = self._drawn(outputs)
+            # The return's gradient in this zero is its slope in the executed action, even where that was clipped.
+            nudges.append(th.zeros_like(outputs, requires_grad=action.is_continuous))
+            return action.to_vector(drawn) + nudges[-1], outputs, drawn
+
+        with th.set_grad_enabled(action.is_continuous):
+            path = rollout(episodes.advance, act, episodes.state, n_steps)
+            episodes.detach()
+            steps = ImaginedStep(*path.effects)
+            is_valued, values = steps.truncated | (self.gae_lambda < 1), th.zeros_like(steps.reward)
+            is_valued[-1] = True
+            values[is_valued] = self.critic(with_flag(steps.next_state, episodes.flags)[is_valued])
+            returns = lambda_returns(
+                steps.reward, steps.terminated, steps.truncated, values, self.gamma, self.gae_lambda
+            )
+            # Each episode's return counts once, from its first step in this rollout.
+            total = returns[0].sum() + (returns[1:] * steps.truncated[:-1]).sum()
+        outputs, drawn = (choice.detach() for choice in path.choices)
+        slopes = None
+        if action.is_continuous:
+            slopes = th.stack(th.autograd.grad(total, nudges, materialize_grads=True))
+            # Beyond a bound, only the way back counts.
+            slopes = slopes * ((drawn.abs() < 1) | (drawn * slopes < 0))
+        inputs = with_flag(path.states[:-1].detach(), episodes.flags)
+        return Imagined(inputs, outputs, path.actions.detach(), returns.detach(), slopes)
+
+    def _drawn(self, outputs: th.Tensor) -> th.Tensor:
+        """Actions in policy form, before any clipping."""
+        if self._action.is_continuous:
+            return th.addcmul(outputs, self.policy.noise, th.randn_like(outputs))
+        # The largest logit plus Gumbel noise is a draw from the softmax.
+        return self._action.from_vector(outputs - th.empty_like(outputs).exponential_().log())
+
+    @th.no_grad()
+    def compare_choices(self, episodes: Episodes, imagined: Imagined) -> Imagined:
+        """
+        Some of these steps, with the slopes of their discrete actions: the advantage of each choice.
+
+        A model has seen nothing between two choices, so its gradient says little. Instead, other choices are tried in
+        place of the drawn one, on the same random numbers.
+        """
+        assert self._action.categories is not None
+        sizes = self._action.categories[0].tolist()
+        n_tried = min(sum(sizes) - len(sizes), _MOST_TRIED)
+        times = th.randperm(len(imagined.inputs))[: max(round(_N_TRIALS / (n_tried + 1) / episodes.n_envs), 1)]
+        imagined = Imagined._make(part if part is None else part[times] for part in imagined)
+        # By env first, so that the rows of each problem stay together.
+        inputs, logits, drawn = (part.transpose(0, 1).flatten(0, 1) for part in imagined[:3])
+        variables = th.arange(len(sizes)).repeat_interleave(th.tensor(sizes)).to(self.device)
+        is_other, seed = (logits > IMPOSSIBLE / 2) & (drawn == 0), int(th.randint(2**31, ()))
+
+        gains, is_known, own = th.zeros_like(logits), drawn > 0, self._trial_return(episodes, inputs, drawn, seed)
+        for choice in (th.rand_like(logits) + is_other).topk(n_tried).indices.split(1, dim=1):
+            swapped = (drawn * (variables != variables[choice])).scatter(1, choice, 1.0)
+            gains.scatter_(1, choice, (self._trial_return(episodes, inputs, swapped, seed) - own)[:, None])
+            is_known |= (swapped > 0) & is_other
+        parts = zip((gains * is_known).split(sizes, 1), logits.split(sizes, 1), strict=True)
+        slopes = th.cat([gain - (gain * logit.softmax(1)).sum(1, keepdim=True) for gain, logit in parts], 1) * is_known
+        return imagined._replace(slopes=slopes.view(episodes.n_envs, len(times), -1).transpose(0, 1))
+
+    def _trial_return(self, episodes: Episodes, inputs: th.Tensor, first: th.Tensor, seed: int) -> th.Tensor:
+        """Of taking the ``first`` action vectors, and then following the policy."""
+        flags = inputs[:, -1]
+
+        def act(time: int, state: th.Tensor) -> tuple[th.Tensor]:
+            return (
+                self._action.to_vector(self._drawn(self.policy.outputs(with_flag(state, flags)))) if time else first,
+            )
+
+        with seeded(self.device, seed):
+            path = rollout(episodes.simulate, act, inputs[:, :-1], _TRIED_STEPS)
+        value = self.critic(with_flag(path.states[-1], flags))
+        for reward, end_probability in zip(path.effects[0].flip(0), path.effects[1].flip(0), strict=True):
+            value = reward + self.gamma * value * (1 - end_probability)
+        return value
+
+    @th.no_grad()
+    def _as_samples(self, episodes: Episodes, imagined: Imagined) -> RolloutBufferSamples:
+        assert imagined.slopes is not None
+        slopes = episodes.by_problem(_evened, imagined.slopes).flatten(0, 1)
+        inputs, outputs = imagined.inputs.flatten(0, 1), imagined.outputs.flatten(0, 1)
+        outputs = outputs.masked_fill(outputs < IMPOSSIBLE / 2, 0.0)
+        scaled = outputs if self._action.is_continuous else outputs / _LOGIT_BOUND
+        slopes = slopes - _PULL * (scaled - scaled.clamp(-1, 1))
+        # With random signs, the surrogate's terms of second order cancel, and do not mislead the line search.
+        advantages = slopes.norm(dim=1) * th.randn(len(slopes), device=self.device).sign()
+        directions = slopes / advantages.where(advantages != 0, 1.0)[:, None]
+        actions = th.addcmul(outputs, self.policy.noise, directions)
+        log_probs = self.policy.around(outputs).log_prob(actions)
+        # The policy's own value network follows the critic, for `predict_values`.
+        self.policy.network.value_scale.copy_(self.critic.scale[0])
+        values = self.critic.standardised(inputs, imagined.returns.flatten())
+        return RolloutBufferSamples(inputs, actions, values, log_probs, advantages * self.policy.noise.mean(), values)
+
+
+def _evened(slopes: th.Tensor) -> th.Tensor:
+    """With the longest ones cut, and a mean square of 1. In float64, since rewards may be of any size."""
+    lengths = slopes.double().norm(dim=-1, keepdim=True) + 1e-100
+    cut = slopes * lengths.clamp(max=_LONGEST_SLOPE * lengths.mean()) / lengths
+    return (cut / (cut.square().mean().sqrt() + 1e-100)).float()

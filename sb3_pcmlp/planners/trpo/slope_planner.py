@@ -1,0 +1,131 @@
+"""The default planner: TRPO on the slope of a short imagined return."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from torch import nn
+
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.encoder import fold
+from sb3_pcmlp.imagination.episodes import Episodes
+from sb3_pcmlp.planners.base import PlannerContext
+from sb3_pcmlp.planners.trpo.critic import FIRST_BIAS, Critic
+from sb3_pcmlp.planners.trpo.learner import Improvement, TrpoLearner, checked_batch
+from sb3_pcmlp.planners.trpo.slope import SlopePolicy, SlopeTRPO
+from sb3_pcmlp.policies import first_layers, has_plain_inputs
+from sb3_pcmlp.world_model.stand_in import StandIn
+
+
+class SlopePlanner(TrpoLearner):
+    """
+    :param n_steps: The imagined steps that a slope is taken through, before the critic's value
+    :param target_kl: The trust region, for each dimension of the action
+    :param critic_steps: The critic's gradient steps for each TRPO update
+    :param critic_arch: The widths of its hidden layers
+    :param min_std: The noise of continuous actions, whose range counts as [-1, 1]. It is not learned.
+
+    The other options are as for :class:`~sb3_pcmlp.planners.trpo.planner.TrpoPlanner`.
+    """
+
+    policy_class = SlopePolicy
+    logged_by_trpo = ("critic_loss",)
+    rewarding_share = 0.3
+
+    def __init__(
+        self,
+        context: PlannerContext,
+        *,
+        n_updates: int = 35,
+        n_envs: int = 256,
+        n_steps: int = 5,
+        horizon: int = 100,
+        target_kl: float = 0.015,
+        gae_lambda: float = 1.0,
+        cg_max_steps: int = 6,
+        learning_rate: float = 3e-3,
+        batch_size: int = 256,
+        critic_steps: int = 8,
+        critic_arch: Sequence[int] = (128, 128),
+        min_std: float = 0.5,
+        averaging: float = 0.75,
+        follow_routes: bool = True,
+    ) -> None:
+        codec = context.front.codec
+        n_envs, n_steps = checked_batch(codec, n_envs, n_steps)
+        learning_rate = checks.number("the planner's learning_rate", learning_rate)
+        super().__init__(
+            context,
+            Episodes(n_envs, checks.integer("horizon", horizon), math.inf, expects_endings=True),
+            SlopeTRPO,
+            codec.action.size,
+            n_updates=n_updates,
+            target_kl=checks.number("target_kl", target_kl, exclusive=True),
+            min_std=min_std,
+            averaging=averaging,
+            follow_routes=follow_routes,
+            n_steps=n_steps,
+            gae_lambda=checks.number("gae_lambda", gae_lambda, high=1),
+            cg_max_steps=checks.integer("cg_max_steps", cg_max_steps),
+            learning_rate=learning_rate,
+            batch_size=n_envs * n_steps,
+            n_critic_updates=1,
+            normalize_advantage=False,
+        )
+        # `train` would round the actions of a Discrete space, and ours are points among the logits.
+        self.trpo.action_space = spaces.Box(-math.inf, math.inf, (codec.action.size,))
+        self.critic = self.trpo.critic = Critic(
+            codec.obs.size,
+            checks.layer_widths("critic_arch", critic_arch),
+            checks.integer("critic_steps", critic_steps),
+            checks.integer("the planner's batch_size", batch_size, high=2**16),
+            learning_rate,
+        )
+        self.stand_in = StandIn(codec.obs.size, codec.action.size)
+        self.to(context.device)
+
+    def _new_network(self) -> Any:
+        network = super()._new_network()
+        if has_plain_inputs(network) and network.ortho_init and len(network.mlp_extractor.policy_net):
+            # SB3's first layer is nearly linear in a small state, and TRPO's short steps would take long to bend it.
+            layer = first_layers(network)[0]
+            nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+            nn.init.normal_(layer.bias, std=FIRST_BIAS)
+        return network
+
+    @property
+    def is_untrained(self) -> bool:
+        return bool(self.critic.scale[0, 1] == 0)
+
+    def restart(self, source: Any = None) -> None:
+        super().restart(source)
+        if source is None:
+            self.critic.reset()
+
+    def improve(self, job: Improvement) -> dict[str, float]:
+        # A slope ends in the critic's value, so a new critic first learns alone. So does the stand-in.
+        if self.is_untrained and job.pace and job.n_updates:
+            self.improve(job._replace(n_updates=min(job.n_updates, self.n_updates), pace=0.0))
+        self.critic.begin()
+        self.stand_in.begin()
+        world_model: Any = self._context.task_simulator
+        with world_model.task.sloped_by(self.stand_in):
+            return super().improve(job)
+
+    def _take_step(self, callback: BaseCallback) -> bool:
+        is_finite = super()._take_step(callback)
+        if is_finite:
+            self.stand_in.fit()
+        self.stand_in.examples.clear()
+        return is_finite
+
+    def _follow_scaling(self, old: th.Tensor, new: th.Tensor) -> None:
+        super()._follow_scaling(old, new)
+        fold(self.critic.net.weights[0][0], self.critic.net.biases[0][0, 0], old, new)
+
+    def _hold_noise(self, min_std: float) -> None:
+        if hasattr(self.newest, "log_std"):
+            self.newest.log_std.data.fill_(math.log(min_std))
