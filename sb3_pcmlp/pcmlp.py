@@ -327,7 +327,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             self._recorder.switch_plant(change)
         self._planner.review()
         self._monitor.check_returns(self._planner.actor(is_collecting=True))
-        if self._inputs.probe(settings, experience, world_model, self._monitor.one_step_errors()):
+        if self._inputs.probe(settings, experience, world_model, self._monitor.one_step_errors):
             can_reshape = assembly.takes_any_inputs(settings, self.policy_class)
             can_hide = not self._extensions.reads_any_column()
             if architecture := self._inputs.adopt(settings, experience, self.cover, can_reshape, can_hide):

@@ -116,6 +116,11 @@ def first_layers(policy: Any) -> list[nn.Linear]:
     return layers
 
 
+def is_stock(policy_class: type) -> bool:
+    """Whether it is SB3's or ours, and not the user's own."""
+    return getattr(policy_class, "__module__", "").startswith(("stable_baselines3", "sb3_pcmlp"))
+
+
 def has_plain_inputs(policy: Any) -> bool:
     """Whether its :func:`first_layers` see the state as it is."""
     is_flat = type(policy.features_extractor) in (FlattenExtractor, AnyKeyExtractor)
@@ -124,9 +129,11 @@ def has_plain_inputs(policy: Any) -> bool:
 
 def fold_scaling(policy: Any, old: th.Tensor, new: th.Tensor) -> None:
     """Keep a policy's outputs as the scaling of states changes. One with layers of the user's own has to adapt."""
-    if has_plain_inputs(policy):
+    # Random weights suit standardised states as they are.
+    if has_plain_inputs(policy) and policy.value_scale[1] > 0:
         for layer in first_layers(policy):
-            fold(layer.weight, layer.bias, old, new)
+            if layer.weight.requires_grad:
+                fold(layer.weight, layer.bias, old, new)
 
 
 def overridden_method(policy_class: type) -> str | None:

@@ -32,6 +32,8 @@ ENVS = {
 @pytest.mark.slow
 def test_the_module_and_the_onnx_file_equal_predict_on_any_batch(name, tmp_path):
     agent = tiny(ENVS[name]()).learn(60)
+    # So that discrete actions differ between observations.
+    agent.policy.action_net.weight.data.normal_(std=0.1, generator=th.Generator().manual_seed(0))
     obs = sample(agent.observation_space, 16)
     obs = obs + 1e9 if name == "odd-units" else obs
     expected = agent.predict(obs, deterministic=True)[0]

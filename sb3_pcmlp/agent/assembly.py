@@ -15,6 +15,7 @@ from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.adapter import ObservationAdapter
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.planners.base import Planner, PlannerContext
+from sb3_pcmlp.policies import is_stock
 from sb3_pcmlp.sb3.settings import PARTS, PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -29,8 +30,7 @@ class Networks(NamedTuple):
 
 def takes_any_inputs(settings: PcmlpSettings, policy_class: type) -> bool:
     """False if any class is the user's own, since that was written for the env's observations as they are."""
-    is_plain_policy = policy_class.__module__.startswith(("stable_baselines3", "sb3_pcmlp"))
-    is_plain_policy &= "features_extractor_class" not in settings.policy_kwargs
+    is_plain_policy = is_stock(policy_class) and "features_extractor_class" not in settings.policy_kwargs
     return is_plain_policy and all(checks.is_ours(_class_of(settings, name)) for name in PARTS)
 
 

@@ -1,5 +1,6 @@
 """Choosing what the networks see: how many past steps, and which columns of the observation."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -48,12 +49,16 @@ class InputSelector(Stateful):
         return Verdict(*self.verdict_fields) if self.verdict_fields else Verdict(0, 1.0, [], [])
 
     def probe(
-        self, settings: PcmlpSettings, experience: Experience, world_model: WorldModel, model_errors: np.ndarray | None
+        self,
+        settings: PcmlpSettings,
+        experience: Experience,
+        world_model: WorldModel,
+        model_errors: Callable[[], np.ndarray | None],
     ) -> bool:
         """
         Examine the newest real steps if that is due, and return whether there is a new verdict to :meth:`adopt`.
 
-        :param model_errors: The world model's held-out error in each column, and then in the reward
+        :param model_errors: Gives the world model's error in each column, and then in the reward
         """
         is_due = replay.count(experience.buffer) >= probe.FEWEST_STEPS and experience.n_seen >= 2 * self.probed_at
         if not (settings.chosen and is_due):
@@ -65,8 +70,8 @@ class InputSelector(Stateful):
         if (steps := experience.newest(probe.MOST_STEPS, codec)).size < probe.FEWEST_STEPS:
             return False
         # The probe takes these for the errors of a model that sees no history.
-        model_errors = None if settings.history else model_errors
-        verdict = probe.examine(steps, world_model.task_rewards(steps), codec, model_errors)
+        errors = None if settings.history else model_errors()
+        verdict = probe.examine(steps, world_model.task_rewards(steps), codec, errors)
         self.probed_at, self.verdict_fields = experience.n_seen, tuple(verdict)
         # The paper's model takes the observations as they come, and a frozen model cannot adapt to other inputs.
         return bool(world_model.dynamics.is_stochastic and settings.gradient_steps)

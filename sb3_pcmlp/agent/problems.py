@@ -17,7 +17,7 @@ from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 
-# With the bonus, this share of the start states favours the least visited places.
+# This share of the explorer's start states favours the least visited places.
 _FRONTIER_SHARE = 0.3
 
 

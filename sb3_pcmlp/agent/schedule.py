@@ -13,8 +13,9 @@ from sb3_pcmlp.world_model.model import MAX_FITS_AT_ONCE, WorldModel
 # The first update waits for this many random steps for each dimension of the action, within these bounds. A policy
 # that is planned on fewer often ends in a corner, or on its back, where its own steps then teach nothing.
 _RANDOM_STEPS_PER_DIMENSION, _FEWEST_RANDOM_STEPS, _MOST_RANDOM_STEPS = 250, 500, 2000
-# Once learning has settled, an update waits for this share of the real steps since the return last rose.
-_WAITING_SHARE = 0.2
+# Once learning has settled, an update waits for this share of the real steps since the return last rose. It is
+# small, because a level return may be a poor habit that more planning would break.
+_WAITING_SHARE = 0.05
 # The model needs a fit if it errs more on new steps than on fitted ones: by this factor, plus this share of a change.
 _ERROR_FACTOR, _ERROR_MARGIN = 1.1, 0.02
 _COMPARED_STEPS = 1000

@@ -14,7 +14,7 @@ from sb3_pcmlp.core.snapshots import Stateful
 class Purpose(IntEnum):
     """Keeps apart the random streams that start at the same point of training."""
 
-    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN, DIAGNOSE, EXPLORE, REAL_STEPS = range(8)
+    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN, DIAGNOSE, EXPLORE = range(7)
 
 
 class RandomStreams(Stateful):

@@ -134,7 +134,7 @@ def about_learning(
         _, imagined, real = monitor.return_checks[-1]
         yield Finding(
             "overestimate",
-            f"The model predicted a return of {imagined:.4g} for the policy that collects, but its real episodes averaged "
+            f"The model predicted a return of {imagined:.4g} for a training episode, but real ones averaged "
             f"{real:.4g}: the policy exploits the model's errors. Learn for longer, give `reward_fn` if you know it, "
             "or raise `gradient_steps`.",
         )
@@ -145,7 +145,7 @@ def about_learning(
     if has_gained is False and not (is_silent or is_hopeful):
         yield Finding(
             "no_progress",
-            f"The policy that collects is not clearly better than an untrained one: {comparison}. Learn for longer, and check "
+            f"The trained policy is not clearly better than an untrained one: {comparison}. Learn for longer, and check "
             "that actions affect the reward, and that the observation holds what is needed to choose them.",
         )
 

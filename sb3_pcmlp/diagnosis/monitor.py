@@ -80,9 +80,19 @@ class LearningMonitor(Stateful):
         self.error_fields, self.error_ratios = None, []
 
     def one_step_errors(self) -> np.ndarray | None:
-        """The latest held-out error in each column of the observation, and then in the reward."""
-        errors = Errors(*self.error_fields) if self.error_fields else None
-        return np.append(errors.one_step, errors.reward) if errors else None
+        """
+        The model's error in each column of the observation, and then in the reward.
+
+        That on new steps overstates it, since an explorer leaves the known states, and that on fitted ones understates
+        it. This is their geometric mean.
+        """
+        if not self.error_fields:
+            return None
+        new, fitted = (
+            Errors(*self.error_fields),
+            column_errors(self.world_model, self.experience.newest(_MOST_MEASURED)),
+        )
+        return np.sqrt(np.append(new.one_step, new.reward) * np.append(fitted.one_step, fitted.reward))
 
     def measure_new_steps(self) -> PlantChange | None:
         """Test the model on the steps that it is about to be fitted on, and say whether the plant has changed."""

@@ -39,11 +39,12 @@ class IterationCallbacks(CallbackList):
     """
 
     def __init__(self, callback: BaseCallback) -> None:
-        given = list(_flattened(callback))
+        given = list(_leaves(callback))
         self._covers: list[BaseCallback] = [each for each in given if isinstance(each, CoverCallback)]
         self._others = [each for each in given if not isinstance(each, CoverCallback)]
         if not self._covers:
-            self._covers.append(CoverCallback())
+            # The user's lists then stay whole.
+            self._covers, self._others = [CoverCallback()], [callback]
             self._covers[0].init_callback(callback.model)
         super().__init__([*self._covers, *self._others])
         self.model = callback.model
@@ -64,15 +65,14 @@ class IterationCallbacks(CallbackList):
 
     def showing_progress(self) -> AbstractContextManager[None]:
         """If there is a progress bar, it shows how far fitting and planning have come during the block."""
-        bars = [each.pbar for each in self._others if isinstance(each, ProgressBarCallback)]
+        bars = [each.pbar for each in _leaves(self) if isinstance(each, ProgressBarCallback)]
         return progress.reported_to(bars[0].set_description_str if bars else None)
 
 
-def _flattened(callback: BaseCallback) -> Iterator[BaseCallback]:
-    """A subclass of the list may have events of its own, so it stays whole."""
-    if type(callback) is CallbackList:
+def _leaves(callback: BaseCallback) -> Iterator[BaseCallback]:
+    if isinstance(callback, CallbackList):
         for child in callback.callbacks:
-            yield from _flattened(child)
+            yield from _leaves(child)
     else:
         yield callback
 

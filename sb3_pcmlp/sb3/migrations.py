@@ -207,7 +207,7 @@ def _from_pcmlp_5(attributes: Attributes) -> None:
         attributes["planner_kwargs"] = converted(options, *_OPTIONS_OF_THE_Q_LEARNER)
     elif kinds & {"trpo", "mppi", "cem", "TrpoPlanner", "ShootingPlanner"}:
         attributes["planner_kwargs"] = converted(options)
-        defaults |= {key: converted(part) for key, part in defaults.items() if "task_share" in part}
+        defaults |= {key: {"min_std": 0.2} | converted(part) for key, part in defaults.items() if "task_share" in part}
     if "coef" in (balance := snapshots.pop("balance", {})):
         snapshots["problems"] = {"auto_coef": balance["coef"]}
 
@@ -261,6 +261,6 @@ def is_of_two_policies(parameters: Mapping[str, Any]) -> bool:
 def _one_policy(saved: Mapping[str, Any], policy: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
     """What the two policies' planner had of ``own``'s entries, and the rest as in a planner that is untrained."""
     newest = {f"newest.{key}": value for key, value in policy.items()}
-    is_reset = ("flag_weights", "critic.scale", "average.count", "average.checksum")
+    is_reset = ("flag_weights", "bonus_value_scale", "critic.scale", "average.count", "average.checksum")
     untrained = {key: value * 0 if any(name in key for name in is_reset) else value for key, value in own.items()}
     return {key: saved.get(key, newest.get(key, value)) for key, value in untrained.items()}

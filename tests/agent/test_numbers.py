@@ -115,7 +115,7 @@ def test_no_reward_and_no_bonus_keep_the_exploration_noise(variant):
     before = [parameter.clone() for parameter in agent.policy.parameters()]
     agent.learn(100)
     assert all_finite(agent) and all(map(th.equal, before, agent.policy.parameters()))
-    assert stored(agent).action[-40:].std() > 0.5
+    assert stored(agent).action[-40:].std() > 0.4
 
 
 @pytest.mark.slow

@@ -145,7 +145,7 @@ def test_an_interrupted_update_takes_a_new_code_back(monkeypatch):
     agent.add_transitions(*logged(spot(), 40))
     before = weights(agent)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(PCMLP, "_plan_policies", lambda *_: 1 / 0)
+        patch.setattr(PCMLP, "_plan_policy", lambda *_: 1 / 0)
         agent.update()
     assert same_weights(weights(agent), before)
     assert "is encoded as" in str(agent.update().diagnose()) and agent.explore(drawn(0)[0])[0].shape == (1,)

@@ -63,7 +63,7 @@ def test_rollouts_and_bootstrap_agree_with_upstream(name, monkeypatch):
     fast = after_rollouts(FastTRPO, ACTION_SPACES[name])
     expected, samples = stock.rollout_buffer, fast.rollout_buffer.samples
     assert 0 < expected.episode_starts[1:].mean() < 0.5
-    mean, std = fast.policy.network.value_scale
+    mean, std = fast.policy.value_scales(samples.observations[:, -1])
     halves = np.split(expected.advantages, 2, axis=1)
     for ours, theirs in [
         (samples.observations, expected.observations),
@@ -74,8 +74,11 @@ def test_rollouts_and_bootstrap_agree_with_upstream(name, monkeypatch):
         (samples.advantages, np.hstack([half / half.std() for half in halves])),
     ]:
         np.testing.assert_allclose(ours.ravel(), theirs.ravel(), atol=1e-4)
-    # Rescaling the critic has left its predictions alone.
-    th.testing.assert_close(fast.policy.predict_values(samples.observations).ravel(), samples.old_values)
+    # Rescaling the critic has left its predictions for the task alone.
+    is_tasks = samples.observations[:, -1] == 0
+    th.testing.assert_close(
+        fast.policy.predict_values(samples.observations[is_tasks])[:, 0], samples.old_values[is_tasks]
+    )
 
 
 def gradient_and_product(learner, method_owner, vectors):

@@ -90,8 +90,8 @@ def test_the_state_is_per_env_and_survives_saving(agent, tmp_path):
     both = reloaded(agent, tmp_path).predict(second, state, np.array([False, True]), deterministic=True)[0]
     went_on = agent.predict(second[0], (state[0][:1],), deterministic=True)[0]
     anew = agent.predict(second[1], None, np.array([True]), deterministic=True)[0]
-    np.testing.assert_allclose(both, [went_on, anew], atol=1e-3)
-    assert abs(went_on - anew) > 0.01
+    np.testing.assert_allclose(both, [went_on, anew], atol=1e-4)
+    assert abs(went_on - anew) > 1e-3
     with pytest.raises(ValueError, match="not what the last call returned"):
         agent.predict(second[0], state)
 

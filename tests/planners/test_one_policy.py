@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch as th
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.cover.bonus import auto_coef, bonus_scale
@@ -44,6 +45,22 @@ def test_predict_uses_a_running_average_of_the_weights_which_survives_saving(tmp
         assert (average == newest) == (kept == 0)
         agent.save(tmp_path / "agent")
         agent = PCMLP.load(tmp_path / "agent", device="cpu").update()
+
+
+class Stretch(FlattenExtractor):
+    def __init__(self, space):
+        super().__init__(space)
+        self.gain = th.nn.Parameter(th.ones(1))
+
+    def forward(self, observations):
+        return self.gain * observations
+
+
+def test_a_features_extractor_is_averaged_too():
+    agent = tiny(Slider(), policy_kwargs={"features_extractor_class": Stretch}).learn(20)
+    first = agent.policy.features_extractor.gain.item()
+    second = agent.update()._planner.newest.features_extractor.gain.item()
+    assert first != second and agent.policy.features_extractor.gain.item() == pytest.approx((first + second) / 2)
 
 
 @pytest.mark.parametrize("env", [Slider, Reach])

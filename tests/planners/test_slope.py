@@ -10,7 +10,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import lambda_returns
-from sb3_pcmlp.interfaces import Simulator
+from sb3_pcmlp.interfaces import Dynamics, Simulator
 from sb3_pcmlp.planners.trpo import slope
 from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
 from tests.envs import TINY_SLOPE, AnySpaces, Slider, distance_to_half, modelling, same_weights, tiny, weights
@@ -77,6 +77,8 @@ def test_the_slope_in_a_learned_model_with_its_bonus_matches_finite_differences(
     monkeypatch.setattr("sb3_pcmlp.world_model.dynamics.hybrid.fastest_dtype", lambda _: th.float32)
     options = TINY_SLOPE | {"n_envs": 32, "n_updates": 5, "min_std": 0.05, "horizon": 10**6}
     agent = modelling(Slider(), planner_kwargs=options, bonus_coef=15, gradient_steps=50).learn(100)
+    # The slope leaves out how the size of the model's noise depends on the step.
+    agent.world_model.dynamics.most_noise.zero_()
     planner, task = agent._planner, agent._problems.task(0.0)
     problems, step = (task, agent._problems.with_bonus(task)), planner.episodes.step
 
@@ -87,11 +89,11 @@ def test_the_slope_in_a_learned_model_with_its_bonus_matches_finite_differences(
             planner.episodes.begin(*problems)
             return planner.trpo.imagine(planner.episodes, 4)
 
-    differences, plain = (imagined(0.01).returns[0] - imagined(-0.01).returns[0]) / 0.02, imagined(0.0)
+    differences, plain = (imagined(1e-3).returns[0] - imagined(-1e-3).returns[0]) / 2e-3, imagined(0.0)
     is_free = plain.actions[0, :, 0].abs() < 1
     misses = (plain.slopes[0, :, 0] - differences)[is_free] / differences.abs().mean()
     # A few rollouts cross a kink of the policy, or a bound.
-    assert is_free[:16].sum() > 8 < is_free[16:].sum() and misses.abs().quantile(0.8) < 0.02
+    assert is_free[:16].sum() > 8 < is_free[16:].sum() and misses.abs().quantile(0.8) < 0.005
 
 
 def test_the_gradient_of_trpos_surrogate_is_the_slope():
@@ -126,7 +128,7 @@ def test_the_slope_of_a_discrete_choice_is_its_advantage(sizes):
     planner.newest.action_net.weight.data.zero_()
     planner.newest.action_net.bias.data.copy_(logits := th.linspace(1, -1, sum(sizes)))
     planner.episodes.begin(Problem(Prices(prices), th.zeros(1, 1), 1.0))
-    slopes = planner.trpo.compare_choices(planner.episodes, planner.trpo.imagine(planner.episodes, 2)).slopes
+    slopes = planner.trpo.try_other_actions(planner.episodes, planner.trpo.imagine(planner.episodes, 2)).slopes
     parts = zip(prices.split(sizes), logits.split(sizes), strict=True)
     expected = th.cat([price - price @ logit.softmax(0) for price, logit in parts])
     th.testing.assert_close(slopes, expected.expand_as(slopes), atol=1e-4, rtol=0)
@@ -146,7 +148,7 @@ def test_a_return_stops_at_a_termination_and_takes_the_value_at_a_truncation():
 def test_a_numpy_reward_that_only_the_last_action_decides_gets_its_slope_from_the_stand_in(has_stand_in, monkeypatch):
     if not has_stand_in:
         monkeypatch.setattr("sb3_pcmlp.world_model.stand_in.StandIn.fit", lambda self: None)
-    options = {"planner_kwargs": {"n_envs": 32, "n_updates": 20}, "gradient_steps": 20, "gamma": 0.0, "bonus_coef": 0}
+    options = {"planner_kwargs": {"n_envs": 256, "n_steps": 1}, "gradient_steps": 20, "gamma": 0.0, "bonus_coef": 0}
     agent = modelling(Slider(), reward_fn=lambda obs, action, _: np.abs(action[:, 0] - 0.5) < 0.2, **options).learn(100)
     actions = agent.predict(np.linspace(-0.5, 0.5, 5)[:, None], deterministic=True)[0]
     assert (np.abs(actions - 0.5) < 0.2).all() == has_stand_in
@@ -166,3 +168,34 @@ def test_a_slope_that_is_not_finite_leaves_the_policy_and_the_critic_as_they_wer
     with pytest.warns(UserWarning, match="was skipped"):
         agent.update()
     assert same_weights(planned(), before)
+
+
+class InNumpy(Dynamics):
+    """The slider's own."""
+
+    def __init__(self, state_size, action_size):
+        super().__init__()
+
+    def forward(self, state, action):
+        return th.as_tensor(1.7 * action.numpy())
+
+    def fit(self, *_):
+        return {}
+
+
+class Detached(InNumpy):
+    def forward(self, state, action):
+        return 1.7 * action.detach()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamics", [InNumpy, Detached])
+def test_a_users_model_with_no_gradient_is_planned_in_by_trying_actions(dynamics):
+    options = {"planner_kwargs": {"n_envs": 32, "n_updates": 20}, "gradient_steps": 100, "gamma": 0.9, "bonus_coef": 0}
+    agent, obs = modelling(Slider(), dynamics=dynamics, dynamics_kwargs={}, **options), np.array([[-0.5], [0], [1]])
+    assert np.abs(agent.predict(obs, deterministic=True)[0]).max() < 0.1
+    assert (agent.learn(300).predict(obs, deterministic=True)[0][:, 0] * [1, 1, -1] > 0.5).all()
+
+
+def test_a_single_discrete_action_leaves_nothing_to_compare():
+    assert tiny(AnySpaces(action_space=spaces.Discrete(1))).learn(20).predict(np.zeros(2))[0] == 0

@@ -85,6 +85,11 @@ def test_a_clean_env_is_left_as_it_is(env_id):
 
 
 @pytest.mark.slow
+def test_an_explorer_that_leaves_the_known_states_is_no_sign_of_a_hidden_one():
+    assert PCMLP("MlpPolicy", "pcmlp/DoubleWell-v0", seed=1, device="cpu").learn(1000).settings.history == 0
+
+
+@pytest.mark.slow
 def test_a_hidden_speed_distractors_and_error_codes_at_once():
     agent, warned = probed(gym.make("pcmlp/Gantry-v0"))
     assert agent.settings.history >= 1 and agent._inputs.ignored == [1, 2, 3] and "outliers" in warned

@@ -9,7 +9,7 @@ Where ``achieved_goal`` is an object that rests until it is touched:
 - The agent finds the states in which the object moved, such as those with a gripper near it. While the policy trains,
   the imagined object moves only in such states, and the policy is penalised for keeping away.
 - Unless it only explores, it is also penalised for the object's distance from its goal.
-- The model's networks and the start states skip steps with the object far from all starts and goals, such as off the table.
+- The model and the start states skip steps with the object far from all starts and goals, such as off the table.
 """
 
 from sb3_pcmlp.extensions.goals.extension import Goals

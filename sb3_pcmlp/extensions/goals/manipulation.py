@@ -17,8 +17,8 @@ from sb3_pcmlp.world_model.model import WorldModel
 from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 # In widths from the middle of the contact box: how far contact is still likely, and how far the task policy may go at
-# no cost. It needs that room to get round the object.
-_REACH, _ROOM = 1.5, 1.0
+# no cost. With more room it hovers beside the object, where pushing has no slope.
+_REACH, _ROOM = 1.5, 0.3
 # In units of an unvisited state's bonus: the explorer's cost for keeping away.
 _EXPLORER_AWAY = 0.2
 # In units of the rewards' range: the task policy's costs for keeping away, and for an object far from its goal.

@@ -39,8 +39,11 @@ class AveragedPolicy(nn.Module):
         """At first all iterations weigh the same, or the earliest policy would linger."""
         count = self.count.item()
         kept = min(self.decay**n_iterations, max(count, 0.0) / (abs(count) + n_iterations))
-        pairs = zip(newest.named_parameters(), self.policy.parameters(), strict=True)
-        self.policy.load_state_dict(newest.state_dict() | {name: new.lerp(old, kept) for (name, new), old in pairs})
+        # A shared features extractor is listed under three names.
+        old = dict(self.policy.named_parameters(remove_duplicate=False))
+        self.policy.load_state_dict(
+            {key: new.lerp(old[key], kept) if key in old else new for key, new in newest.state_dict().items()}
+        )
         self.count += min(n_iterations, 1.0)
         self.checksum.copy_(self._checksum())
 

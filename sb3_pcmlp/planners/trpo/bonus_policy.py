@@ -23,6 +23,8 @@ class BonusPolicy(nn.Module):
 
     squash_output = False
     optimizer: th.optim.Optimizer
+    #: As the network's ``value_scale``, for values with the bonus, which may be far larger. Zeros if there is none.
+    bonus_value_scale: th.Tensor
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -31,6 +33,7 @@ class BonusPolicy(nn.Module):
         self.actor_flag_weights, self.value_flag_weights = (
             nn.Parameter(th.zeros_like(layer.bias)) for layer in first_layers(network)
         )
+        self.register_buffer("bonus_value_scale", th.zeros(2, device=network.device))
         self.renew_optimizer()
 
     @property
@@ -76,8 +79,13 @@ class BonusPolicy(nn.Module):
 
     def values(self, inputs: th.Tensor) -> th.Tensor:
         """Those of the network's own value head, in the units of rewards."""
-        mean, std = self.network.value_scale
+        mean, std = self.value_scales(inputs[:, -1])
         return self.predict_values(inputs).flatten() * std + mean
+
+    def value_scales(self, flags: th.Tensor) -> tuple[th.Tensor, ...]:
+        """For each flag, the mean and the standard deviation that the value head's output is measured in."""
+        has_own = (flags > 0) & (self.bonus_value_scale[1] > 0)
+        return th.where(has_own[:, None], self.bonus_value_scale, self.network.value_scale).unbind(1)
 
     @th.no_grad()
     def explorer(self) -> Any:

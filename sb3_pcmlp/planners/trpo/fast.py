@@ -115,7 +115,8 @@ class FastTRPO(TRPO):
         returns = lambda_returns(
             steps.reward, steps.terminated, steps.truncated, next_values, self.gamma, self.gae_lambda
         )
-        mean, std = self._follow_returns(returns)
+        self._follow_returns(returns, episodes.flags)
+        mean, std = self.policy.value_scales(episodes.flags)
         # Upstream adds 1e-8 to the standard deviation, which would swamp the advantages of tiny rewards.
         advantages = episodes.by_problem(lambda part: part / part.std(correction=0).clamp(min=1e-30), returns - values)
         advantages = self._regularized(advantages, actions, modes, log_probs)
@@ -143,12 +144,13 @@ class FastTRPO(TRPO):
         with unchecked_distributions:
             return rollout(episodes.advance, act, episodes.state, n_steps)
 
-    def _follow_returns(self, returns: th.Tensor) -> th.Tensor:
-        """Bring the mean and the standard deviation of the value network's output up to date, and return them."""
+    def _follow_returns(self, returns: th.Tensor, flags: th.Tensor) -> None:
+        """Bring the scales of the value network's output up to date."""
         scale, layer = self.policy.network.value_scale, self.policy.network.value_net
-        is_linear = isinstance(layer, nn.Linear) and layer.bias is not None
-        popart.follow(scale, returns, _VALUE_SCALE_RATE, (layer.weight, layer.bias) if is_linear else None)
-        return scale
+        head = (layer.weight, layer.bias) if isinstance(layer, nn.Linear) and layer.bias is not None else None
+        popart.follow(scale, returns[:, flags == 0], _VALUE_SCALE_RATE, head)
+        if flags.any():
+            popart.follow(self.policy.bonus_value_scale, returns[:, flags > 0], _VALUE_SCALE_RATE, None)
 
     def _compute_actor_grad(
         self, kl_div: th.Tensor, policy_objective: th.Tensor

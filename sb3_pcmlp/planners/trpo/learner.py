@@ -210,7 +210,7 @@ class TrpoLearner(Planner):
 
     def _take_step(self, callback: BaseCallback) -> bool:
         """Return False, with the weights as they were, if anything in the step was not finite."""
-        tensors = [*self.learning.parameters(), self.newest.value_scale]
+        tensors = [*self.learning.parameters(), self.newest.value_scale, self.learning.bonus_value_scale]
         before, n_invalid = [tensor.detach().clone() for tensor in tensors], self.episodes.n_invalid_rewards
         self.trpo.collect_rollouts(self.trpo.env, callback, self.trpo.rollout_buffer, self.trpo.n_steps)
         is_finite = self.episodes.n_invalid_rewards == n_invalid
@@ -260,7 +260,7 @@ class TrpoLearner(Planner):
 
     def _forget_bonus(self) -> None:
         """With one problem, the policy collects just as it acts for that."""
-        for weights in self.learning.flag_weights:
+        for weights in (*self.learning.flag_weights, self.learning.bonus_value_scale):
             weights.data.zero_()
 
     def _n_updates(self, problem: Problem) -> int:

@@ -8,6 +8,7 @@ from torch import nn
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.planners.base import PlannerContext
+from sb3_pcmlp.policies import is_stock
 
 
 def policy_options(context: PlannerContext) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def policy_options(context: PlannerContext) -> dict[str, Any]:
 
 def policy_defaults(policy_class: type, options: Mapping[str, Any]) -> dict[str, Any]:
     """What goes under the user's ``options``. A user's class keeps its own defaults."""
-    if not getattr(policy_class, "__module__", "").startswith(("stable_baselines3", "sb3_pcmlp")):
+    if not is_stock(policy_class):
         return {}
     # SB3's tanh would take a third of the planner's time, and with ReLU a softmax saturates early.
     defaults: dict[str, Any] = {"net_arch": [64, 64], "activation_fn": nn.Hardtanh}

@@ -5,6 +5,8 @@ TRPO's step on the *slope*: the gradient of a short imagined return in the polic
 action ``μ ± σ·g/|g|`` and the advantage ``±|g|``. The gradient of its surrogate in ``μ`` is then exactly ``g/σ``.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch as th
@@ -61,7 +63,7 @@ class Imagined(NamedTuple):
     #: As vectors.
     actions: th.Tensor
     returns: th.Tensor
-    #: None for discrete actions.
+    #: None if no gradient was taken.
     slopes: th.Tensor | None
 
 
@@ -69,6 +71,8 @@ class SlopeTRPO(FastTRPO):
     policy: Any
     critic: Critic
     learns_noise = False
+    #: If False, as for discrete actions, slopes come from trying other actions.
+    takes_gradients = True
 
     def collect_rollouts(self, env: Any, callback: Any, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         episodes: Episodes = env.episodes
@@ -83,22 +87,22 @@ class SlopeTRPO(FastTRPO):
                 loss = self.critic.fit(imagined.inputs.flatten(0, 1), imagined.returns.flatten())
                 self.logger.record("train/critic_loss", loss)
             if slopes is None:
-                imagined = self.compare_choices(episodes, imagined)
+                imagined = self.try_other_actions(episodes, imagined)
             rollout_buffer.fill(self._as_samples(episodes, imagined))
         return True
 
     def imagine(self, episodes: Episodes, n_steps: int) -> Imagined:
-        """Take steps in the model. For continuous actions, one backward pass gives the slopes of all of them."""
+        """Take steps in the model. One backward pass gives the slopes of all of them."""
         action, nudges = self._action, []
 
         def act(_time: int, state: th.Tensor) -> tuple[th.Tensor, ...]:
             outputs = self.policy.outputs(with_flag(state, episodes.flags))
             drawn = self._drawn(outputs)
             # The return's gradient in this zero is its slope in the executed action, even where that was clipped.
-            nudges.append(th.zeros_like(outputs, requires_grad=action.is_continuous))
+            nudges.append(th.zeros_like(outputs, requires_grad=self.takes_gradients))
             return action.to_vector(drawn) + nudges[-1], outputs, drawn
 
-        with th.set_grad_enabled(action.is_continuous):
+        with th.set_grad_enabled(self.takes_gradients):
             path = rollout(episodes.advance, act, episodes.state, n_steps)
             episodes.detach()
             steps = ImaginedStep(*path.effects)
@@ -112,7 +116,7 @@ class SlopeTRPO(FastTRPO):
             total = returns[0].sum() + (returns[1:] * steps.truncated[:-1]).sum()
         outputs, drawn = (choice.detach() for choice in path.choices)
         slopes = None
-        if action.is_continuous:
+        if self.takes_gradients:
             slopes = th.stack(th.autograd.grad(total, nudges, materialize_grads=True))
             # Beyond a bound, only the way back counts.
             slopes = slopes * ((drawn.abs() < 1) | (drawn * slopes < 0))
@@ -127,33 +131,24 @@ class SlopeTRPO(FastTRPO):
         return self._action.from_vector(outputs - th.empty_like(outputs).exponential_().log())
 
     @th.no_grad()
-    def compare_choices(self, episodes: Episodes, imagined: Imagined) -> Imagined:
-        """
-        Some of these steps, with the slopes of their discrete actions: the advantage of each choice.
-
-        A model has seen nothing between two choices, so its gradient says little. Instead, other choices are tried in
-        place of the drawn one, on the same random numbers.
-        """
-        assert self._action.categories is not None
-        sizes = self._action.categories[0].tolist()
-        n_tried = min(sum(sizes) - len(sizes), _MOST_TRIED)
-        times = th.randperm(len(imagined.inputs))[: max(round(_N_TRIALS / (n_tried + 1) / episodes.n_envs), 1)]
+    def try_other_actions(self, episodes: Episodes, imagined: Imagined) -> Imagined:
+        """Some of these steps, with slopes from the returns of other first actions on the same random numbers."""
+        sizes = [] if self._action.categories is None else self._action.categories[0].tolist()
+        n_others = min(sum(sizes) - len(sizes), _MOST_TRIED) if sizes else 1
+        times = th.randperm(len(imagined.inputs))[: max(round(_N_TRIALS / (n_others + 1) / episodes.n_envs), 1)]
         imagined = Imagined._make(part if part is None else part[times] for part in imagined)
         # By env first, so that the rows of each problem stay together.
-        inputs, logits, drawn = (part.transpose(0, 1).flatten(0, 1) for part in imagined[:3])
-        variables = th.arange(len(sizes)).repeat_interleave(th.tensor(sizes)).to(self.device)
-        is_other, seed = (logits > IMPOSSIBLE / 2) & (drawn == 0), int(th.randint(2**31, ()))
-
-        gains, is_known, own = th.zeros_like(logits), drawn > 0, self._trial_return(episodes, inputs, drawn, seed)
-        for choice in (th.rand_like(logits) + is_other).topk(n_tried).indices.split(1, dim=1):
-            swapped = (drawn * (variables != variables[choice])).scatter(1, choice, 1.0)
-            gains.scatter_(1, choice, (self._trial_return(episodes, inputs, swapped, seed) - own)[:, None])
-            is_known |= (swapped > 0) & is_other
-        parts = zip((gains * is_known).split(sizes, 1), logits.split(sizes, 1), strict=True)
-        slopes = th.cat([gain - (gain * logit.softmax(1)).sum(1, keepdim=True) for gain, logit in parts], 1) * is_known
+        inputs, outputs, drawn = (part.transpose(0, 1).flatten(0, 1) for part in imagined[:3])
+        score = partial(self._trial_return, episodes, inputs, int(th.randint(2**31, ())))
+        if sizes:
+            slopes = choice_advantages(score, outputs, drawn, sizes, n_others)
+        else:
+            nudge = self.policy.noise * th.randn_like(outputs)
+            forth, back = (score(self._action.to_vector(outputs + sign * nudge)) for sign in (1, -1))
+            slopes = (forth - back)[:, None] * nudge
         return imagined._replace(slopes=slopes.view(episodes.n_envs, len(times), -1).transpose(0, 1))
 
-    def _trial_return(self, episodes: Episodes, inputs: th.Tensor, first: th.Tensor, seed: int) -> th.Tensor:
+    def _trial_return(self, episodes: Episodes, inputs: th.Tensor, seed: int, first: th.Tensor) -> th.Tensor:
         """Of taking the ``first`` action vectors, and then following the policy."""
         flags = inputs[:, -1]
 
@@ -186,6 +181,29 @@ class SlopeTRPO(FastTRPO):
         self.policy.network.value_scale.copy_(self.critic.scale[0])
         values = self.critic.standardised(inputs, imagined.returns.flatten())
         return RolloutBufferSamples(inputs, actions, values, log_probs, advantages * self.policy.noise.mean(), values)
+
+
+def choice_advantages(
+    score: Callable[[th.Tensor], th.Tensor], logits: th.Tensor, drawn: th.Tensor, sizes: list[int], n_others: int
+) -> th.Tensor:
+    """
+    The slope of discrete actions. A model has seen nothing between two choices, so its gradient would say little.
+
+    :param score: Gives the returns of action vectors
+    :param sizes: The number of choices in each of the action's variables
+    :param n_others: How many other choices take the place of a ``drawn`` one, one at a time. The rest get 0.
+    """
+    variables = th.arange(len(sizes)).repeat_interleave(th.tensor(sizes)).to(logits.device)
+    is_other, is_known = (logits > IMPOSSIBLE / 2) & (drawn == 0), drawn > 0
+    gains, own = th.zeros_like(logits), score(drawn)
+    for choice in (th.rand_like(logits) + is_other).topk(n_others).indices.T[..., None]:
+        swapped = (drawn * (variables != variables[choice])).scatter(1, choice, 1.0)
+        # A row may have fewer legal choices than are tried.
+        swapped = th.where(is_other.gather(1, choice), swapped, drawn)
+        gains.scatter_(1, choice, (score(swapped) - own)[:, None])
+        is_known |= swapped > 0
+    parts = zip(gains.split(sizes, dim=1), logits.split(sizes, dim=1), strict=True)
+    return th.cat([gain - (gain * logit.softmax(1)).sum(1, keepdim=True) for gain, logit in parts], dim=1) * is_known
 
 
 def _evened(slopes: th.Tensor) -> th.Tensor:

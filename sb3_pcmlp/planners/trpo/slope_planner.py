@@ -13,10 +13,11 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.encoder import fold
 from sb3_pcmlp.imagination.episodes import Episodes
 from sb3_pcmlp.planners.base import PlannerContext
+from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
 from sb3_pcmlp.planners.trpo.critic import FIRST_BIAS, Critic
 from sb3_pcmlp.planners.trpo.learner import Improvement, TrpoLearner, checked_batch
 from sb3_pcmlp.planners.trpo.slope import SlopePolicy, SlopeTRPO
-from sb3_pcmlp.policies import first_layers, has_plain_inputs
+from sb3_pcmlp.policies import first_layers, has_plain_inputs, is_stock
 from sb3_pcmlp.world_model.stand_in import StandIn
 
 
@@ -84,12 +85,15 @@ class SlopePlanner(TrpoLearner):
             checks.integer("the planner's batch_size", batch_size, high=2**16),
             learning_rate,
         )
+        self.trpo.takes_gradients = codec.action.is_continuous
         self.stand_in = StandIn(codec.obs.size, codec.action.size)
+        self._hold_noise(self.min_std)
         self.to(context.device)
 
     def _new_network(self) -> Any:
         network = super()._new_network()
-        if has_plain_inputs(network) and network.ortho_init and len(network.mlp_extractor.policy_net):
+        is_ours = is_stock(self._context.policy_class) and network.ortho_init
+        if is_ours and has_plain_inputs(network) and len(network.mlp_extractor.policy_net):
             # SB3's first layer is nearly linear in a small state, and TRPO's short steps would take long to bend it.
             layer = first_layers(network)[0]
             nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
@@ -109,11 +113,29 @@ class SlopePlanner(TrpoLearner):
         # A slope ends in the critic's value, so a new critic first learns alone. So does the stand-in.
         if self.is_untrained and job.pace and job.n_updates:
             self.improve(job._replace(n_updates=min(job.n_updates, self.n_updates), pace=0.0))
+        self.trpo.takes_gradients = self._codec.action.is_continuous and self._is_differentiable()
         self.critic.begin()
         self.stand_in.begin()
         world_model: Any = self._context.task_simulator
         with world_model.task.sloped_by(self.stand_in):
             return super().improve(job)
+
+    @th.enable_grad()
+    def _is_differentiable(self) -> bool:
+        """A user's own dynamics, feature map or features extractor may compute in NumPy."""
+        world_model: Any = self._context.task_simulator
+        exploring: Any = self._context.exploration_simulator
+        state, action = (
+            th.zeros(2, size, device=self._context.device, requires_grad=True)
+            for size in (self._codec.obs.size, self._codec.action.size)
+        )
+        try:
+            self.learning.outputs(with_flag(state, 0.0))
+            return (
+                world_model.dynamics.draw(state, action).requires_grad and exploring.bonus(state, action).requires_grad
+            )
+        except RuntimeError:
+            return False
 
     def _take_step(self, callback: BaseCallback) -> bool:
         is_finite = super()._take_step(callback)

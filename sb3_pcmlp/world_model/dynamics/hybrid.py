@@ -78,7 +78,7 @@ class HybridEnsemble(Dynamics):
     Blends least squares with the networks' mean, column by column. Held-out steps decide the blend, so a linear plant
     gets a linear model, and a walking body gets the networks. They also set the size of the noise and of the doubt.
 
-    Each imagined step follows one network at random, so planning cannot count on what only one predicts. A network's
+    Each imagined step follows a single network, so planning cannot count on what only one of them predicts. A network's
     expected error is drawn as Gaussian noise, unless it is tiny. The *doubt* is that error less its 10th percentile,
     which is put down to noise, plus the networks' disagreement. So noise that occurs only in places counts as doubt.
 
@@ -135,6 +135,8 @@ class HybridEnsemble(Dynamics):
 
     def draw(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """Each row follows the same network in every call. Errors that changed from step to step would cancel."""
+        if type(self).sample is not HybridEnsemble.sample:
+            return super().draw(state, action)
         inputs, n_members = th.cat([state, action], dim=-1), self.net.n_members
         hands = nn.functional.pad(inputs, (0, 0, 0, -len(inputs) % n_members)).view(-1, n_members, inputs.shape[1])
         outputs = self.net.changes_and_errors(hands.transpose(0, 1), fastest_dtype(inputs.device))
