@@ -145,8 +145,8 @@ def about_learning(
     if has_gained is False and not (is_silent or is_hopeful):
         yield Finding(
             "no_progress",
-            f"The trained policy is not clearly better than an untrained one: {comparison}. Learn for longer, and check "
-            "that actions affect the reward, and that the observation holds what is needed to choose them.",
+            f"The trained policy is not clearly better than an untrained one: {comparison}. Learn for longer, and "
+            "check that actions affect the reward, and that the observation holds what is needed to choose them.",
         )
 
 

@@ -110,8 +110,10 @@ class TrpoLearner(Planner):
         #: Whether the last planning took any TRPO step.
         self._has_moved = False
 
-        inputs = spaces.Box(-np.inf, np.inf, (self._codec.obs.size + 1,))
-        env = _FlaggedEnv(episodes, Codec(inputs, self._codec.action.policy_space))
+        env = _FlaggedEnv(
+            episodes, Codec(spaces.Box(-np.inf, np.inf, (self._codec.obs.size,)), self._codec.action.policy_space)
+        )
+        env.observation_space = spaces.Box(-np.inf, np.inf, (self._codec.obs.size + 1,))
         options |= {"gamma": context.gamma, "cg_damping": _CG_DAMPING / n_dimensions, "device": context.device}
         build_policy: Any = lambda *_, **__: self.learning  # noqa: E731
         with warnings.catch_warnings():
@@ -123,9 +125,8 @@ class TrpoLearner(Planner):
         context, codec = self._context, self._codec
         network_spaces = codec.obs.policy_space, codec.action.policy_space
         options = policy_options(context)
-        network = env_facing(context.policy_class)(*network_spaces, lambda _: self._learning_rate, **options).to(
-            context.device
-        )
+        network = env_facing(context.policy_class)(*network_spaces, lambda _: self._learning_rate, **options)
+        network.to(context.device)
         network.attach(context.front)
         return network
 
