@@ -243,7 +243,7 @@ def test_inspect_draws_the_frames(agent, tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_shown", [True, False], ids=["spot", "control"])
 def test_it_learns_to_move_the_spot_to_where_it_pays(is_shown):
     env = spot() if is_shown else gym.wrappers.TransformObservation(Slider(), lambda _: drawn(0)[0], IMAGE)
-    options = {"steps_per_iteration": 200, "gradient_steps": 80, "planner_kwargs": {"n_updates": 8}}
+    options = {"steps_per_iteration": 200, "gradient_steps": 400, "planner_kwargs": {"n_updates": 20, "n_envs": 64}}
     agent = PCMLP("CnnPolicy", env, bonus_coef=0, history=0, seed=0, device="cpu", **options).learn(200)
     moves = agent.predict(drawn([-0.5, 0.0, 0.9]), deterministic=True)[0].ravel()
     assert (np.sign(moves).tolist() == [1, 1, -1]) == is_shown
