@@ -25,7 +25,7 @@ _CHOSEN_BY = {
 }
 _DEFAULT_PARTS = {"planner": "trpo-slope", "dynamics": "hybrid"}
 # The default planner improves its policy a little at a time, so it follows the newest steps closely.
-_FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25, "gradient_steps": 150, "gamma": 0.995}
+_FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25, "gradient_steps": 150}
 _FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0, "gradient_steps": 300}
 # A slope is only as good as the model that it is taken through.
 _HYBRID_GRADIENT_STEPS = 600

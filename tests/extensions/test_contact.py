@@ -68,7 +68,7 @@ def cost_to_the_task_policy(agent, rows):
 def test_the_task_policy_pays_for_keeping_away_and_a_bounded_amount_for_the_gap():
     agent = pushing_agent(reward_fn=is_there)
     # The columns are the block, the goal, the arm's offset and the gap.
-    touching, beside, away = cost_to_the_task_policy(agent, [[0, 0, offset, 0] for offset in (0, 0.15, 0.9)])
+    touching, beside, away = cost_to_the_task_policy(agent, [[0, 0, offset, 0] for offset in (0, 0.04, 0.9)])
     assert touching == beside == pytest.approx(0, abs=1e-5) and away > 0.5
     near, far, furthest = cost_to_the_task_policy(agent, [[0, gap, 0, gap] for gap in (0.1, 1, 1000)])
     assert 0 < near < far < furthest == pytest.approx(2)

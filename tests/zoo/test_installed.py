@@ -71,7 +71,7 @@ def test_plot(trained, command):
 
 def test_training_continues_with_the_buffer_and_a_conf_file(trained, command):
     (trained / "mine.yml").write_bytes(
-        b"\xef\xbb\xbfmine/Short-v0:\r\n  n_timesteps: 5e1\r\n  learning_rate: 2e-3\r\n  planner: TRPO-Q\r\n"
+        b"\xef\xbb\xbfmine/Short-v0:\r\n  n_timesteps: 5e1\r\n  learning_rate: 2e-3\r\n  planner: TRPO-Slope\r\n"
     )
     agent = f"{RUN}/mine-Short-v0.zip"
     command("train", *OWN_ENV, "--trained-agent", agent, "--conf-file", "mine.yml", "--save-replay-buffer")

@@ -110,6 +110,9 @@ class SlopePlanner(TrpoLearner):
             self.critic.reset()
 
     def improve(self, job: Improvement) -> dict[str, float]:
+        if job.exploration and job.n_updates and not self.newest.value_scale.any():
+            # From zeros, the explorer would take many iterations to part from the task policy.
+            nn.init.normal_(self.learning.actor_flag_weights)
         # A slope ends in the critic's value, so a new critic first learns alone. So does the stand-in.
         if self.is_untrained and job.pace and job.n_updates:
             self.improve(job._replace(n_updates=min(job.n_updates, self.n_updates), pace=0.0))
