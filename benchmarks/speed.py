@@ -74,7 +74,7 @@ def planner() -> dict[str, float]:
     # The default planner is not on-policy, so sb3-contrib has no update that does the same work.
     agent = PCMLP("MlpPolicy", ENV_ID, planner="trpo", seed=0, device="cpu").learn(500)
     learner = agent._planner
-    learner.episodes.begin(agent._problems.with_bonus(agent._problems.task(0.0)))
+    learner.episodes.begin(agent._problems.pose(0.0, 0.0, 1.0, has_bonus=True).exploration)
     fast = learner.trpo
     fast.target_kl = learner.target_kl
     names = ("batch_size", "n_critic_updates", "cg_max_steps", "target_kl", "learning_rate")
@@ -139,7 +139,7 @@ def compiled() -> dict[str, float]:
     """``torch.compile`` on an imagined step, with an empty cache."""
     agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
     state, action = th.randn(256, 2), th.randn(256, 1)
-    steps = {"rollout": lambda: agent._exploring.step(state, action)}
+    steps = {"rollout": lambda: agent._parts.exploring.step(state, action)}
     figures = {}
     with tempfile.TemporaryDirectory() as cache, th.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
@@ -202,7 +202,7 @@ def mppi() -> dict[str, float]:
     from pytorch_mppi import MPPI
 
     agent = PCMLP(env=gym.make(ENV_ID), **load_preset("table5", ENV_ID).hyperparams, seed=0, device="cpu").learn(200)
-    simulator, shooter, last = agent._exploring, agent.policy.shooter, []
+    simulator, shooter, last = agent._parts.exploring, agent.policy.shooter, []
 
     def dynamics(state: th.Tensor, action: th.Tensor) -> th.Tensor:
         last[:] = [simulator.step(state, action)]

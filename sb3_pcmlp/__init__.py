@@ -1,6 +1,6 @@
 """PC-MLP for Stable-Baselines3: model-based RL that explores with a policy cover."""
 
-from sb3_pcmlp import _legacy
+from sb3_pcmlp import legacy
 from sb3_pcmlp.baselines.mbpo import MBPO
 from sb3_pcmlp.baselines.pets import PETS
 from sb3_pcmlp.diagnosis.report import LearningWarning
@@ -22,4 +22,4 @@ __all__ = [
     "VecCoverBonus",
 ]
 
-_legacy.install()
+legacy.install_names()

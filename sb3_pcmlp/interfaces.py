@@ -7,7 +7,7 @@ shape.
 """
 
 from collections.abc import Callable
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch as th
@@ -38,7 +38,9 @@ class FieldEncoder(nn.Module):
         raise NotImplementedError
 
 
-class _FitFields(NamedTuple):
+class FitData(NamedTuple):
+    """Real steps for a dynamics model. The next state is ``state + change * change_scale``."""
+
     state: th.Tensor
     action: th.Tensor
     change: th.Tensor
@@ -47,15 +49,6 @@ class _FitFields(NamedTuple):
     continues: th.Tensor
     #: How often each row should be drawn.
     probability: th.Tensor
-
-
-class FitData(_FitFields):
-    """
-    Real steps for a dynamics model. The next state is ``state + change * change_scale``.
-
-    It unpacks as six values. ``groups`` and ``scaling`` are attributes only.
-    """
-
     #: A random whole number for each step, shared by a few steps in a row and the same in every fit. A model that holds
     #: steps out by this number is tested on neither a step that it was fitted on before, nor on that one's neighbour.
     groups: th.Tensor | None = None
@@ -68,21 +61,6 @@ class Dynamics(nn.Module):
 
     #: Whether the env is modelled as random, so that categories and terminations are drawn from distributions too.
     is_stochastic = False
-
-    # 0.2.0 called it `has_chance`, which users' models may read or set.
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "has_chance" in vars(cls):
-            cls.is_stochastic = vars(cls)["has_chance"]
-
-    @property
-    def has_chance(self) -> bool:
-        return self.is_stochastic
-
-    @has_chance.setter
-    def has_chance(self, value: bool) -> None:
-        self.is_stochastic = value
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """The mean change."""

@@ -1,9 +1,11 @@
 """PC-MLP (Song and Sun, 2021) as an SB3 algorithm."""
 
+import functools
+import importlib.util
 import itertools
 import warnings
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
@@ -12,53 +14,47 @@ from gymnasium import spaces
 from numpy.typing import ArrayLike
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import configure_logger
+from torch import nn
 
-from sb3_pcmlp.agent import assembly, reshaping
+from sb3_pcmlp.agent import intake, reshaping
+from sb3_pcmlp.agent.assembly import build_parts
 from sb3_pcmlp.agent.behaviour import BehaviourPolicy
-from sb3_pcmlp.agent.extension import ActionRequest, Extensions
-from sb3_pcmlp.agent.inputs import Architecture, InputSelector
-from sb3_pcmlp.agent.lookahead import LookaheadControl, predict_ahead
+from sb3_pcmlp.agent.extension import Columns, Extension, Extensions, Fit, Job, Metrics
 from sb3_pcmlp.agent.problems import ProblemBuilder
 from sb3_pcmlp.agent.recorder import StepRecorder
-from sb3_pcmlp.agent.rollback import undone_on_failure
-from sb3_pcmlp.agent.schedule import TrainingSchedule
-from sb3_pcmlp.agent.streams import Purpose, RandomStreams
-from sb3_pcmlp.agent.task_setup import TaskSetup
+from sb3_pcmlp.agent.schedule import Purpose, TrainingSchedule
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import UNREAD, Codec, channels_first
+from sb3_pcmlp.core.codec import Codec, Layout, channels_first, is_reset_result
 from sb3_pcmlp.core.files import Location
-from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts
+from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts, undone_on_failure
 from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.core.timing import PhaseTimer
 from sb3_pcmlp.cover.bonus import UNGUIDED_COEF
-from sb3_pcmlp.data import datasets, logged, replay, tables
+from sb3_pcmlp.data import columns, datasets, logged, replay, tables
 from sb3_pcmlp.data.adapter import Memory
 from sb3_pcmlp.data.collector import Collector
-from sb3_pcmlp.data.columns import Columns
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.diagnosis.findings import FEWEST_STEPS
 from sb3_pcmlp.diagnosis.forecast import forecast_errors
-from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import LearningWarning, Report
 from sb3_pcmlp.diagnosis.reporter import Reporter
-from sb3_pcmlp.extensions import EXTENSIONS
 from sb3_pcmlp.imagination.vec_env import ModelEnv
-from sb3_pcmlp.interfaces import Dynamics, FeatureMap
+from sb3_pcmlp.interfaces import Dynamics, FeatureMap, FieldEncoder
 from sb3_pcmlp.planners.base import Planner
-from sb3_pcmlp.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_pcmlp.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, Owner
 from sb3_pcmlp.sb3 import arguments
 from sb3_pcmlp.sb3.base import ModelBasedAlgorithm
 from sb3_pcmlp.sb3.callbacks import IterationCallbacks
-from sb3_pcmlp.sb3.former_critic import saved_critic
-from sb3_pcmlp.sb3.settings import PcmlpSettings
-from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFunction
+from sb3_pcmlp.sb3.settings import FUNCTIONS, PcmlpSettings
+from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFunction, placeholder_steps
 
-FORMAT_VERSION = 6
-# Assigning to one of these would do nothing, and leave the user relying on a limit that is not there.
-_FIXED_WHEN_BUILT = "lookahead", "max_action_change", "max_deviation", "action_change_cost", "action_mask_fn"
+FORMAT_VERSION = 7
+# PC-MLP itself needs none of them.
+EXTENSIONS: dict[str, type[Extension]] = {}
+if importlib.util.find_spec("sb3_pcmlp.extensions"):
+    from sb3_pcmlp.extensions import EXTENSIONS
 _SHAPE_THE_BONUS = {
     *("bonus_coef", "bonus_cap", "normalize_bonus", "cover_reg", "steps_per_iteration"),
     *("gamma", "reward_free", "reward_fn"),
@@ -99,6 +95,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param action_mask_fn: ``f(obs) -> (B, n)`` on NumPy batches, true where an action is legal; learned if None
     :param history: How many past steps the networks see; ``"auto"`` adds them if they lower the model's error
     :param lookahead: How many steps ``predict`` and ``explore`` plan ahead in the model, from the policy's own actions
+    :param hide_noise: Whether columns that are just noise are hidden from the networks
+    :param follow_changes: Whether older steps are set aside when the env's dynamics change
+    :param imitate_logs: Whether the policy starts from the behaviour in a log, or from ``fallback_policy``'s
+    :param hindsight: Whether, in a goal env, goals that were reached are planned for too
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
         ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
@@ -119,7 +119,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     }
     format_name, format_version = "PCMLP", FORMAT_VERSION
     settings_class = PcmlpSettings
-    _function_names = (*ModelBasedAlgorithm._function_names, "constraint_fn", "fallback_policy", "action_mask_fn")
+    _function_names: ClassVar[tuple[str, ...]] = FUNCTIONS
+    takes_masks = True
     policy: Any
 
     def __init__(
@@ -146,6 +147,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         action_mask_fn: Callable[[Any], np.ndarray] | str | None = None,
         history: int | str | None = None,
         lookahead: int | None = None,
+        hide_noise: bool | None = None,
+        follow_changes: bool | None = None,
+        imitate_logs: bool | None = None,
+        hindsight: bool | None = None,
         dynamics: str | type[Dynamics] | None = None,
         dynamics_kwargs: dict[str, Any] | None = None,
         feature_map: str | type[FeatureMap] | None = None,
@@ -170,7 +175,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         _init_setup_model: bool = True,
         **unknown: Any,
     ) -> None:
-        given = dict(locals()) | {"history": None if history == "auto" else history}
+        given = dict(locals()) | ({"history": None, "adds_history": True} if history == "auto" else {})
         arguments.refuse_unknown(type(self), unknown)
         if steps_per_iteration is not None and train_freq is not None:
             raise ValueError("`train_freq` is `steps_per_iteration` for each env. Give only one of them.")
@@ -184,12 +189,11 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
             verbose=verbose,
-            device=device,
+            device=checks.device(device),
             support_multi_env=True,
             sde_support=False,
         )
         self._store_arguments(given)
-        self._streams, self._inputs = RandomStreams(self.device, self._schedule), InputSelector()
         if _init_setup_model:
             self._setup_model()
 
@@ -230,10 +234,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         :param log_interval: Counts iterations, not episodes
         """
         total_timesteps = self._checked_timesteps(total_timesteps)
-        if self._experience.n_seen and not replay.count(self.replay_buffer):
+        if self._experience.lacks_steps:
             warnings.warn(
-                "The replay buffer is empty, so learning goes on from the sample of past steps that is saved with the "
-                "agent. To use all of them, call `load_replay_buffer` first.",
+                "The replay buffer lacks earlier steps, so learning goes on from the sample of them that is saved with "
+                "the agent. To use them all, call `load_replay_buffer` first.",
                 stacklevel=2,
             )
         n_before = self._experience.n_seen
@@ -241,7 +245,6 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            self._monitor.note_env(self.env)
             if self.num_timesteps < total_timesteps and self._experience.has_new_logs and self._is_due():
                 self.train(self.gradient_steps, self.batch_size)
             self.policy.front.copy_statistics(self._vec_normalize_env)
@@ -296,7 +299,6 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """Step 2: add the newest real steps to the cover, and return metrics. :class:`CoverCallback` calls this."""
         if not self._experience.pending:
             return {}
-        self._bind_task()
         with self._threads():
             return self._recorder.add_collected()
 
@@ -304,8 +306,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """Steps 3 and 4: fit the model on data from the whole cover, and plan in it on reward plus bonus."""
         self._require_data()
         timer = PhaseTimer()
-        with self._seeded(Purpose.TRAIN), self._threads(), undone_on_failure(self):
-            self._bind_task()
+        with self._seeded(Purpose.TRAIN), self._threads(), self._undone_on_failure():
             with timer("model"):
                 metrics = forecast_errors(self.world_model, self._recorder.last_batch, self.n_envs)
                 self._review_new_steps()
@@ -314,59 +315,61 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             with timer("plan"):
                 metrics |= self._plan_policy(is_first)
             self._count_update()
-        metrics |= self._extensions.metrics()
-        self._log(metrics | timer.metrics | {"train/n_updates": self._n_updates})
+        self._log(metrics | self._reporter.remarks().metrics | timer.metrics | {"train/n_updates": self._n_updates})
         self._warn_of_findings()
 
     def _review_new_steps(self) -> None:
-        """Test the model, the policy and the choice of inputs on the new steps, before anything is trained on them."""
-        if self._extensions.revise_columns():
-            self._adopt_columns()
-        settings, experience, world_model = self.settings, self._experience, self.world_model
-        if (change := self._monitor.measure_new_steps()) and world_model.dynamics.is_stochastic:
-            self._recorder.switch_plant(change)
+        """Test the model, the policy and the choice of columns on the new steps, before anything is trained on them."""
+        self._monitor.measure_new_steps()
         self._planner.review()
         self._monitor.check_returns(self._planner.actor(is_collecting=True))
-        if self._inputs.probe(settings, experience, world_model, self._monitor.one_step_errors):
-            can_reshape = assembly.takes_any_inputs(settings, self.policy_class)
-            can_hide = not self._extensions.reads_any_column()
-            if architecture := self._inputs.adopt(settings, experience, self.cover, can_reshape, can_hide):
-                self._rebuild(architecture)
+        while (wanted := self._extensions.around("columns", self._columns, lambda same: same)) != self._columns:
+            self._adopt_columns(wanted)
 
-    def _fit_model(self, gradient_steps: int, batch_size: int) -> dict[str, float]:
+    def _fit_model(self, gradient_steps: int, batch_size: int) -> Metrics:
         """Step 3."""
         n_new, total = self._experience.n_unfitted, self._total_timesteps
         gradient_steps = self._schedule.gradient_steps(self.settings, n_new, gradient_steps)
         # A fit gets the rate from the start of its batch, or a linear schedule would give the last one a rate of 0.
         learning_rate = self.lr_schedule(max(1 - max(self.num_timesteps - n_new, 0) / total, 0.0) if total else 1.0)
-        metrics = {"learning_rate": learning_rate}
-        # A model that cannot adapt must keep the scaling that it was fitted under.
-        if (gradient_steps > 0 and learning_rate > 0) or not self.world_model.is_fitted:
-            self.cover.rescale()
-            steps, probability = self._problems.fitting_set(self.settings.recent_share)
-            with self._lookahead.fitting(self.settings):
-                metrics |= self.world_model.fit(steps, probability, gradient_steps, batch_size, learning_rate)
-            self._extensions.fit(gradient_steps, batch_size, learning_rate)
+        fit = Fit(gradient_steps * (learning_rate > 0), batch_size, learning_rate)
+        metrics = self._extensions.around("learn", fit, self._fit) | {"learning_rate": learning_rate}
         return {f"train/{name}": value for name, value in metrics.items()}
 
-    def _plan_policy(self, is_first: bool) -> dict[str, float]:
+    def _fit(self, fit: Fit) -> Metrics:
+        # A model that cannot adapt must keep the scaling that it was fitted under.
+        if self.world_model.is_fitted and not fit.gradient_steps:
+            return {}
+        self.cover.rescale()
+        steps, probability = self._experience.weighted_steps(self.settings.recent_share, self.cover.steps_per_policy)
+        return self.world_model.fit(steps, fit.weigh(steps, probability), *fit[:3])
+
+    def _plan_policy(self, is_first: bool) -> Metrics:
         """Step 4: improve the policy, on the reward and on reward plus bonus."""
         settings, experience = self.settings, self._experience
-        has_teacher = experience.is_all_logged or settings.fallback_policy is not None
-        metrics = self._problems.calibrate_bonus(settings)
+        metrics = self._problems.calibrate_bonus()
         rewarding_share = 0.0 if settings.reward_free else self._planner.rewarding_share
-        task = self._problems.task(settings.recent_share, rewarding_share, follows_log=is_first and has_teacher)
-        task = task._replace(effort=self._schedule.effort(settings, experience.n_unfitted))
-        exploration = self._problems.with_bonus(task) if self.bonus_coef > 0 else None
-        has_task = self._task_setup.is_planned or not settings.reward_free
-        metrics |= self._planner.update(task if has_task else None, exploration)
+        effort = self._schedule.effort(settings, experience.n_unfitted)
+        job = self._problems.pose(settings.recent_share, rewarding_share, effort, has_bonus=self.bonus_coef > 0)
+        task = job.task if self._schedule.has_task(settings) else None
+        metrics |= self._improve(job._replace(task=task, is_first=is_first))
         if progress := experience.returns.progress():
             metrics["task/real_return"] = progress.recent
         return metrics
 
+    def _improve(self, job: Job) -> Metrics:
+        def by_the_planner(job: Job) -> Metrics:
+            if job.is_final and job.task:
+                return self._planner.plan_task(job.task, job.n_updates, is_new=job.is_new) or {}
+            return self._planner.update(job.task, job.exploration)
+
+        self._planner.prepare(is_new=job.is_new)
+        return self._extensions.around("plan", job, by_the_planner)
+
     def _count_update(self) -> None:
         self._schedule.count_update()
         self._recorder.mark_fitted()
+        self._link_policy()
 
     # The same steps, for a loop of the user's own or for logged data.
 
@@ -381,10 +384,11 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         if self._experience.has_new_logs and not self._n_updates and self._is_due():
             self.update()
         self._copy_wrapper_statistics()
-        self._bind_to_act()
-        acting = self._acting(obs, is_collecting=True, action_masks=action_masks)
-        with self._seeded(Purpose.EXPLORE, self._experience.n_proposals), acting:
-            return self._behaviour.propose(self.policy.front, obs, state, episode_start, self.settings)
+        inputs = self.policy.front.recall(obs, state, episode_start)
+        rows, codec = inputs.rows.cpu().numpy(), self._codec
+        self._trials.run(self.settings, codec, lambda: placeholder_steps(codec, rows), skips_lost=True)
+        with self._seeded(Purpose.EXPLORE, self._experience.n_proposals):
+            return self._behaviour.propose(inputs, state is not None, episode_start, action_masks)
 
     def add_transitions(
         self,
@@ -423,8 +427,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self,
         frame: Any,
         *,
-        obs: Columns | Mapping[str, Columns],
-        action: Columns,
+        obs: columns.Columns | Mapping[str, columns.Columns],
+        action: columns.Columns,
         reward: Hashable | None = None,
         episode: Hashable | None = None,
         terminated: Hashable | None = None,
@@ -443,8 +447,8 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         :param reward: The reward's column. May be None if the agent has a ``reward_fn``.
         :param episode: A column that labels each episode, or each machine. With None, the rows form one sequence.
         :param terminated: A column that is True where the row's action ended its episode, other than by a time limit
-        :param time: A column of time stamps or numbers, used to sort the rows and to detect missing ones. A
-            ``DatetimeIndex`` is used without being named.
+        :param time: A column of time stamps or numbers, used to sort the rows and to detect missing ones. Time stamps
+            are used without being named.
         :param truncated: A column that is True where a time limit ended the episode after the row's action
         :param clip_actions: Clip actions that are out of bounds, instead of raising an error
         """
@@ -453,16 +457,14 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._experience.labels.adopt(obs, action)
 
     def _add(self, fields: dict[str, Any], rig: Any) -> None:
-        self._bind_task()
-        log = self._recorder.check_log(fields, rig, self.n_envs)
-        self.refresh_cover()
+        self.replay_buffer = self._experience.buffer
         with self._threads():
-            self._recorder.add_log(log)
+            intake.add_steps(self._recorder, self._trials, fields, rig)
 
     def update(self) -> Self:
         """Fit the world model on the steps stored so far, and train the policy in it. It takes no real step."""
         if not hasattr(self, "_logger"):
-            self._logger = configure_logger(self.verbose, self.tensorboard_log, self.format_name, False)
+            self._open_logger(self.format_name, False)
         self._log({f"cover/{name}": value for name, value in self.refresh_cover().items()})
         self.train(self.gradient_steps, self.batch_size)
         self.logger.dump(self._experience.n_seen)
@@ -489,21 +491,21 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._require_data()
         given = {"reward_fn": reward_fn, "termination_fn": termination_fn}
         given = {name: function for name, function in given.items() if function not in (None, getattr(self, name))}
-        is_new = bool(given) or (self.settings.reward_free and not self._task_setup.is_planned)
-        is_offline = self._experience.is_all_logged
-        with self._seeded(Purpose.PLAN), self._threads(), undone_on_failure(self):
-            vars(self).update(given)
-            self._bind_task()
+        is_new, is_offline = bool(given) or not self._schedule.has_task(self.settings), self._experience.is_all_logged
+        with self._seeded(Purpose.PLAN), self._threads(), self._undone_on_failure():
+            for name, function in given.items():
+                setattr(self, name, function)
             self._review_new_steps()
             if self._experience.n_unfitted:
                 self._fit_model(self.gradient_steps, self.batch_size)
             # The newest steps get no extra share if they were taken for another task, or by another controller.
             recent_share = 0.0 if is_new or is_offline else self.settings.recent_share
-            self._problems.calibrate_bonus(self.settings)
-            task = self._problems.task(recent_share, self._planner.rewarding_share, follows_log=is_offline)
-            task = task._replace(effort=self.settings.effort)
-            self._monitor.note_plan(self._planner.plan_task(task, n_updates, is_new=is_new))
-            self._task_setup.mark_planned()
+            self._problems.calibrate_bonus()
+            job = self._problems.pose(
+                recent_share, self._planner.rewarding_share, self.settings.effort, has_bonus=False
+            )
+            self._improve(job._replace(is_final=True, is_new=is_new, n_updates=n_updates))
+            self._schedule.is_planned = True
             self._count_update()
         self._warn_of_findings(is_final=is_offline)
         return self
@@ -526,11 +528,10 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         :param action_masks: As in sb3-contrib: for each observation, true where an action is legal
         """
         self._copy_wrapper_statistics()
-        with self._acting(observation, is_collecting=False, action_masks=action_masks):
-            if lookahead := self._lookahead.build(self.settings):
-                self._bind_task()
-                return predict_ahead(lookahead, observation, state, episode_start, deterministic)
+        if is_reset_result(observation) or not (self._extensions.act_in_predict or action_masks is not None):
             return self.policy.predict(observation, state, episode_start, deterministic)
+        inputs = self.policy.front.recall(observation, state, episode_start)
+        return self._behaviour.predict(inputs, episode_start, deterministic, action_masks)
 
     def uncertainty(self, obs: Any, action: np.ndarray) -> np.ndarray:
         """
@@ -555,16 +556,14 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._require_model()
         with self._seeded(Purpose.MODEL_ENV):
             n_envs = checks.integer("n_envs", n_envs)
-            return self._problems.model_env(n_envs, self.settings, has_bonus=bonus and self.bonus_coef > 0)
+            return self._problems.model_env(n_envs, has_bonus=bonus and self.bonus_coef > 0)
 
     def diagnose(self) -> Report:
         """Report whether learning works, and if not, why. It takes no real step, and does not affect training."""
-        self._bind_task()
         with self._seeded(Purpose.DIAGNOSE), self._threads():
             return self._reporter.report(self.settings, self.lr_schedule)
 
     def _warn_of_findings(self, *, is_final: bool = False) -> None:
-        self._bind_task()
         with self._seeded(Purpose.DIAGNOSE), self._threads():
             found = self._reporter.findings_to_warn_of(self.settings, self.lr_schedule, is_final=is_final)
         for kind, message in found:
@@ -587,90 +586,107 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def _setup_model(self) -> None:
         snapshots = self._take_snapshots()
-        # The seed and the choice of inputs are needed before the other parts can be built.
+        # The seed is needed before the other parts can be built.
         restore_parts(vars(self), snapshots)
         settings = self._resolve_settings()
         self._setup_lr_schedule()
+        self._schedule.device = self.device
         self.set_random_seed(settings.seed)
-        # The snapshots are restored again once the parts are built, which must not undo the seed.
-        snapshots = {**snapshots, "streams": self._streams.snapshot()}
         self.replay_buffer = self.replay_buffer or self._new_buffer(settings.buffer_size)
         # Orthogonal weights would round differently on more threads.
         with fitting_threads():
-            self._build_parts(snapshots)
+            self._build_parts({**snapshots, "schedule": self._schedule.snapshot()}, {})
 
-    def _build_parts(self, snapshots: Mapping[str, Snapshot]) -> None:
+    def _build_parts(self, snapshots: Mapping[str, Snapshot], encoders: Mapping[str, FieldEncoder]) -> None:
         """Build all that depends on the shapes of the networks, and give each part its earlier values."""
-        settings, streams = self.settings, self._streams
-        plain = Codec(self.observation_space, self.action_space, UNREAD)
-        blueprint = assembly.blueprint(settings, self.policy_class, plain, vars(self).get("_experience"))
-        self._extensions = extensions = Extensions(EXTENSIONS, blueprint)
-        self._codec = assembly.build_codec(settings, plain, extensions)
-        self._experience = experience = Experience(self._codec, self.replay_buffer)
-        cover, world_model, exploring, planner = assembly.build_networks(
-            settings, self.policy_class, self.device, experience, self._inputs, extensions
-        )
-        self.cover, self.world_model, self.policy = cover, world_model, planner.policy
-        self._planner, self._exploring, self._bonus = planner, exploring, exploring.bonus
-        self._task_setup = TaskSetup(world_model, self._trials, settings, extensions)
-        self._lookahead = LookaheadControl(world_model, planner, experience, self._task_setup)
-        self._behaviour = BehaviourPolicy(
-            planner, self._lookahead, world_model, experience, self._schedule, self._trials, extensions
-        )
-        self._recorder = StepRecorder(experience, cover, world_model, self._task_setup, streams, extensions)
-        self._problems = ProblemBuilder(world_model, exploring, cover, experience, extensions)
-        self._monitor = LearningMonitor(experience, world_model, settings.build_world_model)
-        self._reporter = Reporter(self._monitor, planner, self._lookahead, self._inputs, extensions)
+        settings, env_spaces = self.settings, (self.observation_space, self.action_space)
+        plain = Codec(*env_spaces, Layout(encoders=encoders))
+        self._extensions = extensions = Extensions(EXTENSIONS, settings, plain, self.policy_class)
+        encoders = {key: each for owner in extensions.by_name.values() for key, each in owner.encoders.items()}
+        change = None if settings.max_action_change is None else tuple(np.ravel(settings.max_action_change).tolist())
+        self._codec = Codec(*env_spaces, Layout(settings.history, settings.shows_gap, change, encoders))
+        self._experience = Experience(self._codec, self.replay_buffer or self._new_buffer(settings.buffer_size))
+        self._parts = parts = build_parts(settings, self.policy_class, self.device, self._experience, self._schedule)
+        self.cover, self.world_model, self.policy = parts.cover, parts.world_model, parts.planner.policy
+        self._planner, self._bonus, self._monitor = parts.planner, parts.exploring.bonus, parts.monitor
+        learned = {name: each.learned for name, each in extensions.by_name.items() if each.learned is not None}
+        self._learned = nn.ModuleDict(learned).to(self.device)
+        self._behaviour, self._recorder = BehaviourPolicy(parts, extensions), StepRecorder(parts)
+        self._problems = ProblemBuilder(parts)
+        self._reporter = Reporter(parts.monitor, parts.planner, functools.partial(extensions.around, "report"))
         restore_parts(vars(self), snapshots)
+        self.cover.hide(self._experience.ignored, self._experience.inert)
+        self._bind()
 
-    def _build_with(self, architecture: Architecture) -> None:
-        self.history = architecture.history
-        self._choose_settings_again(architecture.former)
+    def _bind(self) -> None:
+        self._parts.settings, self._parts.env = self.settings, self.env
+        self._parts.exploring.reward_free = self.settings.reward_free
+        self._monitor.note_env(self.env)
+        super()._bind()
+        self._extensions.attach(self._parts)
+        self._link_policy()
+
+    def _link_policy(self) -> None:
+        """``policy.save`` takes the agent along wherever a network alone would act otherwise."""
+        is_network = isinstance(self.policy, ActorCriticPolicy) and not self._codec.obs.encoders
+        changes_actions = self._extensions.act_in_predict
+        self.policy.owner = None if is_network and not changes_actions else Owner(self, changes_actions)
+
+    @property
+    def _columns(self) -> Columns:
+        return Columns(
+            self.settings.history, self._codec.obs.encoders, self._experience.ignored, self._experience.inert
+        )
+
+    def _adopt_columns(self, wanted: Columns) -> None:
+        experience, before = self._experience, self._columns
+        experience.ignored, experience.inert = wanted.ignored, wanted.inert
+        if wanted[:2] != before[:2]:
+            self._rebuild({"history": wanted.history}, wanted.encoders)
+            return
+        self.cover.hide(wanted.ignored, wanted.inert)
+        self.cover.rescale(anew=True)
+        # The model has to be fitted again, even if no step is new.
+        experience.n_unfitted = experience.n_unfitted or min(self.settings.steps_per_iteration, experience.n_seen)
+
+    def _build_with(self, changes: Mapping[str, Any], encoders: Mapping[str, FieldEncoder]) -> None:
+        """:param changes: Of the attributes that the settings are resolved from"""
+        snapshots = snapshot_parts(vars(self), networks=True, columns=encoders != self._codec.obs.encoders)
+        vars(self).update(changes)
+        self._adopt_settings(vars(self), self._given)
         self._setup_lr_schedule()
-        self._build_parts(snapshot_parts(vars(self)))
+        self._build_parts(snapshots, encoders)
 
-    def _rebuild(self, architecture: Architecture, *, needs_refit: bool = True) -> None:
-        """Go on with untrained networks of other shapes, and give them the task and all the real steps."""
+    def _rebuild(
+        self, changes: Mapping[str, Any], encoders: Mapping[str, FieldEncoder], *, needs_refit: bool = True
+    ) -> None:
+        """Go on with untrained networks of other shapes, and give them all the real steps."""
         previous = self._behaviour
-        self._build_with(architecture)
-        self._bind_task()
+        self._build_with(changes, encoders)
         self._collector = self._collector and Collector(self._collector.env, self._codec)
         self._recorder.recount(needs_refit=needs_refit)
-        self._monitor.forget_comparisons()
         self._behaviour.take_over(previous, self.n_envs)
 
-    def _adopt_columns(self) -> None:
-        """Observations are flattened in another way now, so all that was learned of the old columns is void."""
-        self._extensions.forget_columns()
-        self._experience.forget_columns()
-        self._inputs.forget()
-        self._monitor.forget_errors()
-        self._rebuild(Architecture(self.settings.history))
+    @contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        try:
+            with undone_on_failure(self):
+                yield
+        except BaseException:
+            self._bind()
+            raise
 
     def _seeded(self, purpose: Purpose, *more: int) -> AbstractContextManager[None]:
-        return self._streams.seeded(purpose, self._experience.n_seen, *more)
+        return self._schedule.seeded(purpose, self._experience.n_seen, *more)
 
     def _threads(self) -> AbstractContextManager[None]:
         return fitting_threads(self.world_model, self._planner)
-
-    def _acting(self, obs: Any, *, is_collecting: bool, **options: Any) -> AbstractContextManager[None]:
-        request = ActionRequest(lambda: self.policy.front.checked_rows(obs)[0].cpu().numpy(), options, is_collecting)
-        return self._extensions.acting(request)
 
     def _is_due(self) -> bool:
         return self._schedule.is_due(self.settings, self._experience)
 
     def _skips_update(self, *, is_last: bool) -> bool:
-        self._bind_task()
         return not is_last and self._schedule.skips(self.settings, self._experience, self.world_model)
-
-    def _bind_task(self) -> None:
-        self._task_setup.bind(self.settings, self.env)
-
-    def _bind_to_act(self) -> None:
-        """Acting needs the task only to look ahead. Binding it may query the env, which is slow for every step."""
-        if self.settings.constraint_fn is not None or self.settings.lookahead:
-            self._bind_task()
 
     def _copy_wrapper_statistics(self) -> None:
         if self._vec_normalize_env is not None:
@@ -691,24 +707,19 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         self._schedule.n_updates = value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED_WHEN_BUILT and "_experience" in vars(self) and value is not self._settings[name]:
-            raise AttributeError(f"`{name}` cannot be assigned. Give it to the constructor, or to `load`.")
         super().__setattr__(name, value)
-        # SB3's users may assign a buffer of their own.
+        # SB3's users may assign a buffer of their own, or None to free its memory.
         if name == "replay_buffer" and "_experience" in vars(self):
-            self._experience.buffer = value
+            self._experience.buffer = value or self._new_buffer(self.buffer_size)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
-        self._streams.set_seed(seed)
+        self._schedule.set_seed(seed)
 
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        self._bind_to_act()
-        episode_start = np.asarray(self._last_episode_starts)
-        with self._extensions.acting(ActionRequest(self._flat_obs, {}, is_collecting=True, env=self.env)):
-            actions = self._behaviour.act(self._raw_obs(), episode_start, self.settings, action_noise)
+        actions = self._behaviour.act(self._raw_obs(), np.asarray(self._last_episode_starts))
         return self._codec.action.to_env(actions), actions
 
     def collect_rollouts(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -718,36 +729,35 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         )
 
     def save_replay_buffer(self, path: Location) -> None:
+        self.replay_buffer = self._experience.buffer
         self._experience.sign_buffer()
         super().save_replay_buffer(path)
 
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
         """
-        Load a buffer saved by PCMLP or another off-policy algorithm. Steps that the agent has seen count only once.
+        Load a buffer of PCMLP or another off-policy algorithm. Its steps join the agent's own, and none counts twice.
 
         It warns of a buffer filled with ``handle_timeout_termination=False``, whose time limits look like terminations,
         and skips steps with an observation that was too large for the buffer's dtype.
         """
-        buffer = logged.read_buffer(path, self._codec)
-        self._bind_task()
+        buffer, experience = logged.read_buffer(path, self._codec), self._experience
+        is_new = experience.uncounted(buffer)
         with self._threads(), self._recorder.all_or_nothing():
-            self._recorder.add_buffer(buffer)
-            self._adopt_buffer(buffer)
+            if is_new.any():
+                intake.add_buffer(self._recorder, self._trials, replay.part(buffer, self._codec, is_new))
+                experience.mark_counted(buffer)
+            self._merge_buffer(experience.buffer, buffer, is_new)
 
-    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
+    def _reshape_for(self, parameters: dict[str, Any], exact_match: bool) -> None:
         reshaping.reshape_for(self, parameters, exact_match)
-        if former_critic := saved_critic(parameters.get("_planner")):
-            self._lookahead.restore({"former_critic": former_critic})
-        return super()._prepare_for_parameters(parameters, exact_match)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "_planner", "world_model", "cover", "_bonus"], []
+        return ["policy", "policy.optimizer", "_planner", "_learned", "world_model", "cover", "_bonus"], []
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_exploring"]
+        return [*super()._excluded_save_params(), "_parts"]
 
     def _prepare_to_save(self) -> None:
-        super()._prepare_to_save()
         self._copy_wrapper_statistics()
 
     @classmethod
@@ -757,7 +767,6 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         return super()._attributes_to_load(data, custom_objects, arguments.for_pcmlp_load(data, custom_objects, kwargs))
 
     def _finish_loading(self, changed: set[str]) -> None:
-        super()._finish_loading(changed)
         has_reward = not isinstance(self.settings.reward_fn, LostFunction)
         if changed & _SHAPE_THE_BONUS and self.world_model.is_fitted and has_reward:
-            self._problems.calibrate_bonus(self.settings)
+            self._problems.calibrate_bonus()

@@ -1,6 +1,9 @@
 """Policies that act on standardised states, with an adapter, ``front``, that speaks the env's own formats."""
 
+import copy
 import functools
+import importlib
+import io
 import itertools
 from typing import Any
 
@@ -14,10 +17,9 @@ from stable_baselines3.common.torch_layers import (
     FlattenExtractor,
     MlpExtractor,
 )
-from stable_baselines3.common.utils import get_device
 from torch import nn
 
-from sb3_pcmlp.core import files
+from sb3_pcmlp.core import checks, files
 from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
 from sb3_pcmlp.core.encoder import Encoder, fold
 from sb3_pcmlp.core.extractors import AnyKeyExtractor
@@ -25,6 +27,54 @@ from sb3_pcmlp.data.adapter import ObservationAdapter, PolicyInput
 
 #: Added to a logit, it makes that choice impossible. Unlike infinity, it leaves entropies and gradients finite.
 IMPOSSIBLE = -1e4
+#: Of the files that ``policy.save`` writes.
+FORMAT_VERSION = 2
+
+
+class Owner:
+    """A policy's link to its agent, which copies of the policy do not take along."""
+
+    def __init__(self, agent: Any = None, changes_actions: bool = False) -> None:
+        """:param changes_actions: Whether the agent's ``predict`` does more than the policy's, such as keep limits"""
+        self._agent, self.changes_actions = (agent,), changes_actions
+
+    @property
+    def agent(self) -> Any:
+        if self._agent[0] is None:
+            raise ValueError("This policy needs its agent, which a copy does not have. Use `save` and `load` instead.")
+        return self._agent[0]
+
+    def save(self, path: str) -> None:
+        """Write the file of a policy that needs more than its network to act as the agent does."""
+        agent, content = self.agent, io.BytesIO()
+        agent.save(content)
+        saved = {"format_version": FORMAT_VERSION, "algorithm": agent.format_name}
+        saved |= {"agent": th.frombuffer(content.getbuffer(), dtype=th.uint8)}
+        files.save_atomically(path, None, lambda file: th.save(saved, file))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Owner, (None, self.changes_actions)
+
+
+def load_policy(path: str, device: th.device | str = "auto") -> Any:
+    """Load what ``policy.save`` wrote, whichever planner and policy class the agent was given."""
+    package, device = importlib.import_module("sb3_pcmlp"), checks.device(device)
+    saved = package.legacy.upgraded_policy(th.load(path, map_location=device, weights_only=False))
+    if not isinstance(saved, dict):
+        return saved
+    if "agent" in saved:
+        content = io.BytesIO(saved["agent"].cpu().numpy().tobytes())
+        agent = getattr(package, saved["algorithm"]).load(content, device=device)
+        policy = copy.copy(agent.policy)
+        policy.predict = agent.predict
+        return policy
+    saved["data"].pop("format_version", None)
+    env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
+    codec = Codec(*env_spaces, Layout(*saved["data"].pop("layout")))
+    policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
+    policy.attach(ObservationAdapter(codec, Encoder(codec)))
+    policy.load_state_dict(saved["state_dict"])
+    return policy.to(device)
 
 
 class EnvFacing(BasePolicy):
@@ -36,6 +86,8 @@ class EnvFacing(BasePolicy):
 
     front: ObservationAdapter
     network_class: type[BasePolicy]
+    #: Set while the network alone would not act as its agent does.
+    owner: Owner | None = None
 
     def attach(self, front: ObservationAdapter) -> None:
         self.front = front
@@ -48,7 +100,7 @@ class EnvFacing(BasePolicy):
         return super().make_features_extractor()
 
     def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
-        state, batched = observation[:2] if isinstance(observation, PolicyInput) else self.front.observe(observation)
+        state, batched = self.front.observe(observation)
         return self.front.codec.obs.for_policy(state), batched
 
     def predict(
@@ -60,6 +112,8 @@ class EnvFacing(BasePolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         if is_reset_result(observation):
             super().predict(observation)  # Raises SB3's own error.
+        if self.owner and self.owner.changes_actions and not isinstance(observation, PolicyInput):
+            return self.owner.agent.predict(observation, state, episode_start, deterministic)
         inputs: Any = self.front.recall(observation, state, episode_start)
         actions, state = super().predict(inputs, inputs.memory, episode_start, deterministic)
         return self.front.finish(inputs, actions, state)
@@ -67,21 +121,19 @@ class EnvFacing(BasePolicy):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         codec = self.front.codec
         ours = {"network_class": self.network_class, "env_spaces": (codec.obs.space, codec.action.space)}
-        return super()._get_constructor_parameters() | ours | {"layout": tuple(codec.obs.layout)}
+        return (
+            super()._get_constructor_parameters()
+            | ours
+            | {"layout": tuple(codec.obs.layout), "format_version": FORMAT_VERSION}
+        )
 
     def save(self, path: str) -> None:
-        files.save_atomically(path, None, super().save)
+        if self.owner:
+            self.owner.save(path)
+        else:
+            files.save_atomically(path, None, super().save)
 
-    @classmethod
-    def load(cls, path: str, device: th.device | str = "auto") -> Any:
-        """Load what ``policy.save`` wrote, whichever policy class the agent was given."""
-        saved = th.load(path, map_location=get_device(device), weights_only=False)
-        env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
-        codec = Codec(*env_spaces, Layout(*saved["data"].pop("layout", ())))
-        policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
-        policy.attach(ObservationAdapter(codec, Encoder(codec)))
-        policy.load_state_dict(saved["state_dict"])
-        return policy.to(get_device(device))
+    load = staticmethod(load_policy)
 
 
 class MlpPolicy(EnvFacing, ActorCriticPolicy):
@@ -117,8 +169,10 @@ def first_layers(policy: Any) -> list[nn.Linear]:
 
 
 def is_stock(policy_class: type) -> bool:
-    """Whether it is SB3's or ours, and not the user's own."""
-    return getattr(policy_class, "__module__", "").startswith(("stable_baselines3", "sb3_pcmlp"))
+    """Whether it is built as SB3's are. A user's own constructor has its own defaults."""
+    return getattr(getattr(policy_class, "__init__", None), "__module__", "").startswith(
+        ("stable_baselines3", "sb3_pcmlp")
+    )
 
 
 def has_plain_inputs(policy: Any) -> bool:

@@ -7,6 +7,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
+from sb3_pcmlp import legacy
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Encoder
@@ -112,7 +113,7 @@ class VecCoverBonus(VecEnvWrapper):
 
     def load_state_dict(self, state: dict[str, th.Tensor]) -> None:
         """Go on from the :meth:`state_dict` of a wrapper that was built with the same arguments."""
-        self._parts().load_state_dict(state)
+        self._parts().load_state_dict(legacy.without_whitener(state))
 
     def _parts(self) -> th.nn.Module:
         return th.nn.ModuleDict({"cover": self._cover, "bonus": self._bonus})

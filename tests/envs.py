@@ -210,3 +210,16 @@ def logged(env, n_steps, act=None, seed=0):
 
 def kinds(agent):
     return {finding.kind for finding in agent.diagnose().findings}
+
+
+def posed(agent, recent_share=0.0):
+    """The ``task`` and the ``exploration`` as the planner would get them now."""
+    jobs, job = [], agent._problems.pose(recent_share, 0.0, 1.0, has_bonus=True)
+    agent._extensions.around("plan", job._replace(n_updates=0), lambda job: jobs.append(job) or {})
+    return jobs[0]
+
+
+def ignored(agent):
+    """The names of the columns that the agent says it ignores."""
+    notes = [note for note in agent.diagnose().notes if "ignored" in note]
+    return [name for note in notes for name in note.rstrip(".").rpartition(": ")[2].split(", ")]

@@ -41,9 +41,9 @@ def test_the_module_and_the_onnx_file_equal_predict_on_any_batch(name, tmp_path)
     is_dict = isinstance(obs, dict)
     tensors = {key: th.as_tensor(array) for key, array in obs.items()} if is_dict else th.as_tensor(obs)
 
-    module = export_policy(agent)
+    module = export_policy(agent, raw_observations=False)
     program = th.export.export(module, (tensors,))
-    export_onnx(agent, tmp_path / "policy.onnx")
+    export_onnx(agent, tmp_path / "policy.onnx", raw_observations=False)
     assert [file.name for file in tmp_path.iterdir()] == ["policy.onnx"]
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     feed = {f"obs.{key}" if key in ("", "action") else key: obs[key] for key in obs} if is_dict else {"obs": obs}
@@ -72,7 +72,7 @@ def test_the_exported_explorer_draws_as_collection_does(action_space, tmp_path):
 @pytest.mark.parametrize("name", ["vec-normalize", "dict"])
 def test_the_onnx_file_carries_the_history(name, tmp_path):
     agent = tiny(ENVS[name](), history=2).learn(60)
-    export_onnx(agent, tmp_path / "policy.onnx")
+    export_onnx(agent, tmp_path / "policy.onnx", raw_observations=False)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     own, state = None, np.zeros((16, session.get_inputs()[-1].shape[1]))
     for time in range(5):
@@ -121,18 +121,11 @@ def test_raw_observations_puts_vec_normalize_inside_with_its_clipping(history, t
 
 
 @pytest.mark.slow
-def test_leaving_raw_observations_unsaid_warns_only_under_vec_normalize(tmp_path):
+def test_by_default_an_export_takes_the_envs_own_readings():
     env = ENVS["vec-normalize"]()
-    agent, plain, raw = tiny(env).learn(40), tiny(Slider()).learn(20), np.linspace(4.5, 5.5, 8)[:, None]
-    with pytest.warns(UserWarning, match="raw_observations=True"):
-        export_onnx(agent, tmp_path / "policy.onnx")
-    with pytest.warns(UserWarning, match="raw_observations=True"):
-        unsaid = export_policy(agent)
-    with warnings.catch_warnings(action="error"):
-        export_policy(plain)
-        normalised, inside = (export_policy(agent, raw_observations=flag) for flag in (False, True))
+    agent, raw = tiny(env).learn(40), np.linspace(4.5, 5.5, 8)[:, None]
     shown = env.normalize_obs(raw)
-    for module, obs in ((unsaid, shown), (normalised, shown), (inside, raw)):
+    for module, obs in ((export_policy(agent, raw_observations=False), shown), (export_policy(agent), raw)):
         np.testing.assert_allclose(module(th.as_tensor(obs)), agent.predict(shown, deterministic=True)[0], atol=1e-5)
 
 

@@ -13,7 +13,8 @@ import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_pcmlp import MBPO, PCMLP, PETS, MlpPolicy, VecCoverBonus, mbpo
+from sb3_pcmlp import MBPO, PCMLP, PETS, MlpPolicy, VecCoverBonus
+from sb3_pcmlp.baselines import mbpo
 from sb3_pcmlp.exact import ExactPCMLP
 from sb3_pcmlp.pcmlp import FORMAT_VERSION
 from sb3_pcmlp.planners.shooting.planner import ShootingPolicy
@@ -183,12 +184,12 @@ def test_each_kind_of_agent_of_0_3_0_acts_as_it_did_and_goes_on_training(kind, t
     assert has_changed == (kind != "cem")
 
 
-@pytest.mark.parametrize(("kind", "options"), [("plain", {}), ("lookahead", {"lookahead": 3})])
+@pytest.mark.parametrize(("kind", "options"), [("plain", {}), ("lookahead", {"lookahead": 3}), ("masks", {})])
 def test_a_new_agent_takes_the_parameters_of_0_3_0(kind, options):
     path = FIXTURES / "74db8e3" / kind
-    saved, agent = np.load(path.with_suffix(".npz")), tiny("Pendulum-v1", policy_kwargs={"net_arch": [8]}, **options)
-    if options:
-        # A lookahead is calibrated on real steps, which are not among the parameters.
-        agent._lookahead.restore({"calibration_fields": PCMLP.load(path)._lookahead.calibration_fields})
+    saved, agent = (
+        np.load(path.with_suffix(".npz")),
+        tiny(make_vec_env(KINDS[kind]), policy_kwargs={"net_arch": [8]}, **options),
+    )
     agent.set_parameters(path.with_suffix(".zip"))
     np.testing.assert_allclose(replayed(agent, saved), saved["predict"], atol=1e-3)

@@ -1,10 +1,14 @@
-"""When the agent trains, and how much training an iteration gets."""
+"""How far training has come, and what follows from that: when to train, how much, and on which random numbers."""
 
 import math
+from contextlib import AbstractContextManager
+from enum import IntEnum
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 
+from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.sb3.settings import FEW_STEPS, PcmlpSettings
@@ -21,17 +25,43 @@ _ERROR_FACTOR, _ERROR_MARGIN = 1.1, 0.02
 _COMPARED_STEPS = 1000
 
 
+class Purpose(IntEnum):
+    """Keeps apart the random streams that start at the same point of training."""
+
+    COLLECT, COVER, TRAIN, MODEL_ENV, PLAN, DIAGNOSE, EXPLORE = range(7)
+
+
 class TrainingSchedule(Stateful):
     """Unless the user has fixed the training of an iteration, it is in proportion to the new real steps."""
 
-    saved = "n_updates", "batch_progress", "n_skipped"
+    saved = "n_updates", "batch_progress", "n_skipped", "is_planned", "seed"
 
     def __init__(self) -> None:
+        self.device = th.device("cpu")
+        self.seed: int | None = None
+        #: Whether ``plan`` has been called.
+        self.is_planned = False
         self.n_updates = 0
         #: The real steps, or episodes, collected towards the next update.
         self.batch_progress = 0
         #: The real steps since the last update whose own update was skipped.
         self.n_skipped = 0
+
+    def set_seed(self, seed: int | None) -> None:
+        """With None, the seed stays as it is, or is drawn if there is none yet."""
+        if seed is not None or self.seed is None:
+            self.seed = int(np.random.randint(2**31)) if seed is None else seed
+
+    def seeded(self, purpose: Purpose, n_seen: int, *more: int) -> AbstractContextManager[None]:
+        """
+        Seed the global generators for the block. ``n_seen`` is the number of real steps so far.
+
+        So a resumed run goes on as if it had not stopped, and evaluating does not change training.
+        """
+        return seeded(self.device, self.seed or 0, n_seen, self.n_updates, purpose, *more)
+
+    def has_task(self, settings: PcmlpSettings) -> bool:
+        return self.is_planned or not settings.reward_free
 
     def advance(self, settings: PcmlpSettings, n_steps: int, n_episodes: int, *, is_last: bool) -> bool:
         """

@@ -28,7 +28,7 @@ from stable_baselines3.sac.policies import SACPolicy
 
 from sb3_pcmlp.baselines import branches
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import PLAIN, Codec
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.extractors import AnyKeyExtractor, is_module_name
 from sb3_pcmlp.core.files import Location
@@ -50,7 +50,7 @@ _MAX_IMAGINED_VALUES = 2**31
 class MbpoSettings(Settings):
     """``docs/baselines.md`` explains each."""
 
-    learning_rate: float | Schedule = setting(3e-4, rate)
+    learning_rate: float | Schedule = setting(3e-4, rate, live=True)
     gradient_steps: int = setting(20, partial(checks.integer, low=-1), live=True)
     learning_starts: int = setting(500, partial(checks.integer, low=0), live=True)
     train_freq: TrainFreq = setting(TrainFreq(1, TrainFrequencyUnit.STEP), frequency, live=True)
@@ -112,6 +112,7 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
 
     format_name, format_version = "MBPO", FORMAT_VERSION
     settings_class = MbpoSettings
+    _layout = PLAIN
 
     def __init__(
         self,
@@ -138,8 +139,9 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
         given = dict(locals()) | options
         self._refuse_unknown(options)
         arguments.require_env(env, _init_setup_model)
+        device = checks.device(options.get("device", "auto"))
         # SAC would add to the user's own `policy_kwargs`.
-        super().__init__(policy, env, _init_setup_model=False, **options | {"policy_kwargs": None})  # type: ignore[arg-type]
+        super().__init__(policy, env, _init_setup_model=False, **options | {"policy_kwargs": None, "device": device})  # type: ignore[arg-type]
         self._store_arguments(given)
         # Unlike `num_timesteps`, this count is never reset.
         self._n_steps_seen = 0
@@ -169,6 +171,7 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
         self.world_model = WorldModel(codec, Encoder(codec), dynamics).to(self.device)
         self._imagined: deque[ReplayBuffer] = deque(maxlen=-(-settings.rollout_lifetime // settings.model_train_freq))
         self._next_fit = 0
+        self._bind()
 
     @classmethod
     def _refuse_unknown(cls, names: Mapping[str, Any]) -> None:
@@ -278,7 +281,6 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
 
     def _renew_rollouts(self) -> None:
         world, settings = self.world_model, self.settings
-        self._bind_task()
         steps = replay.sample(self.replay_buffer, self._codec, _MAX_FITTED_STEPS)
         metrics: dict[str, float] = {}
         if not world.is_fitted or (settings.model_gradient_steps and settings.model_learning_rate):
@@ -307,5 +309,7 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
 
     def load_replay_buffer(self, path: Location, truncate_last_traj: bool = True) -> None:
         """Load a buffer saved by MBPO or another off-policy algorithm. Its steps count towards ``learning_starts``."""
-        self._adopt_buffer(logged.read_buffer(path, self._codec))
+        loaded = logged.read_buffer(path, self._codec)
+        self.replay_buffer = self.replay_buffer or self._new_buffer(self.buffer_size)
+        self._merge_buffer(self.replay_buffer, loaded, logged.lacked_by(self.replay_buffer, loaded))
         self._n_steps_seen = max(self._n_steps_seen, replay.count(self.replay_buffer))

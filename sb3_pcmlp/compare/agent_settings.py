@@ -25,18 +25,19 @@ def settings_in_force(model: BaseAlgorithm, given: Mapping[str, Any]) -> dict[st
             if argument.default is not argument.empty and not name.startswith("_")
         }
         settings["policy"] = model.policy_class
-    return _plain(settings)
+    return plain(settings)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Return any value as JSON, with classes and functions as text."""
     if isinstance(value, Enum):
-        return _plain(value.value)
+        return plain(value.value)
     if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if inspect.isclass(value) or inspect.isroutine(value):

@@ -6,12 +6,11 @@ from pathlib import Path
 
 from joblib import cpu_count
 
-from sb3_pcmlp.compare.plots import save_plots
+from sb3_pcmlp.compare.report import write_report
 from sb3_pcmlp.compare.results import check_can_save
 from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.compare.suite import OPTIONS, expand
 from sb3_pcmlp.compare.sweep import sweep, unfinished
-from sb3_pcmlp.compare.table import markdown
 from sb3_pcmlp.compare.warm_up import first_update
 from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo.commands import StoreDict
@@ -32,9 +31,7 @@ def benchmark() -> None:
         _warn_of_long_warm_ups(pending)
         print(f"{len(pending)} of {len(runs)} runs to do. Results go to {folder}", flush=True)
         failures = sweep(pending, folder, args.jobs, args.scheduler) if pending else []
-        tables = markdown(folder)
-        (folder / "results.md").write_text(tables, encoding="utf-8")
-        save_plots(folder)
+        tables = write_report(folder)
     except (ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     except KeyboardInterrupt:

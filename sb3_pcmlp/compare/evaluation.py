@@ -17,23 +17,20 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 
 from sb3_pcmlp.compare.curve import Evaluation, next_step
 from sb3_pcmlp.compare.run import Run
+from sb3_pcmlp.core.codec import ActionCodec
 from sb3_pcmlp.data.collector import reported_success
+from sb3_pcmlp.sb3.masked_envs import playing_on
 
 _MAX_EPISODE_STEPS = 100_000
 
 
-def train_and_evaluate(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> list[Evaluation]:
-    """Train ``model`` until the run is over, and return its evaluations.
+def train_on_grid(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> tuple[list[Evaluation], bool]:
+    """Train ``model`` until the run is over. Return its evaluations, and whether any in the budget followed an update.
 
     :param run: The budget, the grid and the threshold.
     :param model: A new agent, with its env.
     :param eval_env: A separate env with the same wrappers.
     """
-    return train_on_grid(run, model, eval_env)[0]
-
-
-def train_on_grid(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> tuple[list[Evaluation], bool]:
-    """As ``train_and_evaluate``, and also return whether any evaluation within the budget came after an update."""
     # SB3's default logger leaves a temporary folder behind.
     model.set_logger(Logger(None, []))
     grid = model.env = _EvaluationGrid(run, model, eval_env)
@@ -50,7 +47,7 @@ def train_on_grid(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> tuple[lis
 def random_return(run: Run, eval_env: VecEnv) -> float | None:
     """Return the mean return of uniformly random actions, or ``None`` if the env fails under them or never ends."""
     try:
-        return _scores(run, _RandomActions(eval_env, run.seed), eval_env, step=0)[0]
+        return _scores(run, playing_on(eval_env, _RandomActions(eval_env, run.seed)), eval_env, step=0)[0]
     except Exception:
         # A line in a plot is not worth a finished run.
         return None
@@ -103,16 +100,24 @@ class _EvaluationGrid(VecEnvWrapper):
     def _evaluate(self, step: int) -> tuple[float, float, float | None]:
         if self._model.get_vec_normalize_env() is not None:
             sync_envs_normalization(self.venv, self._eval_env)
-        return _scores(self._run, self._model, self._eval_env, step)
+        return _scores(self._run, playing_on(self._eval_env, self._model), self._eval_env, step)
 
 
 class _RandomActions:
+    takes_masks = True
+
     def __init__(self, env: VecEnv, seed: int):
-        self._env = env
+        self._env, self._generator = env, np.random.default_rng(seed)
         env.action_space.seed(seed)
 
-    def predict(self, *_: Any, **__: Any) -> tuple[np.ndarray, None]:
-        return np.array([self._env.action_space.sample() for _ in range(self._env.num_envs)]), None
+    def predict(self, *_: Any, action_masks: Any = None, **__: Any) -> tuple[np.ndarray, None]:
+        if action_masks is None:
+            return np.array([self._env.action_space.sample() for _ in range(self._env.num_envs)]), None
+        codec, masks = (
+            ActionCodec(self._env.action_space),
+            np.asarray(action_masks, float).reshape(self._env.num_envs, -1),
+        )
+        return codec.to_env(codec.from_vector(th.as_tensor(masks + self._generator.random(masks.shape))).numpy()), None
 
 
 def _scores(run: Run, agent: PolicyPredictor, eval_env: VecEnv, step: int) -> tuple[float, float, float | None]:

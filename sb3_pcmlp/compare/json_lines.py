@@ -1,12 +1,13 @@
 """JSON Lines files that several processes may add to, and that a kill leaves whole."""
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock
+
+from sb3_pcmlp.core.files import save_atomically
 
 Record = dict[str, Any]
 T = TypeVar("T")
@@ -31,9 +32,5 @@ def put(path: Path, record: Record, key: Callable[[Record], Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(f".{path.name}.lock")):
         records = dict(read(path, lambda old: (key(old), old))) | {key(record): record}
-        scratch = path.with_name(f".{path.name}.tmp")
-        with scratch.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(json.dumps(records[name], separators=(",", ":")) + "\n" for name in sorted(records))
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
+        text = "".join(json.dumps(records[name], separators=(",", ":")) + "\n" for name in sorted(records))
+        save_atomically(path, None, lambda file: file.write(text.encode()))

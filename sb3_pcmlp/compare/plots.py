@@ -1,21 +1,13 @@
 """One figure for each env: the learning curves, and, if any seed is solved, their share by steps and CPU time."""
 
-from pathlib import Path
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from sb3_pcmlp.compare.curve import solved_at
-from sb3_pcmlp.compare.groups import by_env, within_budget
-from sb3_pcmlp.compare.results import Result, file_name, load_all
+from sb3_pcmlp.compare.groups import within_budget
+from sb3_pcmlp.compare.results import Result
 from sb3_pcmlp.compare.statistics import estimate
-
-
-def save_plots(folder: Path) -> None:
-    """Write ``<env>.png`` for each env in a folder of results."""
-    for env_label, groups in by_env(load_all(folder)).items():
-        env_figure(env_label, groups).savefig(folder / f"{file_name(env_label)}.png", dpi=80)
 
 
 def env_figure(title: str, groups: list[list[Result]]) -> Figure:

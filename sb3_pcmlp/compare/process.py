@@ -20,6 +20,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_pcmlp.compare import results
 from sb3_pcmlp.compare.agent_settings import settings_in_force
 from sb3_pcmlp.compare.evaluation import random_return, train_on_grid
+from sb3_pcmlp.compare.fingerprint import fingerprint
 from sb3_pcmlp.compare.provenance import peak_memory_mib, provenance
 from sb3_pcmlp.compare.results import Failure, Result
 from sb3_pcmlp.compare.run import Run
@@ -100,6 +101,7 @@ def _carry_out(run: Run, scratch: Path) -> Result:
     register()
     for module in run.gym_packages:
         importlib.import_module(module)
+    measured_with["fingerprint"] = fingerprint(run)
     th.set_num_threads(1)
     model, eval_env = build_agent(run.algo, run.env_id, run.env_kwargs, run.hyperparams, run.seed, run.eval_episodes)
     settings = settings_in_force(model, run.hyperparams)

@@ -1,6 +1,7 @@
 """What a result was measured with: code, libraries and hardware."""
 
 import contextlib
+import functools
 import json
 import platform
 import re
@@ -25,12 +26,19 @@ _LIBRARIES = [
 ]
 
 
-def provenance() -> dict[str, Any]:
-    """Return the commit, the versions and the hardware of this process."""
-    versions = {"python": platform.python_version()}
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """Return those of the libraries that are installed."""
+    versions = {}
     for library in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
+    return versions
+
+
+def provenance() -> dict[str, Any]:
+    """Return the commit, the versions and the hardware of this process."""
+    versions = {"python": platform.python_version()} | library_versions()
     hardware = {
         "cpu": _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
         "cores": psutil.cpu_count(),

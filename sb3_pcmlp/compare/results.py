@@ -1,33 +1,32 @@
 """
 A folder of results. Several commands may share one, and a kill loses no finished run.
 
-In format 2, ``results.jsonl`` has a line for each finished run: ``format_version`` and the fields of :class:`Result`,
+``results.jsonl`` has a line for each finished run: ``format_version`` and the fields of :class:`Result`,
 with the curve as a list for each field of ``Evaluation``. Delete a line to have its run done again. A failed run leaves
 ``<env>/<label>/seed100.failed.txt``.
 
-Format 1, of version 0.1.0, has ``<env>/<label>/seed100.json`` and ``.csv`` for each run. Those files are never changed.
+Format 3 added ``fingerprint``.
 """
 
-import csv
-import json
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from sb3_pcmlp import legacy
 from sb3_pcmlp.compare import json_lines
 from sb3_pcmlp.compare.curve import Evaluation
 from sb3_pcmlp.compare.json_lines import Record
 from sb3_pcmlp.compare.run import Run
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RESULTS_FILE = "results.jsonl"
 _FAILED = ".failed.txt"
 
 
 @dataclass(frozen=True)
 class Result:
-    """A finished run. The fields that may be ``None`` are so where they were not recorded, as in format 1.
+    """A finished run. The fields that may be ``None`` are so where they were not recorded.
 
     :param run: What was asked.
     :param curve: Its evaluations.
@@ -38,6 +37,7 @@ class Result:
     :param settings: Every setting of the agent, defaults included. Classes and functions are text.
     :param updated: Whether the agent made an update within the budget.
     :param random_return: The mean return of uniformly random actions. ``None`` if the env fails under them.
+    :param fingerprint: A hash of the code and the env that it was made with.
     """
 
     run: Run
@@ -49,6 +49,7 @@ class Result:
     settings: dict[str, Any] | None = None
     updated: bool | None = None
     random_return: float | None = None
+    fingerprint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def file_name(label: str) -> str:
 
 
 def result_path(folder: Path, run: Run) -> Path:
-    """Return the address of a run in a folder, which ``load`` takes. Only format 1 has a file there."""
+    """Return the address of a run in a folder, which ``load`` takes. No file is written there."""
     return folder / file_name(run.env_label) / file_name(run.label) / f"seed{run.seed}.json"
 
 
@@ -90,13 +91,13 @@ def save(folder: Path, outcome: Result | Failure) -> None:
 
 def load(path: Path) -> Result:
     """Read the finished run whose address ``result_path`` gave."""
-    return _lines_by_address(path.parent.parent.parent).get(path) or _load_format_1(path)
+    return _lines_by_address(path.parent.parent.parent).get(path) or _load_file(path)
 
 
 def load_all(folder: Path) -> list[Result]:
-    """Read every finished run in a folder. A line of ``results.jsonl`` replaces that run's files of format 1."""
+    """Read every finished run in a folder."""
     lines = _lines_by_address(folder)
-    return [lines.get(path) or _load_format_1(path) for path in sorted({*lines, *folder.glob("*/*/seed*.json")})]
+    return [lines.get(path) or _load_file(path) for path in sorted({*lines, *legacy.result_files(folder)})]
 
 
 def check_can_save(folder: Path) -> None:
@@ -126,19 +127,8 @@ def _parse(record: Record) -> Result:
     return Result(**fields)
 
 
-def _load_format_1(path: Path) -> Result:
-    """Version 0.1.0 wrote a JSON file for each run, with its curve in a CSV file beside it."""
+def _load_file(path: Path) -> Result:
     try:
-        fields = dict(json.loads(path.read_bytes()))
-        with path.with_suffix(".csv").open(newline="", encoding="utf-8-sig") as file:
-            rows = list(csv.DictReader(file))
-        columns = {name: [_cell(name, row[name]) for row in rows] for name in Evaluation._fields}
-        return _parse(fields | {"curve": columns})
+        return _parse(legacy.result_record(path))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"Cannot read the result {path} ({error!r}). Delete it to run it again.") from error
-
-
-def _cell(column: str, text: str) -> float | None:
-    if column == "success_rate" and not text:
-        return None
-    return int(float(text)) if column == "step" else float(text)

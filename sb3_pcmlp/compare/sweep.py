@@ -12,30 +12,31 @@ from tqdm import tqdm
 
 from sb3_pcmlp.compare import cluster, results
 from sb3_pcmlp.compare.curve import solved_at
+from sb3_pcmlp.compare.fingerprint import fingerprint
 from sb3_pcmlp.compare.process import encode, run_in_new_process
 from sb3_pcmlp.compare.results import Failure, Result
 from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.compare.time_left import TimeLeft
 
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} runs [{elapsed}{postfix}]"
+_REMEDY = "Choose another folder with --out, or replace the results with --rerun."
 
 
 def unfinished(runs: list[Run], folder: Path) -> list[Run]:
-    """Return the runs that have no result in ``folder``. A result that was made with other settings is an error."""
-    finished = {results.result_path(folder, result.run): result.run for result in results.load_all(folder)}
+    """Return the runs that have no result in ``folder``. A result of other settings or code is an error."""
+    finished = {results.result_path(folder, result.run): result for result in results.load_all(folder)}
     pending = []
     for run in runs:
         if (earlier := finished.get(results.result_path(folder, run))) is None:
             pending.append(run)
             continue
-        old, new = asdict(earlier), asdict(run)
+        old, new = asdict(earlier.run), asdict(run)
         # Where settings came from makes no difference to a run.
         differing = [key for key in new if old[key] != new[key] and key != "source"]
         if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in differing]:
-            raise ValueError(
-                f"In {folder}, {earlier} was made with other settings: {'; '.join(changes)}. "
-                "Choose another folder with --out, or replace the results with --rerun."
-            )
+            raise ValueError(f"In {folder}, {run} was made with other settings: {'; '.join(changes)}. {_REMEDY}")
+        if earlier.fingerprint not in (None, fingerprint(run)):
+            raise ValueError(f"In {folder}, {run} is stale: its env, the code or a library has changed. {_REMEDY}")
     return pending
 
 

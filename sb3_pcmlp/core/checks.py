@@ -7,6 +7,9 @@ import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch as th
+from stable_baselines3.common.utils import get_device
+
 MAX_LAYER_WIDTH = 8192
 # With gradients and an optimiser's state, this many take 4 GB.
 MAX_WEIGHTS = 2**28
@@ -35,6 +38,19 @@ def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise ValueError(f"`{name}` must be True or False, got {value!r}.")
     return bool(value)
+
+
+def device(value: th.device | str) -> th.device:
+    """As in SB3, but ``"auto"`` is the CPU, since the code for a GPU has not been tested on one."""
+    try:
+        chosen = get_device("cpu" if str(value) == "auto" else value)
+        th.zeros(1, dtype=th.float64, device=chosen).item()
+    except Exception as error:
+        problem = str(error).partition("\n")[0]
+        raise ValueError(
+            f"`device={str(value)!r}` cannot be used: the agent needs float64 tensors on it ({problem}). Give 'cpu'."
+        ) from error
+    return chosen
 
 
 def layer_widths(name: str, value: Any) -> list[int]:

@@ -20,9 +20,21 @@ MAX_ACTION_SIZE = 1024
 _ROUNDED_SHARE = 1e-3
 GOAL_KEYS = ("achieved_goal", "desired_goal")
 FORM_OF_IMAGES = (
-    "An image must be uint8 from 0 to 255, with three axes: do not scale or normalise it, keep a grey one's channel "
-    "(`keep_dim=True`), and stack frames with VecFrameStack."
+    "An image must be a Box from 0 to 255, or of floats from 0 to 1: do not normalise it, and stack frames with "
+    "VecFrameStack."
 )
+# A smaller array is taken for a board or a table, whose every entry counts, unless it is an image to SB3.
+_SHORTEST_SIDE = 24
+
+
+def is_image(space: spaces.Space) -> bool:
+    """As in SB3; also a large picture of floats, or a grey one with no channel, unless it is marked as flattened."""
+    if is_image_space(space):
+        return True
+    if not isinstance(space, spaces.Box) or len(space.shape) not in (2, 3) or hasattr(space, "is_flattened"):
+        return False
+    is_bright = (space.high == 255).all() or (space.dtype.kind == "f" and (space.high == 1).all())
+    return bool(is_bright and (space.low == 0).all() and sorted(space.shape)[-2] >= _SHORTEST_SIDE)
 
 
 def is_reset_result(observation: Any) -> bool:
@@ -167,10 +179,8 @@ class _CodedField(_Field):
 
     def conformed(self, array: np.ndarray) -> np.ndarray:
         """One array or a batch, with the channels where the space has them, as in SB3."""
-        if array.dtype != self.space.dtype:
-            raise ValueError(
-                f"Expected images of {self.space.dtype} from 0 to 255, got {array.dtype}. Do not scale them."
-            )
+        if array.dtype != self.space.dtype and not array.dtype.kind == np.dtype(self.space.dtype).kind == "f":
+            raise ValueError(f"Expected images of {self.space.dtype}, got {array.dtype}. Give them as the env does.")
         return maybe_transpose(array, self.space) if array.ndim >= len(self.shape) else array
 
     def encode(self, batch: Any) -> np.ndarray:
@@ -184,7 +194,7 @@ class _CodedField(_Field):
 
     def encode_tensor(self, batch: th.Tensor, dtype: th.dtype) -> th.Tensor:
         assert self.encoder is not None
-        if batch.ndim == 2:
+        if batch.shape[1:] == self.encoded_shape:
             return batch.to(dtype)
         if batch.shape[1:] != self.shape:
             batch = batch.permute(0, 3, 1, 2)
@@ -224,7 +234,7 @@ class ObservationCodec:
         self.fields: dict[str, _Field] = {}
         self.size = 0
         for key, subspace in sorted(space.items()) if isinstance(space, spaces.Dict) else [("", space)]:
-            if layout.encoders is not None and is_image_space(subspace):
+            if layout.encoders is not None and is_image(subspace):
                 self.fields[key] = _CodedField(subspace, self.size, layout.encoders.get(key))
             else:
                 self.fields[key] = _Field(subspace, self.size)
@@ -240,12 +250,6 @@ class ObservationCodec:
         self.has_goal = all(key in self.fields for key in GOAL_KEYS)
         self._derive(layout, action_size)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "layout" not in state:
-            # Shooting policies of 0.1.0 hold a codec.
-            self._derive(PLAIN, 0)
-
     def _derive(self, layout: Layout, action_size: int) -> None:
         self.layout, self.n_read = layout, self.size
         self.n_variables = sum(int(np.prod(field.shape)) for field in self.fields.values())
@@ -253,7 +257,9 @@ class ObservationCodec:
         #: Whether one that was achieved could have been the desired one.
         self.has_comparable_goals = self.has_goal and goals[0].encoded_shape == goals[1].encoded_shape
         #: Whether it has an image that is not a stack, and so shows no speed.
-        self.has_single_frames = any(field.is_coded and min(field.shape) <= 3 for field in self.fields.values())
+        self.has_single_frames = any(
+            f.is_coded and (f.shape[2:] == () or min(f.shape) <= 3) for f in self.fields.values()
+        )
         n_gaps = goals[0].columns.stop - goals[0].columns.start if layout.shows_gap else 0
         self.gap = slice(self.n_read, self.n_read + n_gaps)
         self.history = History(layout.history, self.n_read, action_size, self.gap.stop)
@@ -329,6 +335,12 @@ class ObservationCodec:
 
     def join(self, arrays: dict[str, Any]) -> Any:
         return arrays if self.is_dict else arrays[""]
+
+    def conformed(self, batch: Any) -> Any:
+        """With the channels of images where the space has them."""
+        if not any(field.is_coded for field in self.fields.values()):
+            return batch
+        return self.join({key: maybe_transpose(self.split(batch)[key], f.space) for key, f in self.fields.items()})
 
     def encode(self, batch: Any) -> np.ndarray:
         """Whole rows, as at the start of an episode."""

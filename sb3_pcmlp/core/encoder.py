@@ -13,7 +13,8 @@ from sb3_pcmlp.core.codec import Codec
 _MAX_SCALES_IN_RANGE = 8.0
 # Networks have to adapt to every change of scale, so smaller drifts than this are not followed.
 _TOLERATED_DRIFT = 0.2
-STATE_LIMIT = 100.0
+# It keeps a network's outputs finite, and is far beyond any set point.
+STATE_LIMIT = 1e4
 # A layer keeps its outputs while a column's scale grows by up to this factor. What it made of a column that had hardly
 # moved, such as an untouched block's, would be far too large on the new range.
 _MOST_STRETCH = 2.0

@@ -12,6 +12,7 @@ import stat
 import sys
 import time
 import uuid
+import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -28,7 +29,7 @@ _SCRATCH_NAME = re.compile(r"\.sb3_pcmlp-(?P<host>\w+)-(?P<pid>\d+)-\w+\.tmp")
 _STALE_SECONDS = 24 * 3600
 
 
-def save_atomically(path: Location, suffix: str | None, write: Callable[[Any], None]) -> None:
+def save_atomically(path: Location, suffix: str | None, write: Callable[[Any], object]) -> None:
     """
     Call ``write(file)`` on a temporary file, which then takes the place and the mode of the target.
 
@@ -47,7 +48,7 @@ def save_atomically(path: Location, suffix: str | None, write: Callable[[Any], N
         raise OSError(error.errno, error.strerror, str(target)) from error
 
 
-def _replace(target: Path, write: Callable[[Any], None]) -> None:
+def _replace(target: Path, write: Callable[[Any], object]) -> None:
     # Replacing a file asks only for the folder's permission.
     if target.exists() and not (os.access(target, os.W_OK) and target.stat().st_mode & stat.S_IWUSR):
         raise PermissionError(errno.EACCES, "The file is read-only. Make it writable, or save under another name")
@@ -61,12 +62,23 @@ def _replace(target: Path, write: Callable[[Any], None]) -> None:
             _write_unmasked(write, file)
             file.flush()
             os.fsync(file.fileno())
+        if target.is_file() and (old := _kind(target)) and old != _kind(scratch):
+            raise FileExistsError(errno.EEXIST, f"The file holds {old}. Save under another name, or delete it first")
         scratch.replace(target)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def _write_unmasked(write: Callable[[Any], None], file: Any) -> None:
+def _kind(path: Path) -> str | None:
+    """A name with a dot gets no suffix, as in SB3. So one such as "run.v1" may be given to two kinds of file."""
+    if zipfile.is_zipfile(path):
+        with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+            return "an agent" if "data" in archive.namelist() else "a policy"
+    with path.open("rb") as file:
+        return "a replay buffer" if file.read(1) == pickle.PROTO else None
+
+
+def _write_unmasked(write: Callable[[Any], object], file: Any) -> None:
     """Torch and ``zipfile`` fail to close what Ctrl-C or a full disk has cut short, and their error hides that one."""
     earlier = sys.exception()
     try:

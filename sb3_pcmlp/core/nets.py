@@ -26,8 +26,6 @@ class StackedMlp(nn.Module):
     :param has_shortcut: Whether the last layer sees the inputs too, so the hidden ones learn only what is not linear
     """
 
-    # For pickles that are older than these options.
-    is_normalized = has_shortcut = False
     #: Of the hidden layers.
     activation: Callable[..., th.Tensor] = staticmethod(nn.functional.silu)
 

@@ -63,14 +63,14 @@ class Bonus(nn.Module):
         self.register_buffer("limit", cover.input_weights.new_zeros(()))
         self.register_buffer("offset", cover.input_weights.new_zeros(()))
 
+    @property
+    def dominance(self) -> float:
+        """From 0 to 1, as its weight nears that for a task with no guiding reward. Aids to exploring follow it."""
+        return min(self.coef / UNGUIDED_COEF, 1.0) if self.is_unit_free else 1.0
+
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         features = self._cover[0].embed(state, action)
         return linalg.elliptical_norm(features, self.scaled_whitener).minimum(self.limit) - self.offset
-
-    def resize(self) -> None:
-        """Follow a cover that has been resized. The bonus is 0 until it is calibrated or loaded."""
-        self.scaled_whitener = th.zeros_like(self._cover[0].whitener, dtype=th.float32)
-        self.offset.zero_()
 
     def calibrate(self, reward_scale: float) -> dict[str, float]:
         """Catch up with the cover, and return the size of the bonus on its data, before the offset."""

@@ -11,7 +11,6 @@ from torch import nn
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Scaler
-from sb3_pcmlp.cover.former_goal_features import goal_weights
 from sb3_pcmlp.data.reservoir import Reservoir, thin
 from sb3_pcmlp.data.transitions import Transitions, concatenate, rare_outcome_weights
 from sb3_pcmlp.interfaces import FeatureMap
@@ -61,7 +60,6 @@ class Cover(nn.Module):
         self.steps_per_policy = steps_per_policy
         self._codec = codec
         self.reservoir = reservoir or Reservoir(codec.obs.size, codec.action.size)
-        self.register_buffer("_goal_weights", None, persistent=False)
         self.register_buffer("gram", th.zeros(features.n_features, features.n_features, dtype=th.float64))
         self.register_buffer("whitener", linalg.whitener(self.covariance), persistent=False)
         self.register_buffer("input_weights", th.ones(codec.obs.size + codec.action.size))
@@ -75,25 +73,11 @@ class Cover(nn.Module):
 
     def embed(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """``φ(s, a)``."""
-        inputs = th.cat([state, action], dim=-1)
-        features = self.features(inputs * self.input_weights)
-        # Shooting policies that a release saved hold a cover that has no such entry.
-        if (weights := self._buffers.get("_goal_weights")) is None:
-            return features
-        return th.cat([features, self.features(inputs * weights)], dim=-1).mul_(math.sqrt(0.5))
+        return self.features(th.cat([state, action], dim=-1) * self.input_weights)
 
-    @property
-    def widths(self) -> tuple[int, ...]:
-        """The sizes that a saved covariance may have: today's first, then any that 0.2.0 used."""
-        width = self.features.n_features
-        return (width, 2 * width) if self._codec.obs.layout.shows_gap else (width,)
-
-    def resize(self, width: int) -> None:
-        """Make room for a saved covariance of one of the :attr:`widths`. The present one is lost."""
-        is_former = width != self.features.n_features
-        self._goal_weights = goal_weights(self._codec).to(self.input_weights) if is_former else None
-        self.gram = self.gram.new_zeros(width, width)
-        self.whitener = linalg.whitener(self.covariance)
+    def hide(self, ignored: list[int], inert: list[int]) -> None:
+        """Hide some of the env's columns in the scaling, which all networks share, and pay no bonus for others."""
+        self.scaler.ignored, self.inert = self._codec.obs.copies(ignored), inert
 
     def uncertainty(self, obs: np.ndarray, action: np.ndarray, dtype: th.dtype = th.float64) -> np.ndarray:
         """``sqrt(φᵀ Σ̂ₙ⁻¹ φ)`` for flat observations and action vectors."""
@@ -177,7 +161,5 @@ class Cover(nn.Module):
         self.whitener.copy_(linalg.whitener(self.covariance, self.reg))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # 0.1.0 saved the whitener, but it has to follow from the sum and from the λ and K now in force.
-        state_dict.pop(f"{prefix}whitener", None)
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._set_gram(self.gram)

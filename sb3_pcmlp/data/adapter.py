@@ -88,7 +88,11 @@ class ObservationAdapter(nn.Module):
     wrapper_std: th.Tensor
     #: Rows: the limit, or 0 for none; and what its negative and its positive stand for, before clipping.
     wrapper_clip: th.Tensor
+    #: Whether the agent keeps more than a history in its ``state``, and needs it back.
+    has_memory = False
     _had_no_state = False
+    #: The ``state`` that was last returned to a caller who gave none.
+    _dropped: Memory = None
 
     def __init__(self, codec: Codec, scaler: Scaler) -> None:
         super().__init__()
@@ -99,21 +103,10 @@ class ObservationAdapter(nn.Module):
             self.encoders = nn.ModuleList(codec.obs.encoders.values())
         self.register_buffer("wrapper_mean", th.zeros(codec.obs.n_read, dtype=th.float64))
         self.register_buffer("wrapper_std", th.ones(codec.obs.n_read, dtype=th.float64))
-        self._add_clipping()
-
-    def _add_clipping(self) -> None:
         self.register_buffer("wrapper_clip", self.wrapper_mean.new_zeros(3, len(self.wrapper_mean)))
         self._copied: Any = None
 
-    # 0.1.0 kept nothing of the clipping, in its pickled policies or in its state dicts.
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "wrapper_clip" not in self._buffers:
-            self._add_clipping()
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        state_dict.setdefault(f"{prefix}wrapper_clip", self.wrapper_clip)
         self._copied = None
         super()._load_from_state_dict(state_dict, prefix, *args)
 
@@ -161,6 +154,8 @@ class ObservationAdapter(nn.Module):
 
     def observe(self, observation: Any) -> tuple[th.Tensor, bool]:
         """The states of one observation or a batch, and whether it was a batch."""
+        if isinstance(observation, PolicyInput):
+            return observation[:2]
         rows, batched = self.checked_rows(observation)
         return self.scaler(rows), batched
 
@@ -172,10 +167,12 @@ class ObservationAdapter(nn.Module):
 
     def recall(self, observation: Any, memory: Memory, episode_start: np.ndarray | None) -> PolicyInput:
         """:meth:`observe`, with the past that ``predict``'s ``state`` carries."""
+        if isinstance(observation, PolicyInput):
+            return observation
         rows, batched = self.checked_rows(observation)
-        if self.codec.obs.history.length:
-            self.warn_if_dropped(memory, episode_start, f"acts on its last {self.codec.obs.history.length} steps")
-            rows, memory = recalled(self.codec, rows, memory, episode_start)
+        if self.codec.obs.history.length or self.has_memory:
+            memory = self._recovered(memory, episode_start, len(rows))
+        rows, memory = recalled(self.codec, rows, memory, episode_start)
         return PolicyInput(self.scaler(rows), batched, rows, memory)
 
     def remember(self, inputs: PolicyInput, env_actions: np.ndarray, memory: Memory) -> Memory:
@@ -185,18 +182,26 @@ class ObservationAdapter(nn.Module):
         actions = self.codec.action.from_env(env_actions if inputs.batched else env_actions[None])
         return remembered(self.codec, inputs.rows, th.as_tensor(actions), memory)
 
-    def warn_if_dropped(self, memory: Memory, episode_start: np.ndarray | None, need: str) -> None:
-        """:param need: What the agent does with its ``state``"""
+    def _recovered(self, memory: Memory, episode_start: np.ndarray | None, n_rows: int) -> Memory:
+        """A caller who drops ``state`` but says that episodes go on, as sb3-contrib's evaluation does, gets it back."""
         # Without `episode_start`, one call with no state may be an episode's first.
         is_mid_episode = self._had_no_state if episode_start is None else not np.all(episode_start)
         self._had_no_state = memory is None
-        if memory is None and is_mid_episode:
-            warnings.warn(
-                f"This agent {need}, and treats each call without "
-                "`state` as the start of an episode. Pass it back in: `action, state = model.predict(obs, state)`, "
-                "with `state=None` after a reset.",
-                stacklevel=5,
-            )
+        if memory is not None or not is_mid_episode:
+            return memory
+        remedy = "Pass it back in, `action, state = model.predict(obs, state)`, or say `episode_start=True`."
+        if self.codec.obs.layout.max_change is not None:
+            # The last call may have been for another machine.
+            self._had_no_state = False
+            raise ValueError(f"`max_action_change` needs the last action, which is in `state`. {remedy}")
+        if episode_start is not None and self._dropped and len(self._dropped[0]) == n_rows:
+            return self._dropped
+        warnings.warn(
+            f"This agent acts on its last steps too, and treats each call without `state` as the start of an episode. "
+            f"{remedy}",
+            stacklevel=5,
+        )
+        return None
 
     def finish(self, inputs: PolicyInput, actions: np.ndarray, memory: Memory) -> tuple[np.ndarray, Memory]:
         """What ``predict`` returns, from actions in policy form: within ``max_action_change``, and with the state."""
@@ -204,7 +209,9 @@ class ObservationAdapter(nn.Module):
             limited = self.codec.limited(inputs.rows.cpu(), th.as_tensor(actions).reshape(len(inputs.rows), -1)).numpy()
             actions = limited if inputs.batched else limited[0]
         env_actions = self.env_action(actions, inputs.batched)
-        return env_actions, self.remember(inputs, env_actions, memory)
+        state = self.remember(inputs, env_actions, memory)
+        self._dropped = state if self._had_no_state else None
+        return env_actions, state
 
     def env_action(self, actions: np.ndarray, batched: bool) -> np.ndarray:
         """Policy form to env form, for one action or a batch."""

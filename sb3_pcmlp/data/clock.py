@@ -21,6 +21,7 @@ class Clock(Stateful):
     """Finds the env's time limit from the episodes, even if the env reports it as a termination."""
 
     saved = "longest", "has_shorter", "is_declared", "endings", "marks", "is_clock", "n_just_shorter"
+    of_columns = "endings", "marks"
 
     def __init__(self, n_read: int) -> None:
         self._n_read = n_read

@@ -1,7 +1,10 @@
 """Stepping the real env, so that every stored transition is a true one."""
 
+import contextlib
 import copy
-import warnings
+import itertools
+import weakref
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -12,9 +15,12 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
-from sb3_pcmlp.core.codec import UNREAD, Codec
+from sb3_pcmlp.core.codec import UNREAD, Codec, channels_first, is_image
 from sb3_pcmlp.data import transitions
 from sb3_pcmlp.data.transitions import Transitions
+
+# Each env is asked once, since it may be closed later.
+_TIME_LIMITS: weakref.WeakKeyDictionary[VecEnv, int | None] = weakref.WeakKeyDictionary()
 
 
 class _CopyObservation(gym.ObservationWrapper):
@@ -30,38 +36,52 @@ def wrap_env(env: GymEnv | str, verbose: int = 0, monitor_wrapper: bool = True) 
     if not isinstance(env, gym.Env | VecEnv):
         raise ValueError(f"`env` must be a Gymnasium env, its id, or an SB3 VecEnv (see make_vec_env), got {env!r}.")
     Codec(env.observation_space, env.action_space, UNREAD)
-    if isinstance(env, gym.Env):
-        env = _CopyObservation(env)
-    elif (wrapper := unwrap_vec_normalize(env)) and wrapper.observation_space != env.observation_space:
+    wrapper = unwrap_vec_normalize(env) if isinstance(env, VecEnv) else None
+    if wrapper and _as_stored(wrapper) != _as_stored(env):
         raise ValueError(
             "A wrapper outside VecNormalize changes the observations, so their raw values cannot be recovered. Make "
             "VecNormalize the outermost wrapper, as in VecNormalize(VecFrameStack(env, n)), or remove it: "
             "observations are standardised anyway."
         )
-    elif wrapper and wrapper.norm_obs and any(moments.mean.ndim == 3 for moments in _statistics(wrapper)):
-        warnings.warn(
-            "VecNormalize turns images into floats, so each pixel counts as a variable of its own. Give it "
-            "`norm_obs=False`, or `norm_obs_keys` without the images.",
-            stacklevel=2,
+    if wrapper and wrapper.norm_obs and _normalizes_images(wrapper):
+        raise ValueError(
+            "VecNormalize would normalise each pixel of the images. Give it `norm_obs=False`, or `norm_obs_keys` "
+            "without the images, or remove it: observations are standardised anyway."
         )
     wrapped = BaseAlgorithm._wrap_env(env, verbose, monitor_wrapper)
-    if unwrap_vec_normalize(wrapped) and wrapped.observation_space != env.observation_space:
-        raise ValueError(
-            "SB3 would transpose the images outside VecNormalize, so their raw values cannot be recovered. Use "
-            "VecNormalize(VecTransposeImage(env), norm_obs=False), or remove it: observations are standardised anyway."
-        )
+    # A VecEnv of the user's own may be unable to say what its envs are wrapped in.
+    with contextlib.suppress(NotImplementedError):
+        _refuse_running_statistics(wrapped)
     return wrapped
 
 
-def _statistics(wrapper: VecNormalize) -> list[Any]:
-    return list(wrapper.obs_rms.values()) if isinstance(wrapper.obs_rms, dict) else [wrapper.obs_rms]
+def _as_stored(env: gym.Env | VecEnv) -> gym.Space:
+    return channels_first(env.observation_space)
+
+
+def _refuse_running_statistics(env: VecEnv) -> None:
+    """Under them, the same state gives other numbers as time goes on, and the stored steps contradict each other."""
+    for wrapper in (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward):
+        if all(env.env_is_wrapped(wrapper)) and any(env.get_attr("update_running_mean")):
+            raise ValueError(
+                f"The env has a {wrapper.__name__} wrapper, whose running statistics would make the stored steps "
+                "false. Remove it, since the agent standardises by itself; or set its `update_running_mean = False`."
+            )
+
+
+def _normalizes_images(wrapper: VecNormalize) -> bool:
+    space: Any = wrapper.venv.observation_space
+    parts = [space[key] for key in wrapper.norm_obs_keys] if wrapper.norm_obs_keys else [space]
+    # Within a Dict, it has already replaced the images' own spaces.
+    return any(is_image(part) or (len(part.shape) == 3 and (part.high == wrapper.clip_obs).all()) for part in parts)
 
 
 def time_limit(env: VecEnv | None) -> int | None:
-    """That of the env's spec, if it has one."""
-    # A worker process would die of a spec that cannot be pickled.
-    is_local = env is not None and isinstance(env.unwrapped, DummyVecEnv)
-    return getattr(env.unwrapped.envs[0].spec, "max_episode_steps", None) if is_local else None  # type: ignore[union-attr]
+    """That of the env's ``TimeLimit`` wrapper, if it has one."""
+    name = "_max_episode_steps"
+    if env is not None and env not in _TIME_LIMITS:
+        _TIME_LIMITS[env] = env.get_attr(name, 0)[0] if env.has_attr(name) else None
+    return None if env is None else _TIME_LIMITS[env]
 
 
 def executed(codec: Codec, actions: th.Tensor, noise: ActionNoise | None) -> np.ndarray:
@@ -127,7 +147,8 @@ class Collector:
     def __init__(self, env: VecEnv, codec: Codec) -> None:
         self.env, self.codec = env, codec
         self._wrapper = unwrap_vec_normalize(env)
-        self._may_reuse_arrays = True
+        #: An env in another process cannot be made to copy its observations.
+        self._may_reuse_arrays = not isinstance(env.unwrapped, DummyVecEnv)
 
     def step(self, obs: Any, episode_starts: np.ndarray, buffer_actions: np.ndarray, n_steps: int) -> EnvStep:
         """
@@ -136,21 +157,31 @@ class Collector:
         :param n_steps: The real steps so far, for messages
         """
         actions = self.codec.action.to_env(buffer_actions)
-        new_obs, rewards, dones, infos = (
-            self.env.step(actions) if self._wrapper is None else self._step_unclipped(actions)
-        )
-        raw_obs = new_obs if self._wrapper is None else self._wrapper.get_original_obs()
+        with self._copying_observations():
+            result = self.env.step(actions) if self._wrapper is None else self._step_unclipped(actions)
+        new_obs, rewards, dones, infos = result
+        raw_obs = new_obs if self._wrapper is None else self.codec.obs.conformed(self._wrapper.get_original_obs())
         raw_rewards = rewards if self._wrapper is None else self._wrapper.get_original_reward()
         next_obs = with_last_observations(self.codec, raw_obs, dones, infos, self._wrapper)
         if self._wrapper is not None:
             new_obs = self._clip(new_obs, infos)
-        ends = terminations(dones, infos)
+        ends, is_lost = terminations(dones, infos), self._take_back_resets(obs, next_obs, raw_obs, dones)
         steps = transitions.encode(self.codec, obs, buffer_actions, raw_rewards, next_obs, ends, episode_starts)
+        steps = steps._replace(lacks_outcome=is_lost)
         refuse_broken_env({"observation": steps.next_obs, "reward": steps.reward}, n_steps)
-        self._warn_of_reused_arrays(steps, raw_obs, dones)
         variables = {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos, "env": self.env}
         variables |= {"actions": actions, "buffer_actions": buffer_actions}
         return EnvStep(steps, next_obs, raw_obs, raw_rewards, variables)
+
+    @contextlib.contextmanager
+    def _copying_observations(self) -> Iterator[None]:
+        """Only for the block, since a wrapper would stand between the user's ``set_attr`` and the envs."""
+        envs = self.env.unwrapped.envs if isinstance(self.env.unwrapped, DummyVecEnv) else []
+        own, envs[:] = envs.copy(), map(_CopyObservation, envs)
+        try:
+            yield
+        finally:
+            envs[:] = own
 
     def _step_unclipped(self, actions: np.ndarray) -> Any:
         """``VecNormalize`` keeps no raw copy of an episode's last observation, and its clipping cannot be undone."""
@@ -168,18 +199,16 @@ class Collector:
             if info.get("terminal_observation") is not None:
                 raw = self._wrapper.unnormalize_obs(info["terminal_observation"])
                 info["terminal_observation"] = self._wrapper.normalize_obs(raw)
-        return self._wrapper.normalize_obs(self._wrapper.get_original_obs())
+        return self.codec.obs.conformed(self._wrapper.normalize_obs(self._wrapper.get_original_obs()))
 
-    def _warn_of_reused_arrays(self, steps: Transitions, raw_obs: Any, dones: np.ndarray) -> None:
-        if not (self._may_reuse_arrays and dones.any()):
-            return
-        self._may_reuse_arrays = False
-        ends_at_reset = (steps.next_obs == self.codec.obs.encode(raw_obs)).all(axis=1) & (
-            steps.next_obs != steps.obs
-        ).any(axis=1)
-        if ends_at_reset[dones].all() and not all(self.env.env_is_wrapped(_CopyObservation)):
-            warnings.warn(
-                "An episode's last observation equals the next episode's first. If the env returns the same array "
-                "from every step, its reset is overwriting it and the model learns false dynamics: return a copy.",
-                stacklevel=2,
-            )
+    def _take_back_resets(self, obs: Any, next_obs: Any, raw_obs: Any, dones: np.ndarray) -> np.ndarray:
+        """Find the last observations that a reset may have overwritten, and put ``obs`` in their place."""
+        is_lost = np.zeros(len(dones), dtype=bool)
+        if self._may_reuse_arrays and dones.any():
+            before, last, first = map(self.codec.obs.split, (obs, next_obs, raw_obs))
+            for index, key in itertools.product(np.flatnonzero(dones), last):
+                is_reset = np.array_equal(last[key][index], first[key][index]) and last[key].ndim > 1
+                is_lost[index] |= is_reset and not np.array_equal(last[key][index], before[key][index])
+            for key in last:
+                last[key][is_lost] = before[key][is_lost]
+        return is_lost

@@ -7,12 +7,11 @@ import numpy as np
 from stable_baselines3.common.buffers import ReplayBuffer
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.snapshots import Snapshot, Stateful
+from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import logged, replay, transitions
 from sb3_pcmlp.data.clock import Clock
-from sb3_pcmlp.data.glitches import Glitches
+from sb3_pcmlp.data.glitches import FEWEST_STEPS, Glitches
 from sb3_pcmlp.data.labels import Labels
-from sb3_pcmlp.data.plants import Plants
 from sb3_pcmlp.data.reservoir import Reservoir
 from sb3_pcmlp.data.returns import Endings, EpisodeSummary, Returns, Source, summarise
 from sb3_pcmlp.data.rigs import Rigs
@@ -23,6 +22,8 @@ from sb3_pcmlp.data.transitions import Transitions
 _MIN_READ_STEPS, _MAX_READ_STEPS = 4096, 40_000
 _MAX_READ_VALUES = 2**21
 _MAX_PROPOSALS = 100_000
+# A step's claim to be recent falls by a factor of e in this many iterations.
+_RECENT_ITERATIONS = 3.0
 
 
 class Origins(NamedTuple):
@@ -48,8 +49,10 @@ class Experience(Stateful):
 
     saved = (
         *("lineage", "n_seen", "n_logged", "has_new_logs", "n_unfitted", "pending", "pending_origins"),
-        *("buffers_counted", "proposals", "n_proposals", "rigs", "returns", "glitches", "clock", "plants", "labels"),
+        *("buffers_counted", "proposals", "n_proposals", "rigs", "returns", "glitches", "clock", "labels"),
+        *("set_aside", "ignored", "inert"),
     )
+    of_columns = "glitches", "ignored", "inert"
 
     def __init__(self, codec: Codec, buffer: ReplayBuffer) -> None:
         self.codec, self.buffer = codec, buffer
@@ -71,24 +74,35 @@ class Experience(Stateful):
         #: Who chose what ``explore`` returned, by the hash of the observation; and how many calls that was.
         self.proposals: dict[int, list[int]] = {}
         self.n_proposals = 0
-        self.rigs, self.returns, self.plants = Rigs(codec), Returns(), Plants()
+        #: The real steps that no longer hold, each stretch as the counts before and after it.
+        self.set_aside: list[tuple[int, int]] = []
+        #: The columns that are hidden from every network, and those that no action moves, which earn no bonus.
+        self.ignored: list[int] = []
+        self.inert: list[int] = []
+        self.rigs, self.returns = Rigs(codec), Returns()
         self.glitches, self.clock = Glitches(codec), Clock(codec.obs.n_read)
         self.labels = Labels(codec)
-
-    @property
-    def ledger(self) -> Snapshot:
-        """A copy of the counts, under the name by which a user's planner could read them in 0.2.0."""
-        return self.snapshot()
 
     @property
     def is_all_logged(self) -> bool:
         return self.n_logged == self.n_seen
 
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether replay has room for steps that the agent has seen, and does not hold them."""
+        return not self.buffer.full and replay.count(self.buffer) < self.n_seen
+
     def steps(self) -> Transitions:
         """A bounded sample of the sound real steps, with ``continues`` set where their order is known."""
-        return self.aged_steps()[0]
+        return self._aged_steps()[0]
 
-    def aged_steps(self) -> tuple[Transitions, np.ndarray]:
+    def weighted_steps(self, recent_share: float, steps_per_iteration: int) -> tuple[Transitions, np.ndarray]:
+        """:meth:`steps`, and how often to draw each. The newest get ``recent_share`` of the probability on top."""
+        steps, ages = self._aged_steps()
+        recent = np.exp(-ages / steps_per_iteration / _RECENT_ITERATIONS)
+        return steps, (1 - recent_share) / steps.size + recent_share * recent / recent.sum()
+
+    def _aged_steps(self) -> tuple[Transitions, np.ndarray]:
         """:meth:`steps`, and for each about how many came after it."""
         buffer = self.buffer
         n_steps = min(max(_MAX_READ_VALUES // self.codec.obs.size, _MIN_READ_STEPS), _MAX_READ_STEPS)
@@ -99,20 +113,27 @@ class Experience(Stateful):
         is_kept = is_current & self.glitches.is_sound(steps)
         steps, ages = self.clock.relabelled(steps).kept(is_kept), ages[is_kept]
         held, weights = self.reservoir.view()
+        if is_current.any() and not is_kept.any():
+            column = int(self.glitches.is_error_code(held.obs[:, : self.codec.obs.n_read]).sum(axis=0).argmax())
+            raise ValueError(
+                f"Every step holds an error code, such as {held.obs[0, column]:g} in {self.labels.obs[column]}. Repair "
+                "that sensor, or take it out of the observation."
+            )
         if weights.sum() <= is_current.sum() + 0.5:
             return steps, ages
         # The reservoir still has the rare steps that were evicted, not sampled, or lost with the buffer.
         return transitions.concatenate([steps, held]), np.append(ages, reservoir_ages(weights))
 
     def is_current(self, buffer_ages: np.ndarray) -> np.ndarray:
-        """For the steps that ``replay.read`` gives for these ages, whether each came from the plant as it is now."""
-        n_later_rows = self.buffer.size() - 1 - replay.places(self.buffer, buffer_ages).age
-        return self.plants.is_current(self.n_seen - self.buffer.n_envs * n_later_rows)
+        """For the steps that ``replay.read`` gives for these ages, whether each has not been set aside."""
+        times = self.n_seen - replay.n_later(self.buffer, replay.places(self.buffer, buffer_ages).age)
+        return np.searchsorted(np.ravel(self.set_aside), times) % 2 == 0
 
     def newest(self, n_steps: int, codec: Codec | None = None) -> Transitions:
         """The sound ones among the newest steps in replay, one env after another, in the form of any ``codec``."""
         codec = codec or self.codec
-        steps = replay.newest(self.buffer, codec, min(n_steps, self.n_seen - self.plants.changed_at))
+        n_since = self.n_seen - (self.set_aside[-1][1] if self.set_aside else 0)
+        steps = replay.newest(self.buffer, codec, min(n_steps, n_since))
         # Bad readings are looked for in the history too, whose length is the codec's.
         glitches = Glitches(codec)
         glitches.restore(self.glitches.snapshot())
@@ -129,6 +150,9 @@ class Experience(Stateful):
 
     def add_pending(self, steps: Transitions, origins: Origins) -> None:
         """Hold steps that are already in replay until the cover has counted them."""
+        if self.glitches.n_steps < FEWEST_STEPS:
+            # Error codes have to be known before the first batch is complete.
+            self.glitches.follow(steps)
         self.pending.append(steps.arrays())
         self.pending_origins.append(tuple(origins))
         self.n_seen += steps.size
@@ -157,14 +181,8 @@ class Experience(Stateful):
     def start_over(self, n_unfitted: int) -> None:
         """The networks are new, and may have another history. Drop what belonged to the old ones."""
         self.n_unfitted = n_unfitted
-        self.plants.forget_former()
         self.rigs.renew_tails(self.buffer)
         self.returns.forget(keeps_baseline=True)
-
-    def forget_columns(self) -> None:
-        """Observations are flattened in another way now. Drop what was known of their columns."""
-        self.glitches.restore(Glitches(self.codec).snapshot())
-        self.clock.restore(Clock(self.codec.obs.n_read).snapshot())
 
     def count_episodes(self, steps: Transitions, rewards: np.ndarray, origins: Origins, time: int) -> None:
         """:param rewards: What the task pays for the steps"""
@@ -184,6 +202,9 @@ class Experience(Stateful):
         for mark, source in zip(transitions.marks(rows[:, : self.codec.obs.n_read]), sources.tolist(), strict=True):
             self.proposals.setdefault(mark, []).append(source)
 
+    def has_proposed_for(self, steps: Transitions) -> bool:
+        return any(mark in self.proposals for mark in transitions.marks(steps.obs[:, : self.codec.obs.n_read]))
+
     def continued(self, steps: Transitions, done: np.ndarray, rigs: np.ndarray | None = None) -> Origins:
         """Join added steps to their rigs' last ones, which sets ``first`` and their history, and say who took them."""
         obs = self.codec.obs
@@ -201,11 +222,13 @@ class Experience(Stateful):
         """Mark the buffer, so that loading a copy of it counts no step twice."""
         self.buffer.pcmlp_origin = self.lineage, self.n_seen  # type: ignore[attr-defined]
 
-    def n_uncounted(self, buffer: ReplayBuffer) -> int:
-        """How many of the newest steps of a loaded buffer are new to this agent."""
-        origin, n_steps = logged.origin(buffer)
-        n_counted = (self.buffers_counted | {self.lineage: self.n_seen}).get(origin, 0)
-        return min(max(n_steps - n_counted, 0), replay.count(buffer))
+    def uncounted(self, buffer: ReplayBuffer) -> np.ndarray:
+        """By age and env, the steps of a loaded buffer that are new to this agent."""
+        is_lacking, (origin, n_steps) = logged.lacked_by(self.buffer, buffer), logged.origin(buffer)
+        # Replay may have lost steps that were counted, as in a save. Those are the oldest of the lacking ones.
+        n_since_counted = n_steps - (self.buffers_counted | {self.lineage: self.n_seen}).get(origin, 0)
+        n_lost = min(is_lacking.sum() - max(n_since_counted, 0), self.n_seen - replay.count(self.buffer))
+        return is_lacking & (is_lacking.cumsum().reshape(is_lacking.shape) > n_lost)
 
     def mark_counted(self, buffer: ReplayBuffer) -> None:
         origin, n_steps = logged.origin(buffer)

@@ -1,12 +1,12 @@
 """
-Bad readings: single values far outside everything that the env has ever held for two readings in a row.
+Bad readings: error codes, and single values far outside everything that the env has held for two readings in a row.
 
 A column's *range* runs from the lowest to the highest value that it has held for two readings in a row. A reading is an
 outlier if it lies outside that range by over four times its width, or by somewhat more in the first few hundred steps.
-In doubt, the data is kept. So such a reading counts as real if any of these holds:
+In doubt, the data is kept. So unless it is an error code (:meth:`Glitches.is_error_code`), such a reading counts as
+real if any of these holds:
 
-- It lasts for two steps, or readings of about that size come three times. Repeats of an error code, such as -9999, do
-  not count: see :meth:`Glitches.is_error_code`. Nor do three separate readings of one value over 1,000 widths away.
+- It lasts for two steps, or three different readings are of about that size.
 - It ends an episode or is in a column of whole numbers, and is within 1,000 widths.
 - It comes with a reward far above all others. Where rewards seldom vary, one far below will do, within 1,000 widths.
 - Its column is often 0, and it is within the declared bounds or, with no bounds, within a million widths.
@@ -16,11 +16,13 @@ vary, a low one gets 100,000 widths, and a high one is always taken for a goal.
 """
 
 import itertools
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.error_codes import CODES, HUGE, is_customary
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data.transitions import Transitions, telling_share
 
@@ -40,8 +42,6 @@ _RESTING_SHARE, _RESTING_WIDTH, _RESTING_ROOM = 0.25, 1e-3, 1e6
 # The room for a reward that has come only once. Unless rewards guide most steps, a high one is a goal, however high.
 _ROOM_IF_DENSE, _ROOM_IF_SPARSE, _DENSE_SHARE = 200.0, 1e5, 0.15
 _MOST_LISTED = 1000
-# A space this wide has no real bounds: many envs write the largest float for infinity.
-_UNBOUNDED = 1e30
 
 
 class Glitch(NamedTuple):
@@ -75,6 +75,16 @@ class Glitches(Stateful):
             [np.full(f.encoded_shape, f.is_whole).ravel() for f in codec.obs.fields.values()]
         )
 
+    def follow(self, steps: Transitions) -> None:
+        """Widen the range by these steps. To do so twice changes nothing."""
+        # A failed sensor repeats its error code, which must not widen the range. So the range first takes the readings
+        # that change, and then the others, unless they are error codes by that range.
+        before, after = self._readings(steps)
+        is_plain = (before != after) & ~(_is_customary(before) | _is_customary(after))
+        self._widen(*_held_range(before, after, is_plain))
+        if not is_plain.all():
+            self._widen(*_held_range(before, after, ~(self.is_error_code(before) | self.is_error_code(after))))
+
     def observe(self, steps: Transitions, n_before: int, seen: Transitions) -> None:
         """
         Learn what is usual from new steps, and note the values in them that are not.
@@ -82,21 +92,17 @@ class Glitches(Stateful):
         :param n_before: The real steps before these
         :param seen: A sample of all real steps
         """
-        before, after = self._readings(steps)
+        before = self._readings(steps)[0]
         self.n_steps, n_earlier = self.n_steps + steps.size, n_before
-        # A failed sensor repeats its error code, which must not widen the range. So the range first takes the readings
-        # that change, and then those repeated ones that are no error code by that range.
-        is_repeated = before == after
-        self._widen(*_held_range(before, after, ~is_repeated))
-        self._widen(*_held_range(before, after, ~(is_repeated & self.is_error_code(before))))
+        self.follow(steps)
         if self.n_steps - steps.size < FEWEST_STEPS and seen.size == self.n_steps == n_before + steps.size:
             # The first steps could not be judged when they came.
             before, n_earlier = self._readings(seen)[0], 0
-        if self._has_bad_reading(steps).any() or self._is_outside(before, _ROOM).any():
+        if self._has_bad_reading(steps).any() or self._is_bad(before).any():
             self._find_resting(seen)
             self._accept_rewarded(steps, seen)
         # A reading is noted when the env has come back from it.
-        rows, columns = np.nonzero(self._is_outside(before, _ROOM))
+        rows, columns = np.nonzero(self._is_bad(before))
         self._note(n_earlier + rows, columns, before[rows, columns])
         self._accept_repeats()
 
@@ -111,20 +117,24 @@ class Glitches(Stateful):
 
     def found(self) -> list[Glitch]:
         """Those that still count as such."""
-        return [glitch for glitch in map(Glitch._make, self.suspects) if self._is_glitch(glitch)]
+        glitches = list(map(Glitch._make, self.suspects))
+        values = np.array([glitch.value for glitch in glitches])
+        # The reward comes last, where its number points.
+        readings = self._is_bad(values[:, None].repeat(self._obs.n_read, axis=1))
+        is_bad = np.column_stack([readings, self._is_stray(values, self._reward_room)])
+        return [glitch for glitch, row in zip(glitches, is_bad, strict=True) if row[glitch.column]]
+
+    @property
+    def is_unsure(self) -> bool:
+        """Whether some column has shown too little to judge it by."""
+        return self.n_steps < FEWEST_STEPS or bool(np.isnan(self._range()).any())
 
     def is_sound(self, steps: Transitions) -> np.ndarray:
         """Whether each step is free of bad values, in its history too."""
         return ~(self._has_bad_reading(steps) | self._has_bad_reward(steps))
 
     def is_sound_start(self, obs: np.ndarray) -> np.ndarray:
-        return self._is_outside(obs[:, : self._obs.n_read], _ROOM).sum(axis=1) == 0
-
-    def plausible_range(self) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and the highest reading of each column that would not count as bad. They are finite."""
-        largest = np.finfo(np.float32).max
-        low, high = self._limits(_ROOM)
-        return low.clip(min=-largest), high.clip(max=largest)
+        return self._is_bad(obs[:, : self._obs.n_read]).sum(axis=1) == 0
 
     def is_plausible(self, rows: np.ndarray) -> np.ndarray:
         """Whether each flat observation is free of bad readings, in its history too."""
@@ -132,15 +142,39 @@ class Glitches(Stateful):
 
     def is_error_code(self, readings: np.ndarray) -> np.ndarray:
         """
-        Whether each value is too wild to be even an emergency.
+        Whether each value is too wild to be even an emergency. That is
 
-        It has to be implausible, and outside its space by the space's width. With no bounds, it has to be absurd.
+        - a customary code, such as -9999, that lies outside the space, or well outside the column's range; or
+        - an outlier that is outside :meth:`possible_range`, or is exactly a value that has twice come and gone again.
+
+        In a column with no range yet, a negative customary code counts too.
         """
-        lowest, highest = self._declared
-        width = highest - lowest
-        is_far = (readings < lowest - width) | (readings > highest + width)
-        is_far = np.where(width < _UNBOUNDED, is_far, self._is_outside(readings, _WIDE_ROOM))
-        return is_far & self._is_outside(readings, _ROOM)
+        (low, high), (lowest, highest), (least, most) = self._range(), self._declared, self.possible_range()
+        is_wild = (readings < least) | (readings > most)
+        for (column, value), count in Counter(suspect[1:] for suspect in self.suspects).items():
+            if count > 1 and column != REWARD:
+                is_wild[..., column] |= readings[..., column] == value
+        distance, width = np.maximum(low - readings, readings - high), high - low
+        is_stray = (readings < lowest) | (readings > highest) | (distance > width / 2)
+        is_stray |= np.isnan(low) & ((readings < 0) | (readings >= HUGE))
+        return (_is_customary(readings) & is_stray) | (is_wild & (distance > _ROOM * width))
+
+    def possible_range(self) -> tuple[np.ndarray, np.ndarray]:
+        """The space, and its width again on each side. With no bounds, or if the env leaves them, 1,000 widths."""
+        (low, high), (lowest, highest) = self._range(), self._declared
+        width, wide = (highest / 2 - lowest / 2).clip(max=HUGE) * 2, self._limits(_WIDE_ROOM, is_hasty=True)
+        least, most = lowest.clip(min=-HUGE) - width, highest.clip(max=HUGE) + width
+        is_bounded = (width < HUGE) & ~((low < least) | (high > most))
+        return np.where(is_bounded, least, wide[0]).clip(min=-HUGE), np.where(is_bounded, most, wide[1]).clip(max=HUGE)
+
+    def usual_readings(self) -> np.ndarray:
+        """The middle of each column's range; with none yet, that of its space, or else the nearest to 0."""
+        (lowest, highest), middle = np.clip(self._declared, -HUGE, HUGE), self._range().mean(axis=0)
+        guess = np.where(highest - lowest < HUGE, (lowest + highest) / 2, np.clip(0, lowest, highest))
+        return np.where(np.isnan(middle), guess, middle)
+
+    def _range(self) -> np.ndarray:
+        return np.full((2, self._obs.n_read), np.nan) if self.held is None else self.held
 
     def _readings(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
         return steps.obs[:, : self._obs.n_read], steps.next_obs[:, : self._obs.n_read]
@@ -149,9 +183,9 @@ class Glitches(Stateful):
         held = self.held
         self.held = np.stack([low, high] if held is None else [np.fmin(held[0], low), np.fmax(held[1], high)])
 
-    def _limits(self, room: float) -> tuple[np.ndarray, np.ndarray]:
-        if (held := self.held) is None or self.n_steps < FEWEST_STEPS:
-            held = np.zeros((2, self._obs.n_read))
+    def _limits(self, room: float, *, is_hasty: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """:param is_hasty: Whether to go by the very first steps, too"""
+        held = np.nan_to_num(self._range()) * (is_hasty or self.n_steps >= FEWEST_STEPS)
         rooms = np.where(self._is_whole, _WIDE_ROOM, room * (1 + _FEW_STEPS / max(self.n_steps, 1)))
         # In a column that has always been the same, any other value is a rare event.
         width = np.where(held[1] > held[0], held[1] - held[0], np.inf)
@@ -182,24 +216,25 @@ class Glitches(Stateful):
             is_rewarded = is_high | (is_low & ~is_absurd)
         if is_rewarded.any():
             readings = np.concatenate([part[is_rewarded] for part in self._readings(steps)])
-            self._widen(readings.min(axis=0), readings.max(axis=0))
+            readings = np.where(_is_customary(readings), np.nan, readings)
+            self._widen(np.fmin.reduce(readings), np.fmax.reduce(readings))
 
     def _is_outside(self, readings: np.ndarray, room: float) -> np.ndarray:
         low, high = self._limits(room)
         return (readings < low) | (readings > high)
 
+    def _is_bad(self, readings: np.ndarray) -> np.ndarray:
+        return self._is_outside(readings, _ROOM) | self.is_error_code(readings)
+
     def _has_bad_reading(self, steps: Transitions) -> np.ndarray:
-        before, after = self._readings(steps)
-        is_bad = self._is_outside(before, _ROOM).any(axis=1) | (
-            self._is_outside(after, _ROOM).any(axis=1) & ~steps.terminated
-        )
-        is_bad[steps.terminated] |= self._is_outside(after[steps.terminated], _WIDE_ROOM).any(axis=1)
-        return is_bad | self._has_bad_history(steps.obs)
+        after = self._readings(steps)[1]
+        is_bad, last = ~self.is_sound_start(after), after[steps.terminated]
+        is_bad[steps.terminated] = (self._is_outside(last, _WIDE_ROOM) | self.is_error_code(last)).any(axis=1)
+        return is_bad | ~self.is_plausible(steps.obs)
 
     def _has_bad_history(self, rows: np.ndarray) -> np.ndarray:
-        low, high = self._limits(_ROOM / 2)
         changes = self._obs.history.blocks(rows)[..., : self._obs.n_read]
-        return (np.abs(changes) > high - low).any(axis=(1, 2))
+        return self._is_bad(rows[:, None, : self._obs.n_read] - changes.cumsum(axis=1)).sum(axis=(1, 2)) > 0
 
     def _is_stray(self, rewards: np.ndarray, room: float) -> np.ndarray:
         if self.n_steps < FEWEST_STEPS or len(self.rewards) < 4:
@@ -215,33 +250,28 @@ class Glitches(Stateful):
     def _has_bad_reward(self, steps: Transitions) -> np.ndarray:
         return self._is_stray(steps.reward, self._reward_room) & ~steps.terminated
 
-    def _is_glitch(self, glitch: Glitch) -> bool:
-        if glitch.column == REWARD:
-            return bool(self._is_stray(np.array([glitch.value]), self._reward_room)[0])
-        low, high = self._limits(_ROOM)
-        return not low[glitch.column] <= glitch.value <= high[glitch.column]
-
     def _note(self, steps: np.ndarray, columns: np.ndarray, values: np.ndarray) -> None:
         self.suspects += zip(steps.tolist(), columns.tolist(), values.tolist(), strict=True)
         del self.suspects[:-_MOST_LISTED]
 
     def _accept_repeats(self) -> None:
-        """A reading that recurs counts as held, unless it is an error code: the same absurd value again and again."""
-        if not (found := [glitch for glitch in self.found() if glitch.column != REWARD]):
-            return
-        held, wide = self.held, self._limits(_WIDE_ROOM)
-        assert held is not None
+        """Wild readings that are alike count as held. Real ones differ a little, and error codes do not."""
+        found, held = [glitch for glitch in self.found() if glitch.column != REWARD], self._range()
         widened = np.full((2, self._obs.n_read), np.nan)
         for column, (side, sign) in itertools.product({glitch.column for glitch in found}, enumerate((-1, 1))):
-            values = np.array([glitch.value for glitch in found if glitch.column == column])
-            is_code = self.is_error_code(np.repeat(values[:, None], self._obs.n_read, axis=1))[:, column]
-            is_absurd = is_code | (sign * (values - wide[side][column]) > 0)
-            values = np.append(values[~is_absurd], np.unique(values[is_absurd]))
-            distances = np.sort(sign * (values - held[side, column]))
+            values = np.unique([glitch.value for glitch in found if glitch.column == column])
+            distances = np.sort(sign * (values[~_is_customary(values)] - held[side, column]))
             farther, nearer = distances[_REPEATS - 1 :], distances[: 1 - _REPEATS]
             if len(recurring := farther[(nearer > 0) & (farther <= _ALIKE * nearer)]):
                 widened[side, column] = held[side, column] + sign * recurring[-1]
         self._widen(*widened)
+
+
+def _is_customary(readings: np.ndarray) -> np.ndarray:
+    """It looks only at large readings, which is far faster."""
+    is_code = np.abs(readings) > np.abs(CODES).min() - 1
+    is_code[is_code] = is_customary(readings[is_code])
+    return is_code
 
 
 def _held_range(before: np.ndarray, after: np.ndarray, is_used: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,6 +18,8 @@ from sb3_pcmlp.data import log_checks, replay, transitions
 from sb3_pcmlp.data.replay import ReplayRows
 from sb3_pcmlp.data.transitions import Transitions
 
+_DISTINCT_SHARE, _STRETCH = 0.9, 32
+
 
 def checked_inputs(codec: Codec, obs: Any, action: Any) -> tuple[np.ndarray, np.ndarray]:
     """A batch of observations and actions in env form, as flat rows and action vectors."""
@@ -120,17 +122,6 @@ class Log:
         codec = self.codec.obs
         return codec.join({key: field.storable(arrays[key][rows]) for key, field in codec.fields.items()})
 
-    def whole(self) -> ReplayRows:
-        return self._raw(slice(None))
-
-
-def checked_steps(
-    codec: Codec, obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
-) -> ReplayRows:
-    """A short log at once, in the form that replay holds."""
-    flags = {"terminated": terminated, "truncated": truncated}
-    return Log(codec, 1, obs=obs, action=action, reward=reward, next_obs=next_obs, **flags).whole()
-
 
 def refuse_non_finite(fields: dict[str, np.ndarray], first_row: int = 0) -> None:
     if found := transitions.first_non_finite(fields):
@@ -163,14 +154,14 @@ def read_buffer(path: Location, codec: Codec) -> ReplayBuffer:
 
 
 def _has_overflowed(steps: Transitions) -> np.ndarray:
-    """Versions up to 0.2.0 took a reading such as 1e39, and stored it as infinity."""
+    """SB3's buffer takes a reading such as 1e39, and stores it as infinity."""
     return np.isinf(steps.obs).any(axis=1) | np.isinf(steps.next_obs).any(axis=1)
 
 
 def _check_content(buffer: ReplayBuffer, codec: Codec) -> int:
-    """Refuse values that no version has written, and count the steps that have overflowed."""
+    """Refuse values that cannot be real, and count the steps that have overflowed."""
     n_overflowed = 0
-    for steps in newest_chunks(buffer, codec, replay.count(buffer)):
+    for steps in replay.newest_chunks(buffer, codec, replay.count(buffer)):
         kept = steps.kept(~_has_overflowed(steps))
         n_overflowed += steps.size - kept.size
         numbers = {name: getattr(kept, name) for name in ("obs", "action", "reward", "next_obs")}
@@ -189,7 +180,25 @@ def _check_content(buffer: ReplayBuffer, codec: Codec) -> int:
 def _without_overflows(buffer: ReplayBuffer, codec: Codec) -> ReplayBuffer:
     target = replay.plain_class(codec)(replay.count(buffer), codec.obs.space, codec.action.space, device="cpu")
     target.pcmlp_origin = origin(buffer)
-    return replay.moved(buffer, target, lambda raw: ~_has_overflowed(raw.encode(codec)))
+    is_kept = replay.is_step(buffer)
+    for ages in replay.newest_ages(buffer, codec, replay.count(buffer)):
+        found = replay.places(buffer, ages)
+        is_kept[found.age, found.env] = ~_has_overflowed(replay.read(buffer, codec, ages))
+    return replay.moved(buffer, target, is_kept)
+
+
+def lacked_by(other: ReplayBuffer, buffer: ReplayBuffer) -> np.ndarray:
+    """By age and env, the steps of ``buffer`` that ``other`` does not hold."""
+    marks, is_step = [replay.marks(each) for each in (buffer, other)], replay.is_step(buffer)
+    # In a finite world, the same step recurs by chance. Only a long stretch of steps does not.
+    recurs = len(np.unique(marks[0][is_step])) < _DISTINCT_SHARE * is_step.sum()
+    length = max(min(_STRETCH if recurs else 1, buffer.size(), other.size()), 1)
+    for _ in range(length - 1):
+        marks = [each[:-1] * replay.HASH_FACTOR + each[1:] for each in marks]
+    starts_held_stretch = np.isin(marks[0], marks[1])
+    for offset in range(length):
+        is_step[offset : offset + len(starts_held_stretch)] &= ~starts_held_stretch
+    return is_step
 
 
 def origin(buffer: ReplayBuffer) -> tuple[str, int]:
@@ -199,21 +208,9 @@ def origin(buffer: ReplayBuffer) -> tuple[str, int]:
     return hashlib.sha256(buffer.actions.tobytes() + buffer.rewards.tobytes()).hexdigest(), replay.count(buffer)
 
 
-def newest_chunks(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[Transitions]:
-    """At least the newest ``n_steps`` of a buffer, oldest first."""
-    return (replay.read(buffer, codec, ages) for ages in newest_ages(buffer, codec, n_steps))
-
-
-def newest_ages(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[np.ndarray]:
-    n_rows = min(buffer.size(), -(-n_steps // buffer.n_envs))
-    return replay.age_chunks(buffer, buffer.size() - n_rows, replay.chunk_size(codec, buffer.n_envs))
-
-
-def newest_steps(buffer: ReplayBuffer, codec: Codec, n_steps: int, max_steps: int | None = None) -> Transitions:
-    """The same at once; if they are more than ``max_steps``, a sample of about that many."""
-    n_rows = min(buffer.size(), -(-n_steps // buffer.n_envs))
-    rows = np.arange(n_rows) if max_steps is None else _spread(n_rows, max(max_steps // buffer.n_envs, 1))
-    return replay.read(buffer, codec, buffer.size() - n_rows + rows)
+def spread_sample(buffer: ReplayBuffer, codec: Codec) -> Transitions:
+    """One chunk's worth of steps from all over the buffer."""
+    return replay.read(buffer, codec, _spread(buffer.size(), replay.chunk_size(codec, buffer.n_envs) // buffer.n_envs))
 
 
 def _spread(n_rows: int, n_chosen: int) -> np.ndarray:

@@ -26,6 +26,9 @@ _IMAGES_AT_ONCE = 256
 _ARRAY_NAMES = "observations", "actions", "rewards", "next_observations", "dones", "timeouts"
 # What SB3 has no place for goes into arrays beside its own, which a buffer gets once it needs them. SAC ignores them.
 _EXTRA_NAMES = "pcmlp_rigs", "pcmlp_lacks_outcome"
+# The rig of the copies that fill up a row. They are not steps, and are never read.
+_FILLER = -1
+_HASHED_COLUMNS, HASH_FACTOR = 64, np.uint64(0x9E3779B97F4A7C15)
 # A rig's previous step is looked for among this many rows, which bounds the cost of a read.
 _LOOK_BACK = 2**16
 
@@ -113,7 +116,27 @@ def plain_class(codec: Codec) -> Any:
 
 
 def count(buffer: ReplayBuffer) -> int:
-    return buffer.size() * buffer.n_envs
+    has_fillers = buffer.n_envs > 1 and hasattr(buffer, "pcmlp_rigs")
+    return int(_n_from(buffer)[0]) if has_fillers else buffer.size() * buffer.n_envs
+
+
+def _n_from(buffer: ReplayBuffer) -> np.ndarray:
+    """For each age, and for one past the newest, the number of steps from there on."""
+    return np.append(np.cumsum(is_step(buffer).sum(axis=1)[::-1])[::-1], 0)
+
+
+def first_age(buffer: ReplayBuffer, n_steps: int) -> int:
+    """The age from which on there are at least ``n_steps``, or else all."""
+    if count(buffer) == buffer.size() * buffer.n_envs:
+        return max(buffer.size() + -n_steps // buffer.n_envs, 0)
+    return max(int((_n_from(buffer) >= n_steps).sum()) - 1, 0)
+
+
+def n_later(buffer: ReplayBuffer, ages: np.ndarray) -> np.ndarray:
+    """How many steps came after those of each age."""
+    if count(buffer) == buffer.size() * buffer.n_envs:
+        return (buffer.size() - 1 - ages) * buffer.n_envs
+    return _n_from(buffer)[ages + 1]
 
 
 def chunk_size(codec: Codec, n_envs: int) -> int:
@@ -129,9 +152,26 @@ def age_chunks(buffer: ReplayBuffer, first_age: int, n_steps: int) -> Iterator[n
     return (np.arange(age, min(age + n_rows, buffer.size())) for age in range(first_age, buffer.size(), n_rows))
 
 
+def is_step(buffer: ReplayBuffer) -> np.ndarray:
+    """By age and env: whether that place holds a step."""
+    rigs, rows = _arrays(buffer).rig, _rows(buffer, np.arange(buffer.size()))
+    return np.full((len(rows), buffer.n_envs), True) if rigs is None else rigs[rows] != _FILLER
+
+
+def marks(buffer: ReplayBuffer) -> np.ndarray:
+    """By age and env: a hash of the step."""
+    hashes = np.zeros((buffer.size(), buffer.n_envs), np.uint64)
+    for field in _arrays(buffer)[:4]:
+        for array in [field[key] for key in sorted(field)] if isinstance(field, dict) else [field]:
+            values = array.reshape(*array.shape[:2], -1)[: len(hashes)]
+            for column in range(0, values.shape[2], -(-values.shape[2] // _HASHED_COLUMNS)):
+                hashes = hashes * HASH_FACTOR + values[..., column].astype(np.float32).view(np.uint32)
+    return hashes[_rows(buffer, np.arange(len(hashes)))]
+
+
 def actions(buffer: ReplayBuffer, codec: Codec) -> np.ndarray:
     """Every stored action, in policy form and in no order."""
-    return buffer.actions[: buffer.size()].reshape(count(buffer), *codec.action.shape)
+    return buffer.actions[: buffer.size()].reshape(-1, *codec.action.shape)
 
 
 class _FilledPart:
@@ -198,7 +238,8 @@ def places(buffer: ReplayBuffer, ages: np.ndarray, n_before: int = 0) -> Places:
             is_oldest = (np.diff(rigs[order], prepend=-1)[needed] != 0) & (window[0] == 0)
         is_followed = np.append((np.diff(needed) == 1) & (np.diff(rig) == 0), False)[: len(age)]
         parts.append((age, np.full(len(age), env), rig, is_followed, is_oldest & (not buffer.full), np.isin(age, ages)))
-    return Places(*map(np.concatenate, zip(*parts, strict=True)))
+    found = Places(*map(np.concatenate, zip(*parts, strict=True)))
+    return Places._make(field[found.rig != _FILLER] for field in found)
 
 
 def _gather(buffer: ReplayBuffer, ages: np.ndarray, envs: np.ndarray) -> ReplayRows:
@@ -226,9 +267,9 @@ def _gather_coded(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray, envs: np
     return others._replace(obs=obs, next_obs=next_obs)
 
 
-def stored(buffer: ReplayBuffer, numbers: np.ndarray) -> ReplayRows:
-    """Single steps as they are held, by numbers below :func:`count` that rise with time."""
-    return _gather(buffer, *np.divmod(numbers, buffer.n_envs))
+def drawn(buffer: ReplayBuffer, n_steps: int, seed: int) -> ReplayRows:
+    """At most that many different steps, at random, as they are held."""
+    return _gather(buffer, *np.random.default_rng(seed).permutation(np.argwhere(is_step(buffer)))[:n_steps].T)
 
 
 def read(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
@@ -243,7 +284,16 @@ def read(buffer: ReplayBuffer, codec: Codec, ages: np.ndarray) -> Transitions:
 
 def newest(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Transitions:
     """At least the newest ``n_steps``, as far as there are any, one env after another."""
-    return read(buffer, codec, np.arange(max(buffer.size() + -n_steps // buffer.n_envs, 0), buffer.size()))
+    return read(buffer, codec, np.arange(first_age(buffer, n_steps), buffer.size()))
+
+
+def newest_chunks(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[Transitions]:
+    """The same, oldest first, a chunk at a time."""
+    return (read(buffer, codec, ages) for ages in newest_ages(buffer, codec, n_steps))
+
+
+def newest_ages(buffer: ReplayBuffer, codec: Codec, n_steps: int) -> Iterator[np.ndarray]:
+    return age_chunks(buffer, first_age(buffer, n_steps), chunk_size(codec, buffer.n_envs))
 
 
 def newest_of_rig(buffer: ReplayBuffer, codec: Codec, rig: int) -> Transitions:
@@ -280,11 +330,13 @@ def add(buffer: ReplayBuffer, row: ReplayRows, infos: list[dict[str, Any]]) -> N
 
 
 def write(buffer: ReplayBuffer, steps: ReplayRows) -> None:
-    """Append a sequence of steps, one stretch of it for each env. The first few repeat to fill the last row."""
+    """Append a sequence of steps, one stretch of it for each env. Copies of the first few fill the last row."""
     n_steps = len(steps.reward)
     n_rows = -(-n_steps // buffer.n_envs)
-    for rows in (np.arange(n_rows * buffer.n_envs) % n_steps).reshape(buffer.n_envs, n_rows).T:
-        row = steps.map(lambda array, rows=rows: array[rows])  # type: ignore[misc]
+    numbers = np.arange(n_rows * buffer.n_envs).reshape(buffer.n_envs, n_rows).T
+    rigs = np.where(numbers < n_steps, 0 if steps.rig is None else steps.rig[numbers % n_steps], _FILLER)
+    for rows, rig in zip(numbers, rigs.astype(np.int32), strict=True):
+        row = steps.map(operator.itemgetter(rows % n_steps))._replace(rig=rig)
         add(buffer, row, [{"TimeLimit.truncated": bool(timeout)} for timeout in row.timeout])
 
 
@@ -311,16 +363,23 @@ def unwritten_on_failure(buffer: ReplayBuffer, n_steps: int) -> Iterator[None]:
         raise
 
 
-def moved(
-    source: ReplayBuffer, target: ReplayBuffer, is_kept: Callable[[ReplayRows], np.ndarray] | None = None
-) -> ReplayBuffer:
-    """Fill the empty ``target`` with the steps of ``source``, which may have another size and number of envs."""
-    # A multiple of both numbers of envs, so that no step repeats to fill a row before the last.
+def moved(source: ReplayBuffer, target: ReplayBuffer, is_moved: np.ndarray | bool = True) -> ReplayBuffer:
+    """Append steps of ``source``, chosen by age and env, to ``target``. It may have another size and number of envs."""
+    # A multiple of both numbers of envs, so that no row before the last has to be filled up.
     n_steps = chunk_size(Codec(source.observation_space, source.action_space, UNREAD), source.n_envs * target.n_envs)
+    is_moved = is_moved & is_step(source)
     for ages in age_chunks(source, 0, n_steps):
-        steps = _gather(source, np.tile(ages, source.n_envs), np.arange(source.n_envs).repeat(len(ages)))
-        write(target, steps if is_kept is None else steps.map(operator.itemgetter(is_kept(steps))))
+        envs, rows = is_moved[ages].T.nonzero()
+        write(target, _gather(source, ages[rows], envs))
     return target
+
+
+def part(buffer: ReplayBuffer, codec: Codec, is_chosen: np.ndarray) -> ReplayBuffer:
+    """A buffer with just these of its steps, chosen by age and env."""
+    if is_chosen.sum() == count(buffer):
+        return buffer
+    spaces = buffer.observation_space, buffer.action_space
+    return moved(buffer, plain_class(codec)(is_chosen.sum(), *spaces, device="cpu"), is_chosen)
 
 
 def ends(buffer: ReplayBuffer, ages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_pcmlp.core.snapshots import Stateful
-from sb3_pcmlp.data.step_rewards import StepRewards
 
 # Of the episodes that have ended, the first and the latest are kept.
 _FIRST_KEPT, _LATEST_KEPT = 100, 2000
@@ -24,6 +23,9 @@ _SAME_SHARE = 0.03
 _SETBACK_SHARE = 0.15
 # Among many windows of episodes, luck alone can raise one's mean return by this many standard errors.
 _LUCKY_ERRORS = 3.0
+#: Successive rewards are alike, so their uncertainty is judged from the means of blocks of this many.
+BLOCK_STEPS = 100
+_MOST_BLOCKS = 1000
 
 
 class Source(IntEnum):
@@ -38,7 +40,7 @@ class Episode(NamedTuple):
     source: int
     #: The agent's count of real steps at its last one.
     time: int
-    #: 1 or 0. They are NaN if the env reports no success, and in episodes that format 3 saved.
+    #: 1 or 0. NaN where it is not known.
     terminated: float = math.nan
     success: float = math.nan
 
@@ -82,6 +84,27 @@ class Progress(NamedTuple):
         """Whether a good part of the gain is lost. A smaller fall is often chance, as the best window was lucky."""
         gain = self.best - self.baseline
         return self.best - self.recent > (_SETBACK_SHARE * gain if math.isfinite(gain) else self.noise)
+
+
+class StepRewards(Stateful):
+    """The reward per real step, by who chose the action. Unlike returns, it needs no episode to end."""
+
+    saved = ("blocks",)
+
+    def __init__(self) -> None:
+        #: By source, oldest first: the sum of each block's rewards, and their number.
+        self.blocks: dict[int, list[tuple[float, int]]] = {}
+
+    def add(self, rewards: np.ndarray, sources: np.ndarray) -> None:
+        for source in np.unique(sources).tolist():
+            blocks, own = self.blocks.setdefault(source, []), rewards[sources == source]
+            total, count = blocks.pop() if blocks and blocks[-1][1] < BLOCK_STEPS else (0.0, 0)
+            first, *others = np.split(own, range(BLOCK_STEPS - count, len(own), BLOCK_STEPS))
+            blocks += [(total + float(first.sum()), count + len(first)), *((float(b.sum()), len(b)) for b in others)]
+            del blocks[:-_MOST_BLOCKS]
+
+    def forget(self) -> None:
+        self.blocks = {}
 
 
 class Returns(Stateful):

@@ -10,7 +10,7 @@ import numpy as np
 from sb3_pcmlp.core.codec import Codec, OutsideSpaceError
 from sb3_pcmlp.data import columns, log_checks, replay
 from sb3_pcmlp.data.columns import Columns
-from sb3_pcmlp.data.table_order import Order, order_rows
+from sb3_pcmlp.data.table_order import Clues, Order, order_rows
 
 # Of two changes of the observation, one is taken for a reset if it is this many times the other.
 _RESET_JUMP = 2.0
@@ -46,13 +46,13 @@ def from_table(frame: Any, codec: Codec, names: Names, clip_actions: bool) -> di
         actions[whole] = log_checks.bounded_actions(codec, actions[whole], clip_actions)
     if (is_huge := np.abs(rewards) > np.finfo(np.float32).max).any():
         raise ValueError(f"The reward in row {columns.first_row(frame, is_huge)} does not fit in float32. Repair it.")
-    is_labelled = names.episode is not None
-    labels = columns.column(frame, names.episode).factorize(sort=True)[0] if is_labelled else np.zeros(len(frame), int)
-    times = columns.times(frame, names.time)
-    values = [*readings.values(), actions, rewards, terminated, truncated]
-    order = order_rows(frame.index, labels, times, values, names.time is not None)
+    is_labelled, labels = names.episode is not None, columns.labels(frame, names.episode)
+    of_obs = names.obs.values() if isinstance(names.obs, Mapping) else [names.obs]
+    used = [name for each in (*of_obs, *names[1:]) if each is not None for name in columns.listed(frame, "", each)]
+    clues = Clues.of(frame, names.time, used)
+    order = order_rows(frame.index, labels, clues, [*readings.values(), actions, rewards, terminated, truncated])
 
-    has_gap = (labels < 0) | (times is not None and np.isnan(times))
+    has_gap = (labels < 0) | (clues.times is not None and np.isnan(clues.times))
     has_gap |= ~np.all([_is_whole(array) for array in readings.values()], axis=0)
     # From here on, flags are in the order of `rows`.
     rows, is_read = order.rows, ~has_gap[order.rows]

@@ -7,6 +7,7 @@ the model.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,6 @@ import torch as th
 
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.diagnosis.report import Interval
-from sb3_pcmlp.imagination.rollout import Actor
-from sb3_pcmlp.planners.shooting.lookahead import Lookahead
 from sb3_pcmlp.world_model.model import WorldModel
 
 _N_STRETCHES, _LONGEST, _SHORTEST = 20, 120, 5
@@ -23,6 +22,9 @@ _N_STRETCHES, _LONGEST, _SHORTEST = 20, 120, 5
 _INFLATION = 3.0
 # The controller is judged in the very model that it plans in. This share of the gain is put down to that.
 _LEAST_DOUBT = 0.25
+
+#: From flat observations to action vectors. It may keep a state from one call to the next.
+Controller = Callable[[th.Tensor], th.Tensor]
 
 
 class Gain(NamedTuple):
@@ -55,7 +57,7 @@ def effect_errors(world_model: WorldModel, steps: Transitions, n_draws: int) -> 
 
 
 @th.no_grad()
-def expected_gain(world_model: WorldModel, steps: Transitions, controller: Lookahead | Actor) -> Gain | None:
+def expected_gain(world_model: WorldModel, steps: Transitions, controller: Controller) -> Gain | None:
     """None where there are no stretches to replay, or the readings are categories, to which no miss can be added."""
     steps = steps.with_outcomes().relinked()
     if world_model.codec.obs.has_discrete or steps.size < _N_STRETCHES:
@@ -83,17 +85,15 @@ def expected_gain(world_model: WorldModel, steps: Transitions, controller: Looka
 
 
 def _replay(
-    world_model: WorldModel, steps: Transitions, rows: np.ndarray, controller: Lookahead | Actor, errors: th.Tensor
+    world_model: WorldModel, steps: Transitions, rows: np.ndarray, controller: Controller, errors: th.Tensor
 ) -> np.ndarray:
     """The mean reward per step of each stretch, up to where it would have terminated."""
     codec, scaler, misses = world_model.codec.obs, world_model.scaler, _misses(world_model, steps)
     obs, logged = (th.as_tensor(part, device=misses.device) for part in (steps.obs[rows[0]], steps.action))
     low, high = scaler.unscale(world_model.trusted_bounds)[:, : codec.n_read]
-    totals, counts, is_running, carry = np.zeros(len(obs)), np.zeros(len(obs)), np.ones(len(obs), dtype=bool), None
-    for time, now in enumerate(rows):
-        if isinstance(controller, Lookahead):
-            carry = controller.planned(controller.resumed(obs)) if carry is None else controller(obs, carry)
-        action = carry.action if carry else world_model.codec.limited(obs, controller(time, scaler(obs))[0])
+    totals, counts, is_running = np.zeros(len(obs)), np.zeros(len(obs)), np.ones(len(obs), dtype=bool)
+    for now in rows:
+        action = world_model.codec.limited(obs, controller(obs))
         unforeseen = misses[now] + ((action - logged[now]).to(errors)[:, None] @ errors)[:, 0]
         readings = (_predicted(world_model, obs, action) + unforeseen).clamp(low, high)
         next_obs = codec.history.pushed(obs, action, codec.widened(readings))

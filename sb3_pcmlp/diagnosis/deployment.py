@@ -6,12 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.returns import Source
-from sb3_pcmlp.data.step_rewards import StepRewards
-from sb3_pcmlp.diagnosis.counterfactual import expected_gain
+from sb3_pcmlp.data.returns import Source, StepRewards
+from sb3_pcmlp.diagnosis.counterfactual import Controller, expected_gain
 from sb3_pcmlp.diagnosis.report import Interval
-from sb3_pcmlp.imagination.rollout import Actor
-from sb3_pcmlp.planners.shooting.lookahead import Lookahead
 from sb3_pcmlp.world_model.model import WorldModel
 
 _SOURCES = {"log": Source.LOG, "fallback": Source.FALLBACK, "policy": Source.TASK}
@@ -38,7 +35,7 @@ def mean_of_blocks(blocks: list[tuple[float, int]]) -> Interval:
     return Interval(mean - doubt, mean, mean + doubt)
 
 
-def reward_per_step(experience: Experience, world_model: WorldModel, controller: Lookahead | Actor | None) -> PerStep:
+def reward_per_step(experience: Experience, world_model: WorldModel, controller: Controller | None) -> PerStep:
     """:param controller: What ``predict`` acts by; None if it is not to be replayed"""
     found, (held, weights) = PerStep({}, {}), experience.reservoir.view()
     if not held.size:

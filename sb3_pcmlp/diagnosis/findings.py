@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sb3_pcmlp.agent.inputs import InputSelector
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.glitches import REWARD
 from sb3_pcmlp.data.returns import Source
@@ -13,7 +12,6 @@ from sb3_pcmlp.data.transitions import telling_share
 from sb3_pcmlp.diagnosis.forecast import Errors
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import Finding, Interval
-from sb3_pcmlp.planners.imitation import LEAST_SPREAD
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -27,9 +25,7 @@ _MOST_NAMED = 3
 _MOSTLY = 0.5
 
 
-def about_the_env(
-    experience: Experience, monitor: LearningMonitor, inputs: InputSelector, settings: PcmlpSettings
-) -> Iterator[Finding]:
+def about_the_env(experience: Experience) -> Iterator[Finding]:
     """What is certain as soon as it is seen."""
     names = experience.labels.obs
     if glitches := experience.glitches.found():
@@ -39,46 +35,14 @@ def about_the_env(
         )
         yield Finding(
             "outliers",
-            f"{len(glitches)} value(s) lay far outside all others for a single step: {named}. Those steps are not used "
-            "for training. Check the sensor. If such values persist or recur, the agent accepts them as real.",
+            f"{len(glitches)} value(s) lay far outside all others: {named}. Those steps are not used "
+            "for training. Check the sensor. If such values persist and vary, the agent accepts them as real.",
         )
     if experience.clock.is_clock:
         yield Finding(
             "clock",
             f"Episodes terminate at step {experience.clock.time_limit}, and no observation explains that, so it is "
             "treated as a time limit. Make the env report it as `truncated` instead of `terminated`.",
-        )
-    for time, before, after, adapts in monitor.plant_changes[-1:]:
-        remedy = "Older steps are set aside until the change reverses" if adapts else "Train a new agent"
-        yield Finding(
-            "plant_changed",
-            f"The env's dynamics seem to have changed at about step {time}: the model's error on familiar states rose "
-            f"from {before:.2g} to {after:.2g} times the typical change of state in one step. {remedy}. If the env was "
-            "not meant to change, check it.",
-        )
-    verdict = inputs.verdict
-    if verdict.history and not settings.history:
-        yield Finding(
-            "hidden_state",
-            f"With the last {verdict.history} step(s) as extra inputs, a prediction error falls to {verdict.gain:.0%} "
-            f"of its size, so the env has a delay or hidden state. Make a new agent with `history={verdict.history}`.",
-        )
-    if verdict.useless and not inputs.inert:
-        yield Finding(
-            "distractors",
-            f"These columns cannot be predicted, and affect nothing else: {_some(names, verdict.useless)}. Remove them "
-            "from the observation, or use the default `dynamics`, which ignores them.",
-        )
-    # Actions that follow a set point which the dynamics do not see still show a lookahead what they do.
-    has_set_points = settings.lookahead and not monitor.world_model.is_physical.all()
-    is_narrow = monitor.action_spread is not None and monitor.action_spread < LEAST_SPREAD and not has_set_points
-    if is_narrow and experience.is_all_logged:
-        outcome = "`lookahead` may do far worse than the log" if settings.lookahead else "the policy only imitates it"
-        yield Finding(
-            "narrow_log",
-            f"Given the state, the logged actions vary by only {(monitor.action_spread or 0) / 2:.1%} of their range, "
-            f"so the log does not show what other actions would do, and {outcome}. Log steps with a few percent of "
-            "noise on the actions, or collect more with `explore`.",
         )
 
 
@@ -148,35 +112,6 @@ def about_learning(
             f"The trained policy is not clearly better than an untrained one: {comparison}. Learn for longer, and "
             "check that actions affect the reward, and that the observation holds what is needed to choose them.",
         )
-
-
-def has_found_history(experience: Experience, settings: PcmlpSettings) -> bool:
-    """Whether the agent has made its history longer than it was at the start."""
-    at_start = settings.needs_last_action or experience.codec.obs.has_single_frames
-    return "history" not in settings.given and settings.history > at_start
-
-
-def adaptations(experience: Experience, inputs: InputSelector, settings: PcmlpSettings) -> Iterator[str]:
-    """What the agent has done about its inputs."""
-    if settings.history and "history" not in settings.given:
-        if has_found_history(experience, settings):
-            reason = "reveal a delay or hidden state"
-        elif settings.needs_last_action:
-            reason = "the cost or limit on changes of action needs"
-        else:
-            reason = "show how fast things in a frame move"
-        yield (
-            f"The agent also sees the last {settings.history} step(s), which {reason}. It keeps them in `state`, so "
-            "pass that back in: `action, state = model.predict(obs, state)`."
-        )
-    if inputs.ignored:
-        names = _some(experience.labels.obs, inputs.ignored)
-        yield f"These columns cannot be predicted, and affect nothing else, so they are ignored: {names}."
-
-
-def _some(names: list[str], columns: list[int]) -> str:
-    more = f" and {len(columns) - _MOST_NAMED} more" if len(columns) > _MOST_NAMED else ""
-    return ", ".join(names[column] for column in columns[:_MOST_NAMED]) + more
 
 
 def _has_gained(experience: Experience) -> tuple[bool | None, str]:

@@ -1,6 +1,5 @@
-"""Measuring a learning agent: its model's errors, a change of its plant, and what its policy should earn."""
+"""Measuring a learning agent: its model's errors, and what its policy should earn."""
 
-import copy
 import math
 from collections.abc import Callable
 
@@ -13,18 +12,15 @@ from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import collector
 from sb3_pcmlp.data.experience import Experience
-from sb3_pcmlp.data.plants import PlantChange
 from sb3_pcmlp.data.returns import Source
 from sb3_pcmlp.diagnosis.forecast import Errors, column_errors
 from sb3_pcmlp.diagnosis.report import Interval
 from sb3_pcmlp.imagination.rollout import Actor, episode_rewards
-from sb3_pcmlp.world_model.change import errors_on_familiar, match_former_plant
 from sb3_pcmlp.world_model.model import WorldModel
 
 _FEWEST_MEASURED, _MOST_MEASURED = 20, 2000
-_BATCHES_REMEMBERED = 5
 _N_EPISODES = 48
-# For an env that has shown no time limit, and the most for any.
+# For an env that has shown no time limit; and the most steps that are imagined. Later ones earn as the last of those.
 _USUAL_LENGTH, _LONGEST = 1000, 2000
 # Returns are checked each time the real steps have grown by this factor.
 _CHECK_GROWTH = 1.3
@@ -41,10 +37,8 @@ class LearningMonitor(Stateful):
     :param new_world_model: Makes an untrained model like the agent's
     """
 
-    saved = (
-        *("error_fields", "error_ratios", "familiar_errors", "plant_changes"),
-        *("return_checks", "action_spread", "time_limit"),
-    )
+    saved = "error_fields", "error_ratios", "return_checks", "time_limit"
+    of_networks, of_columns = ("return_checks",), ("error_fields", "error_ratios")
 
     def __init__(
         self, experience: Experience, world_model: WorldModel, new_world_model: Callable[[Codec, Scaler], WorldModel]
@@ -54,30 +48,17 @@ class LearningMonitor(Stateful):
         self.error_fields: tuple | None = None
         #: The ``ratio`` of those errors, for the last two batches.
         self.error_ratios: list[float] = []
-        #: For the last few batches, the model's typical error on steps that were like earlier ones.
-        self.familiar_errors: list[float] = []
-        #: For each change of the plant: the time, the error before and after, and whether old steps were put aside.
-        self.plant_changes: list[tuple[int, float, float, bool]] = []
         #: Now and then: the time, and the collecting policy's imagined and real returns.
         self.return_checks: list[tuple[int, float, float]] = []
-        #: How much the logged actions vary about what their states predict.
-        self.action_spread: float | None = None
-        #: That of the env's spec.
+        #: That of the env's ``TimeLimit``.
         self.time_limit: int | None = None
 
     def note_env(self, env: VecEnv | None) -> None:
-        self.time_limit = collector.time_limit(env)
+        self.time_limit = collector.time_limit(env) if env else self.time_limit
 
-    def note_plan(self, metrics: dict[str, float] | None) -> None:
-        self.action_spread = (metrics or {}).get("log/action_spread")
-
-    def forget_comparisons(self) -> None:
-        """The model or the plant is another one now, so its errors and returns cannot be compared with the old."""
-        self.familiar_errors, self.return_checks = [], []
-
-    def forget_errors(self) -> None:
-        """The columns are other ones now."""
-        self.error_fields, self.error_ratios = None, []
+    def forget_returns(self) -> None:
+        """The env is another one now, so its returns cannot be compared with the old."""
+        self.return_checks = []
 
     def one_step_errors(self) -> np.ndarray | None:
         """
@@ -94,54 +75,13 @@ class LearningMonitor(Stateful):
         )
         return np.sqrt(np.append(new.one_step, new.reward) * np.append(fitted.one_step, fitted.reward))
 
-    def measure_new_steps(self) -> PlantChange | None:
-        """Test the model on the steps that it is about to be fitted on, and say whether the plant has changed."""
-        experience, n_new = self.experience, self.experience.n_unfitted
-        if (
-            not self.world_model.is_fitted
-            or (new := experience.newest(min(n_new, _MOST_MEASURED))).size < _FEWEST_MEASURED
-        ):
-            return None
-        errors = column_errors(self.world_model, new)
-        self.error_fields, self.error_ratios = tuple(errors), [*self.error_ratios[-1:], errors.ratio]
-        # The steps come one env after another. Put them in the order of time.
-        n_envs = experience.buffer.n_envs
-        new = new.take(np.argsort(np.arange(new.size) % math.ceil(new.size / n_envs), kind="stable"))
-        for number, plant in reversed(experience.plants.former.items()):
-            model = self._copy_of_model()
-            model.load_state_dict({key: th.as_tensor(array) for key, array in plant["model"].items()})
-            if back := match_former_plant(model, self.world_model, new, plant["most_error"]):
-                before = max(self.familiar_errors, default=back.of_former_model)
-                n_since = self._note_change(new.size, back.unchanged_share, before, back.of_current_model)
-                self.familiar_errors = [back.of_former_model]
-                if number == 0:
-                    # All is as it was at first, so there is nothing to report.
-                    self.plant_changes = []
-                return PlantChange(n_since, plant["most_error"], number)
-        held, weights = experience.reservoir.view()
-        old = held.kept(np.cumsum(weights) <= weights.sum() - n_new)
-        if (familiar := errors_on_familiar(self.world_model, new, old)) is None:
-            return None
-        if not familiar.is_change(self.familiar_errors):
-            self.familiar_errors = [*self.familiar_errors, familiar.on_new][-_BATCHES_REMEMBERED:]
-            return None
-        before = max(self.familiar_errors)
-        n_since = self._note_change(new.size, familiar.unchanged_share, before, familiar.on_new)
-        return PlantChange(n_since, familiar.midpoint(before))
-
-    def _note_change(self, n_tested: int, unchanged_share: float, error_before: float, error_after: float) -> int:
-        """Return the number of real steps since the change."""
-        experience, n_before = self.experience, round(unchanged_share * n_tested)
-        n_since = n_tested - n_before if n_before else experience.n_unfitted
-        adapts = self.world_model.dynamics.is_stochastic
-        self.plant_changes.append((experience.n_seen - n_since, error_before, error_after, adapts))
-        self.forget_comparisons()
-        return n_since
-
-    def _copy_of_model(self) -> WorldModel:
-        task = self.world_model.task
-        shared = task.reward_fn, task.termination_fn, task.limits, task.env_reward, self.experience.reservoir
-        return copy.deepcopy(self.world_model, {id(part): part for part in shared})
+    def measure_new_steps(self) -> None:
+        """Test the model on the steps that it is about to be fitted on."""
+        if not self.world_model.is_fitted:
+            return
+        if (new := self.experience.newest(min(self.experience.n_unfitted, _MOST_MEASURED))).size >= _FEWEST_MEASURED:
+            errors = column_errors(self.world_model, new)
+            self.error_fields, self.error_ratios = tuple(errors), [*self.error_ratios[-1:], errors.ratio]
 
     def errors(self, gradient_steps: int, batch_size: int, learning_rate: float) -> Errors | None:
         """The latest held-out errors. After a single fit there are none, so a new model is fitted on most steps."""
@@ -151,7 +91,7 @@ class LearningMonitor(Stateful):
         is_held_out = np.arange(steps.size) >= steps.size - min(_HELD_OUT_SHARE * steps.size, _MOST_MEASURED)
         if not self.world_model.is_fitted or is_held_out.sum() < _FEWEST_MEASURED:
             return None
-        model = self._copy_of_model()
+        model = self.world_model.copied()
         for name, parameter in model.named_parameters():
             parameter.data.normal_(0, 0.1 if "bias" in name else max(parameter.shape[-1], 1) ** -0.5)
         model.dynamics = self._new_world_model(model.codec, model.scaler).dynamics.to(model.change_scale.device)
@@ -180,11 +120,17 @@ class LearningMonitor(Stateful):
         )
         length, clock = self.episode_length(), self.experience.clock
         shortest = length if clock.time_limit or self.time_limit else min(clock.longest or length, length)
-        totals = episode_rewards(self.world_model, act, start, length).double().cumsum(dim=0)
-        return totals[[length - 1, shortest - 1]].cpu().numpy()
+        rewards = episode_rewards(self.world_model, act, start, min(length, _LONGEST)).double()
+        later = rewards[len(rewards) // 2 :].mean(dim=0)
+        totals = [rewards[:n].sum(dim=0) + max(n - _LONGEST, 0) * later for n in (length, shortest)]
+        return th.stack(totals).cpu().numpy()
 
     def episode_length(self) -> int:
-        return min(self.experience.clock.time_limit or self.time_limit or _USUAL_LENGTH, _LONGEST)
+        """The mean of the latest episodes that were cut short, or else the time limit."""
+        episodes = self.experience.returns.episodes(Source.UNTRAINED) + self.experience.returns.episodes(Source.TASK)
+        if lengths := [episode.length for episode in episodes if episode.terminated == 0][-_N_EPISODES:]:
+            return round(float(np.mean(lengths)))
+        return self.experience.clock.time_limit or self.time_limit or _USUAL_LENGTH
 
     def real_returns(self) -> dict[str, float]:
         returns = self.experience.returns

@@ -2,8 +2,9 @@
 
 import math
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sb3_pcmlp.diagnosis.forecast import SEVERAL_STEPS, Errors
 
@@ -19,6 +20,22 @@ class Finding(NamedTuple):
     kind: str
     #: The evidence, and a remedy.
     message: str
+
+
+class Remarks(NamedTuple):
+    """What the extensions add to a report, and to the log."""
+
+    findings: list[Finding]
+    notes: list[str]
+    #: Given as a warning, though nothing is wrong.
+    news: list[Finding]
+    metrics: dict[str, float]
+    #: If ``predict`` does not act by the policy alone: makes a function from flat observations to action vectors, for
+    #: one run through stretches that begin in mid-episode.
+    controller: Callable[[], Callable[[Any], Any]] | None = None
+
+    def add_finding(self, kind: str, message: str) -> None:
+        self.findings.append(Finding(kind, message))
 
 
 class Interval(NamedTuple):

@@ -2,28 +2,33 @@
 
 import importlib.util
 import os
-import warnings
 from pathlib import Path
+from typing import Any
 
+import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_pcmlp.core import checks, files
 from sb3_pcmlp.core.randomness import seeded
-from sb3_pcmlp.export._legacy import _PlainPolicy, _PlainPolicyWithHistory  # noqa: F401 (0.2.0's files look here)
 from sb3_pcmlp.export.guards import Guarded
 from sb3_pcmlp.export.lookahead import PlainLookahead
 from sb3_pcmlp.export.modules import PlainPolicy, PlainPolicyWithHistory
 from sb3_pcmlp.export.precision import choose_dtypes
 from sb3_pcmlp.export.stand_in import fit_stand_in
+from sb3_pcmlp.extensions.limits.shield import allowed
+from sb3_pcmlp.extensions.lookahead.mppi import Lookahead
+from sb3_pcmlp.legacy.exports import _PlainPolicy, _PlainPolicyWithHistory  # noqa: F401 (0.2.0's files look here)
 from sb3_pcmlp.pcmlp import PCMLP
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
-from sb3_pcmlp.policies import overridden_method
+from sb3_pcmlp.policies import action_outputs, overridden_method
 
 __all__ = ["export_onnx", "export_policy"]
 
+_CHECKED_STEPS, _CHECKED_PLANS = 1000, 100
 
-def export_policy(model: PCMLP, *, raw_observations: bool | None = None, float32: bool | None = None) -> nn.Module:
+
+def export_policy(model: PCMLP, *, raw_observations: bool = True, float32: bool | None = None) -> nn.Module:
     """
     A module on the CPU that equals ``model.predict(obs, deterministic=True)``.
 
@@ -42,7 +47,7 @@ def export_onnx(
     path: str | os.PathLike,
     *,
     explore: bool = False,
-    raw_observations: bool | None = None,
+    raw_observations: bool = True,
     float32: bool | None = None,
     opset: int | None = None,
     guards: bool = False,
@@ -55,13 +60,16 @@ def export_onnx(
     or a lookahead, there is also a float64 input ``state``. Pass zeros at an episode's start, and after that the last
     step's output ``next_state``.
 
+    For an agent that has met action masks, there is also a float32 input ``action_masks``. Where it is left out or all
+    zeros, the learned masks apply. An ``action_mask_fn`` cannot be exported, so then it is required.
+
     With ``lookahead``, a network is fitted to replace ``reward_fn``, ``termination_fn`` and ``constraint_fn``, which
     cannot be exported. A warning says by how much the actions then differ.
 
-    :param explore: Write the current explorer instead, which draws its actions at random as collection does. It does
-        not check them against ``constraint_fn``.
+    :param explore: Write the current explorer instead, which draws its actions at random as collection does. Its
+        noise is not checked against ``constraint_fn``.
     :param raw_observations: For an agent trained under ``VecNormalize``. With True the file takes the env's own
-        readings, and with False normalised ones, as ``predict`` does. None acts as False, and warns.
+        readings, and with False normalised ones, as ``predict`` does.
     :param float32: True leaves no float64 in the file, its inputs and outputs included, and raises if rounding would
         move a network input by over 1e-3 standard deviations, or an action by 1e-3 of half its range. False scales the
         observations in float64. None keeps the dtypes of inputs and outputs, and scales in float32 if that moves no
@@ -81,34 +89,52 @@ def export_onnx(
     files.save_atomically(Path(path), None, lambda file: file.write(content))
 
 
-def _plain(model: PCMLP, explore: bool, raw_observations: bool | None, float32: bool | None) -> PlainPolicy:
-    for name, value in (("raw_observations", raw_observations), ("float32", float32)):
-        if value is not None:
-            checks.flag(name, value)
+def _plain(model: PCMLP, explore: bool, raw_observations: bool, float32: bool | None) -> PlainPolicy:
+    takes_raw, float32 = checks.flag("raw_observations", raw_observations), float32 and checks.flag("float32", float32)
     policy = model._planner.learning.explorer() if explore and isinstance(model._planner, TrpoLearner) else model.policy
     if not isinstance(policy, ActorCriticPolicy):
         raise ValueError("This planner has no policy network to export. Use the default `planner`, or planner='trpo'.")
     if method := overridden_method(type(policy)):
         raise ValueError(f"The policy class overrides `{method}`, which the export would ignore. Export it by hand.")
-    if obstacle := model._extensions.export_obstacle():
-        raise ValueError(obstacle)
-    lookahead = None if explore else model._lookahead.build(model.settings)
+    extensions: dict[str, Any] = model._extensions.by_name
+    lookahead = None if explore else extensions["lookahead"].controller()
+    masks = extensions.get("masks")
+    legality = masks.learned if masks and (masks.has_met_masks or masks.learned.is_known) else None
+    if legality and lookahead:
+        raise ValueError("A lookahead under masks cannot be exported. Export `PCMLP.load(path, lookahead=0)`.")
     if lookahead and lookahead.codec.obs.has_discrete:
         raise ValueError(
             "A lookahead on discrete observations cannot be exported. Export `PCMLP.load(path, lookahead=0)`."
         )
     model._copy_wrapper_statistics()
-    if raw_observations is None and model.policy.front.has_wrapper:
-        warnings.warn(
-            "The agent was trained under VecNormalize, so the exported policy expects normalised observations. Pass "
-            "`raw_observations=True` to give it the env's own readings, or `False` if you normalise them yourself.",
-            stacklevel=3,
-        )
-    plain_class, takes_raw = PlainPolicyWithHistory if model.settings.history else PlainPolicy, bool(raw_observations)
+    plain_class = PlainPolicyWithHistory if model.settings.history else PlainPolicy
     if lookahead:
-        model._bind_task()
         with seeded(model.device, 0), model._threads():
             outcome = fit_stand_in(lookahead, model.cover.reservoir.view()[0])
         dtypes = choose_dtypes(policy, takes_raw, bool(float32))
-        return PlainLookahead(lookahead, outcome, takes_raw=takes_raw, **dtypes)
-    return plain_class(policy, is_noisy=explore, takes_raw=takes_raw, **choose_dtypes(policy, takes_raw, float32))
+        module: PlainPolicy = PlainLookahead(lookahead, outcome, takes_raw=takes_raw, **dtypes)
+    else:
+        dtypes = choose_dtypes(policy, takes_raw, float32)
+        module = plain_class(policy, is_noisy=explore, takes_raw=takes_raw, legality=legality, **dtypes)
+    if model.settings.constraint_fn is not None:
+        _refuse_forbidden_actions(model, module.lookahead if isinstance(module, PlainLookahead) else policy)
+    return module
+
+
+@th.no_grad()
+def _refuse_forbidden_actions(model: PCMLP, actor: Any) -> None:
+    """A file cannot call ``constraint_fn``, so its networks must keep to it unaided, wherever real steps have been."""
+    codec, rows = model.world_model.codec, model.cover.reservoir.view()[0].obs[-_CHECKED_STEPS:]
+    if not isinstance(actor, Lookahead):
+        outputs = action_outputs(actor, actor.front.scaler(rows))
+    else:
+        rows = rows[:: len(rows) // _CHECKED_PLANS + 1]
+        outputs = actor.planned(actor.resumed(th.as_tensor(rows).to(actor.world_model.scaler.mean))).action
+    actions = codec.action.to_vector(codec.action.from_vector(outputs)).cpu()
+    actions = codec.limited(th.as_tensor(rows), codec.action.from_vector(actions))
+    if len(rows) and (n_changed := int((allowed(model.world_model, rows, actions) != actions).any(dim=1).sum())):
+        raise ValueError(
+            f"At {n_changed} of {len(rows)} real observations, `predict` replaces the network's action to keep to "
+            "`constraint_fn`, which a file cannot do. Train for longer. Or, if you have an interlock of your own, "
+            "export `PCMLP.load(path, constraint_fn=None)`."
+        )

@@ -38,10 +38,12 @@ class Guarded(nn.Module):
         self.state_size = self._own_size + math.prod(self.codec.action.shape) + 1
         self.eval()
 
-    def forward(self, obs: Observation, state: th.Tensor) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
+    def forward(
+        self, obs: Observation, state: th.Tensor, action_masks: th.Tensor | None = None
+    ) -> tuple[th.Tensor, th.Tensor, th.Tensor]:
         policy = self.policy
         n_read, size, state = self.codec.obs.n_read, self._own_size, state.to(self.state_dtype)
-        readings = policy.rows(obs, clips=False)[:, :n_read]
+        readings = policy.rows(obs, is_verbatim=True)[:, :n_read]
         # NaN fails both comparisons.
         is_usual = (readings >= self.low) & (readings <= self.high)
         ok = (~is_usual).float().sum(dim=1, keepdim=True) < 0.5
@@ -50,7 +52,7 @@ class Guarded(nn.Module):
             if field.categories is not None:
                 ok = ok & (readings[:, field.columns].sum(dim=1, keepdim=True) > len(field.categories[0]) - 0.5)
         rows = self.codec.obs.widened(th.where(is_usual, policy.rows(obs)[:, :n_read], policy.offset[:n_read]))
-        action, own = policy.step(rows, state[:, :size])
+        action, own = policy.step(rows, state[:, :size], action_masks)
         flat = action.reshape(-1, self.state_size - size - 1).to(self.state_dtype)
         is_held = ~ok & (state[:, -1:] > 0)
         state = th.where(is_held, state, th.cat([own, flat, th.ones_like(flat[:, :1])], dim=1))

@@ -25,6 +25,9 @@ def serialized(module: PlainPolicy | Guarded, float32: bool, opset: int | None) 
     if isinstance(module, PlainPolicyWithHistory | Guarded):
         memory["state"] = th.zeros(2, module.state_size, dtype=module.state_dtype)
     outputs = ["action", *(f"next_{name}" for name in memory), *["ok"] * isinstance(module, Guarded)]
+    policy: Any = module.policy if isinstance(module, Guarded) else module
+    if policy.takes_masks:
+        memory["action_masks"] = th.ones(2, module.codec.action.size)
     taken = "", *outputs, *memory
     inputs = [f"obs.{key}" if key in taken else str(key) for key in example] if codec.is_dict else ["obs"]
     batch = th.export.Dim("batch")
@@ -40,7 +43,19 @@ def serialized(module: PlainPolicy | Guarded, float32: bool, opset: int | None) 
     )
     assert program is not None
     _name_inputs(program.model.graph, [*inputs, *memory])
-    return (program.model_proto if opset is None else _in_opset(program.model_proto, opset)).SerializeToString()
+    # The exporter notes the lines of source behind each node, with their local paths.
+    graph: Any = program.model.graph
+    for part in [graph, *graph.all_nodes(), *graph.inputs, *(value for node in graph for value in node.outputs)]:
+        part.metadata_props.clear()
+    proto = program.model_proto if opset is None else _in_opset(program.model_proto, opset)
+    if policy.takes_masks and policy.classifier is not None:
+        # An input with an initial value is optional.
+        zeros = np.zeros((1, module.codec.action.size), np.float32)
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(zeros, "action_masks"))
+        proto.graph.input[-1].type.tensor_type.shape.dim[0].dim_param = "masks"
+        # The shapes that were worked out take it for as long as the batch.
+        del proto.graph.value_info[:]
+    return proto.SerializeToString()
 
 
 def _name_inputs(graph: Any, names: list[str]) -> None:

@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_pcmlp.core.nets import minimize
 from sb3_pcmlp.data.transitions import Transitions
-from sb3_pcmlp.planners.shooting.lookahead import Lookahead
+from sb3_pcmlp.extensions.lookahead.mppi import Lookahead
 
 _WIDTH, _GRADIENT_STEPS, _BATCH_SIZE, _LEARNING_RATE = 96, 3000, 256, 5e-3
 # The real steps from which plans are imagined, for fitting and for measuring the result.

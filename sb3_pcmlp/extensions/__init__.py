@@ -3,19 +3,24 @@
 from sb3_pcmlp.agent.extension import Extension
 from sb3_pcmlp.extensions.goals import Goals
 from sb3_pcmlp.extensions.images import Images
+from sb3_pcmlp.extensions.inputs import Inputs
 from sb3_pcmlp.extensions.limits import Limiter
 from sb3_pcmlp.extensions.logs import Logs
+from sb3_pcmlp.extensions.lookahead import LookingAhead
 from sb3_pcmlp.extensions.masks import Masks
+from sb3_pcmlp.extensions.plants import PlantChanges
 from sb3_pcmlp.extensions.routes import Routes
 
-#: In the order in which their hooks are called. Saved agents hold these names.
+#: From the outermost in. Saved agents hold these names.
 EXTENSIONS: dict[str, type[Extension]] = {
-    # First, since it sets the costs that the others plan with.
+    # First, so that no other extension can put an illegal action in the place of a legal one.
+    "masks": Masks,
     "limits": Limiter,
+    "plants": PlantChanges,
     "images": Images,
+    "inputs": Inputs,
+    "lookahead": LookingAhead,
+    "goals": Goals,
     "logs": Logs,
     "routes": Routes,
-    "goals": Goals,
-    # Last, so that no other extension can put an illegal action in the place of a legal one.
-    "masks": Masks,
 }

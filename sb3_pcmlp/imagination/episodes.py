@@ -1,7 +1,7 @@
 """Episodes in a simulator, in tensors: when they end, and how they restart."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch as th
 
@@ -13,28 +13,22 @@ HORIZON = 100
 MAX_DRIFT = 1.0
 
 
-class _Essentials(NamedTuple):
+class Problem(NamedTuple):
+    """Something to plan for."""
+
     simulator: Simulator
     #: States to start imagined episodes from, all equally likely.
     starts: th.Tensor
     #: The size of a typical difference between rewards.
     reward_scale: float
-
-
-class Problem(_Essentials):
-    """Something to plan for. Users' planners unpack it as three values, so the rest are attributes."""
-
     #: How much planning it gets, as a multiple of that of a usual iteration.
     effort: float = 1.0
-    #: Whether planning should start from the behaviour in the real steps, because it is all that has been tried.
-    follows_log: bool = False
     #: Whether it holds the bonus.
     explores: bool = False
-
-    def _replace(self, **changes: Any) -> "Problem":
-        problem = Problem(*(changes.pop(name, getattr(self, name)) for name in self._fields))
-        vars(problem).update(vars(self) | changes)
-        return problem
+    #: Multiplies the size of the policy's steps. With 0, only the critic learns.
+    pace: float = 1.0
+    #: The noise of continuous actions to plan with, in place of the planner's own.
+    noise: float | None = None
 
 
 class ImaginedStep(NamedTuple):

@@ -1,5 +1,7 @@
 """The real states that imagined episodes start from."""
 
+import math
+
 import numpy as np
 import torch as th
 
@@ -10,6 +12,8 @@ from sb3_pcmlp.data.transitions import Transitions
 N_STARTS = 8192
 # The steps that lead up to a high reward.
 _LEAD_UP = 10
+# Of the explorer's starts, under a dominant bonus. Where rewards guide, these are where the model errs most.
+_FRONTIER_SHARE = 0.3
 
 
 def draw_rows(obs: np.ndarray, claims: np.ndarray, n_rows: int = N_STARTS) -> np.ndarray:
@@ -28,7 +32,9 @@ def favouring_rewards(probability: np.ndarray, steps: Transitions, rewards: np.n
     return (1 - share) * probability + share * claims / claims.sum() if claims.any() else probability
 
 
-def least_visited(cover: Cover, n_rows: int) -> np.ndarray:
-    """Flat observations from the whole cover, in proportion to their squared uncertainty."""
+def with_frontier(starts: th.Tensor, cover: Cover, dominance: float) -> th.Tensor:
+    """For the explorer: some of the start states give way to real ones, in proportion to their squared uncertainty."""
     steps, weights = cover.reservoir.view()
-    return draw_rows(steps.obs, weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2 + 1e-300, n_rows)
+    claims = weights * cover.uncertainty(steps.obs, steps.action, th.float32) ** 2 + 1e-300
+    frontier = cover.scaler(draw_rows(steps.obs, claims, math.ceil(_FRONTIER_SHARE * dominance * len(starts)) or 1))
+    return th.cat([frontier, starts[len(frontier) :]])

@@ -1,6 +1,5 @@
 """What an algorithm expects of a planner."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,12 +25,8 @@ class PlannerContext(NamedTuple):
     #: The simulators that the task and exploration problems will use. They stay the same objects as the agent learns.
     task_simulator: Simulator
     exploration_simulator: Simulator
-    #: Its ``simulator(explores=...)`` gives a simulator that follows a route map (see ``docs/method.md``), or None.
-    router: Any = None
     #: The real steps, as they grow.
     experience: Experience | None = None
-    #: Called as ``around_improve(job, improve)`` in place of ``improve(job)``, so that extensions can step in.
-    around_improve: Callable[..., dict[str, float]] | None = None
 
 
 class Planner(nn.Module):
@@ -41,6 +36,13 @@ class Planner(nn.Module):
     policy: Any
     #: The share of the start states that it wants from just before high rewards.
     rewarding_share = 0.0
+    #: Whether it may plan on a route map (see ``docs/method.md``).
+    follows_routes = False
+
+    @property
+    def learner(self) -> Any:
+        """The :class:`~sb3_pcmlp.planners.trpo.learner.TrpoLearner` whose network can be taught by example, if any."""
+        return None
 
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         """
@@ -65,6 +67,16 @@ class Planner(nn.Module):
 
     def review(self) -> None:
         """Called at the start of an update, before the world model and the scaling are fitted to the newest steps."""
+
+    def prepare(self, *, is_new: bool) -> None:
+        """Called after that fit, before any planning. With ``is_new``, the task is another one."""
+
+    def use_router(self, router: Any) -> None:
+        """For one that plans as it acts: ``router.simulator(explores=...)`` gives a simulator on the map, or None."""
+
+    def task_values(self) -> nn.Module | None:
+        """From states to their values under ``policy``, for a lookahead; None if ``policy`` has no network."""
+        return None
 
     def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
         """For each env, whether the :meth:`explore` that returned this memory acted by ``policy``'s own network."""

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -17,15 +18,13 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from sb3_pcmlp.core import checks, files
 from sb3_pcmlp.core.codec import UNREAD, Codec, is_reset_result
 from sb3_pcmlp.core.files import Location
-from sb3_pcmlp.data import collector, replay
+from sb3_pcmlp.data import collector, logged, replay
 from sb3_pcmlp.data.collector import Collector, EnvStep
 from sb3_pcmlp.data.outside_use import EnvWatch
 from sb3_pcmlp.sb3 import arguments
-from sb3_pcmlp.sb3.former_defaults import FormerParts
-from sb3_pcmlp.sb3.function_trials import FunctionTrials, placeholder_steps
-from sb3_pcmlp.sb3.migrations import upgraded
 from sb3_pcmlp.sb3.saving import SavedAlgorithm
-from sb3_pcmlp.sb3.settings import PartDefaults, Settings, Setup
+from sb3_pcmlp.sb3.settings import FrozenDict, PartDefaults, Settings, Setup
+from sb3_pcmlp.world_model.functions import FunctionTrials, placeholder_steps
 from sb3_pcmlp.world_model.model import WorldModel
 
 SettingsType = TypeVar("SettingsType", bound=Settings)
@@ -47,6 +46,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
     world_model: WorldModel
     _settings: SettingsType
     _wrap_env = staticmethod(collector.wrap_env)
+    _layout = UNREAD
     _collector: Collector | None = None
     #: The ``_last_obs`` that the agent itself last set.
     _own_obs: Any = None
@@ -54,7 +54,6 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
     @property
     def settings(self) -> SettingsType:
         """The current value of every setting, read-only. ``settings.given`` names those that you gave."""
-        self._settings = self._settings.following(vars(self))
         return self._settings
 
     def _store_arguments(self, given: Mapping[str, Any]) -> None:
@@ -68,39 +67,54 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
     def _resolve_settings(self) -> SettingsType:
         """Check and complete the settings, and write them back to the attributes. ``_setup_model`` starts with it."""
         self._adopt_format()
-        self._codec = Codec(self.observation_space, self.action_space, UNREAD)
-        setup = Setup(self._codec, self.n_envs, self.policy_class)
-        self._settings = self.settings_class.resolve(vars(self), self._given, setup, self._part_defaults)
-        for name, value in self._settings.items():
-            setattr(self, name, (getattr(self, name) or {}) if name.endswith("_kwargs") else value)
+        self._codec = Codec(self.observation_space, self.action_space, self._layout)
+        self._adopt_settings(vars(self), self._given)
         self._warn_of_unpicklable()
         if self.verbose >= 1:
             print(self._settings)
         return self._settings
 
-    def _choose_settings_again(self, former: FormerParts | None) -> None:
-        """
-        Resolve the settings after an attribute has changed. What the user gave stays.
+    def _adopt_settings(self, values: Mapping[str, Any], given: list[str]) -> None:
+        setup = Setup(self._codec, self.n_envs, self.policy_class, collector.time_limit(self.env))
+        settings = self.settings_class.resolve(values, given, setup, self._part_defaults)
+        own = {name: FrozenDict(values[name] or {}) for name in settings if name.endswith("_kwargs")}
+        vars(self).update({**settings, **own, "_settings": settings, "_given": given})
 
-        :param former: Takes the place of the default parts
-        """
-        self._keep_given_names()
-        if former is not None:
-            vars(self).update(
-                {name: former.names.get(name) for name in self.settings.chosen if name not in self._given}
-            )
-            self._part_defaults = copy.deepcopy(former.options)
-        self._resolve_settings()
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Once the agent is built, a setting is checked and takes effect, or is refused."""
+        is_built, is_live = "world_model" in vars(self), self.settings_class.is_live().get(name)
+        if not is_built or is_live is None:
+            super().__setattr__(name, value)
+            if is_built and name == "env":
+                self._bind()
+        elif is_live:
+            self._assign(name, value)
+        elif not (value is vars(self)[name] or (np.isscalar(value) and value == vars(self)[name])):
+            raise AttributeError(f"`{name}` cannot be assigned. Give it to the constructor, or to `load`.")
 
-    def _keep_given_names(self) -> None:
-        """A live setting that has been assigned to counts as given from then on."""
-        self._given = [name for name in self.settings if name in self.settings.given]
+    def _assign(self, name: str, value: Any) -> None:
+        # A `train_freq` would overrule the new K.
+        changes = {"train_freq": None} if name == "steps_per_iteration" else {}
+        before, changes = dict(vars(self)), changes | {name: value}
+        given = [each for each in self.settings if each not in changes and each in self._given]
+        try:
+            self._adopt_settings(before | changes, given + [name] * (value is not None))
+            self._bind()
+        except ValueError:
+            vars(self).update(before)
+            self._bind()
+            raise
+        if name == "learning_rate":
+            self._setup_lr_schedule()
+        if name == "seed":
+            self.set_random_seed(self.seed)
 
     def _log(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
             self.logger.record(name, value)
 
-    def _bind_task(self) -> None:
+    def _bind(self) -> None:
+        """Give the parts the settings and the env in force."""
         self.world_model.task.bind(self.settings.reward_fn, self.settings.termination_fn)
 
     def _require_model(self) -> None:
@@ -108,7 +122,6 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
             raise ValueError(
                 "The world model has not been fitted yet. Call `learn`, or PCMLP's `add_transitions` and `plan`."
             )
-        self._bind_task()
 
     def predict(
         self,
@@ -133,6 +146,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
     def _checked_timesteps(self, total_timesteps: Any) -> int:
         if self.env is None:
             raise ValueError("The agent has no env to learn from. Pass one to `load`, or call `set_env`.")
+        self.replay_buffer = self.replay_buffer or self._new_buffer(self.buffer_size)
         return checks.integer("total_timesteps", total_timesteps, low=0)
 
     @contextmanager
@@ -176,14 +190,14 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
             self._last_obs = None
             collector.refuse_broken_env({"observation": flat_obs}, self.num_timesteps)
         codec = self._codec
-        self._trials.run(self.settings, self.world_model, lambda: placeholder_steps(codec, codec.obs.encode(obs)))
+        self._trials.run(self.settings, codec, lambda: placeholder_steps(codec, codec.obs.encode(obs)))
         _, actions = self._sample_action(learning_starts, action_noise, self.n_envs)
         self._last_obs = None
         step = self._collector.step(obs, episode_starts, actions, self.num_timesteps)
         dones, infos = step.variables["dones"], step.variables["infos"]
         timeouts = dones & ~step.steps.terminated
         row = replay.ReplayRows(copy.copy(obs), actions, step.raw_rewards, copy.copy(step.next_obs), dones, timeouts)
-        replay.add(self.replay_buffer, row, infos)
+        replay.add(self.replay_buffer, row._replace(lacks_outcome=~step.steps.has_outcome), infos)
         self._last_obs, self._last_original_obs = copy.deepcopy((step.variables["new_obs"], step.raw_obs))
         self._own_obs, self._last_episode_starts = self._last_obs, dones.copy()
         self._env_watch.mark(self._position())
@@ -191,7 +205,7 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         return step
 
     def _raw_obs(self) -> Any:
-        return self._last_obs if self._vec_normalize_env is None else self._last_original_obs
+        return self._last_obs if self._vec_normalize_env is None else self._codec.obs.conformed(self._last_original_obs)
 
     def _flat_obs(self) -> np.ndarray:
         return self._codec.obs.encode(self._raw_obs())[:, : self._codec.obs.n_read]
@@ -223,28 +237,33 @@ class ModelBasedAlgorithm(SavedAlgorithm, OffPolicyAlgorithm, Generic[SettingsTy
         spaces = self.observation_space, self.action_space
         return buffer_class(size, *spaces, device=self.device, n_envs=self.n_envs, **self.replay_buffer_kwargs)
 
-    def _adopt_buffer(self, buffer: ReplayBuffer) -> None:
-        """Replace the replay buffer by one of the agent's own kind with these steps. It grows if it has to."""
-        size = max(self.buffer_size, replay.count(buffer) + self.n_envs - 1)
-        self.replay_buffer = replay.moved(buffer, self._new_buffer(size))
-        self.replay_buffer.device = self.device
+    def _merge_buffer(self, own: ReplayBuffer, loaded: ReplayBuffer, is_newest: np.ndarray) -> None:
+        """Replace the replay buffer by one of the agent's own kind that has each step of both once. It may grow."""
+        if not logged.lacked_by(own, loaded).any():
+            return
+        pieces = [(loaded, ~is_newest), (own, logged.lacked_by(loaded, own)), (loaded, is_newest)]
+        n_steps = sum(int(is_moved.sum()) + self.n_envs - 1 for _, is_moved in pieces)
+        merged = self._new_buffer(max(self.buffer_size, n_steps))
+        for buffer, is_moved in pieces:
+            replay.moved(buffer, merged, is_moved)
+        self.replay_buffer, merged.device = merged, self.device
 
     def save_replay_buffer(self, path: Location) -> None:
         """Save as SB3 does, but atomically, and without the part of the buffer that is still empty."""
         files.save_atomically(path, "pkl", lambda file: save_to_pkl(file, replay.compact(self.replay_buffer)))
 
     def _stand_ins(self) -> dict[str, Any]:
+        plain = {name: dict(value) for name, value in vars(self).items() if isinstance(value, FrozenDict)}
         # For `save(include=["replay_buffer"])`.
-        return super()._stand_ins() | {"replay_buffer": replay.compact(self.replay_buffer)}
+        return (
+            super()._stand_ins() | plain | {"replay_buffer": self.replay_buffer and replay.compact(self.replay_buffer)}
+        )
 
-    def _prepare_to_save(self) -> None:
-        self._keep_given_names()
-
-    def _finish_loading(self, changed: set[str]) -> None:
-        self._bind_task()
-
-    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
-        return upgraded(parameters, self.get_parameters())
+    def set_parameters(
+        self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        self._bind()
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_settings", "_codec", "_collector", "_own_obs", "_trials"]

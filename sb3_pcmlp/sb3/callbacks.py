@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EvalCallback, ProgressBarCallback
 
 from sb3_pcmlp.core import progress
+from sb3_pcmlp.sb3.masked_envs import playing_on
 
 
 class CoverCallback(BaseCallback):
@@ -40,6 +41,9 @@ class IterationCallbacks(CallbackList):
 
     def __init__(self, callback: BaseCallback) -> None:
         given = list(_leaves(callback))
+        for each in given:
+            if isinstance(each, EvalCallback):
+                each.model = playing_on(each.eval_env, each.model)
         self._covers: list[BaseCallback] = [each for each in given if isinstance(each, CoverCallback)]
         self._others = [each for each in given if not isinstance(each, CoverCallback)]
         if not self._covers:

@@ -7,15 +7,16 @@ from torch import nn
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.planners.trpo.slope_planner import SlopePlanner
-from sb3_pcmlp.sb3 import former_defaults
-from sb3_pcmlp.world_model.dynamics import DYNAMICS, HybridEnsemble, NoisyEnsemble
+from sb3_pcmlp.world_model.dynamics import DYNAMICS, HybridEnsemble
 
 #: The settings that are chosen here.
 CHOSEN = (
     *("steps_per_iteration", "gradient_steps", "learning_rate", "recent_share"),
     *("gamma", "dynamics", "planner", "effort_steps"),
+    *("adds_history", "hide_noise", "follow_changes", "imitate_logs", "hindsight", "shows_gap"),
 )
 
 # Giving one of these options chooses the part that takes it.
@@ -33,6 +34,11 @@ _HYBRID_GRADIENT_STEPS = 600
 _POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}, "activation_fn": nn.LeakyReLU}
 # Goals are mostly a few dozen steps away, and a short horizon lets the critic tell those steps apart.
 _GAMMA_WITH_GOALS = 0.96
+# As in TD-MPC2, the horizon is a fifth of an episode, within these bounds. A body that steps at over 100 Hz dives
+# forwards under the shorter one, and under the longer a policy is in no hurry to reach a goal.
+_SHORTEST_HORIZON, _LONGEST_HORIZON, _HORIZON_SHARE = 100, 200, 0.2
+# With these, the agent keeps to the paper's way. A class of the user's own changes no such default.
+_PAPERS_DYNAMICS, _PAPERS_PLANNERS = ("ensemble", "gaussian", "knr"), ("trpo", "mppi", "cem")
 _HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 6e-3, 1e-2
 
 
@@ -42,7 +48,7 @@ class Choices(NamedTuple):
     parts: dict[str, dict[str, Any]]
 
 
-def choose(arguments: Mapping[str, Any], codec: Codec) -> Choices:
+def choose(arguments: Mapping[str, Any], codec: Codec, time_limit: int | None) -> Choices:
     """:param arguments: None stands for "not given" """
     values: dict[str, Any] = {}
     classes: dict[str, type] = {}
@@ -51,17 +57,24 @@ def choose(arguments: Mapping[str, Any], codec: Codec) -> Choices:
         named = (part for option, part in _CHOSEN_BY[name].items() if option in _keys(arguments[f"{name}_kwargs"]))
         values[name] = next(named, _DEFAULT_PARTS[name])
         classes[name] = checks.part_class(name, arguments[name] or values[name], table)
-    values |= _FOR_THE_DEFAULT_PLANNER if classes["planner"] is SlopePlanner else _FOR_OTHER_PLANNERS
-    if classes["planner"] is SlopePlanner:
+    is_slope, is_hybrid = issubclass(classes["planner"], SlopePlanner), issubclass(classes["dynamics"], HybridEnsemble)
+    values |= _FOR_THE_DEFAULT_PLANNER if is_slope else _FOR_OTHER_PLANNERS
+    if is_slope:
         parts["policy"] = _POLICY_OF_THE_DEFAULT_PLANNER
-        if classes["dynamics"] is HybridEnsemble:
+        if is_hybrid:
             values["gradient_steps"] = _HYBRID_GRADIENT_STEPS
-        if codec.obs.has_comparable_goals:
-            values["gamma"] = _GAMMA_WITH_GOALS
-    values["learning_rate"] = _HYBRID_LEARNING_RATE if classes["dynamics"] is HybridEnsemble else _OTHER_LEARNING_RATE
-    if classes["dynamics"] is NoisyEnsemble and former_defaults.counted_as_large(codec.obs):
-        values |= former_defaults.LARGE_NOISY_FIT | {"steps_per_iteration": 250}
-        parts[NoisyEnsemble.__name__] = former_defaults.LARGE_NOISY_MODEL
+        horizon = min(max(_HORIZON_SHARE * (time_limit or 0), _SHORTEST_HORIZON), _LONGEST_HORIZON)
+        values["gamma"] = _GAMMA_WITH_GOALS if codec.obs.has_comparable_goals else round(1 - 1 / horizon, 3)
+    values["learning_rate"] = _HYBRID_LEARNING_RATE if is_hybrid else _OTHER_LEARNING_RATE
+    adapts = classes["dynamics"] not in [DYNAMICS[name] for name in _PAPERS_DYNAMICS]
+    values |= dict.fromkeys(("adds_history", "hide_noise", "follow_changes", "imitate_logs"), adapts)
+    values["hindsight"] = classes["planner"] not in [PLANNERS[name] for name in _PAPERS_PLANNERS]
+    # A part of the user's own may be written for the env's columns as they are.
+    ours = tuple({**PLANNERS, **DYNAMICS, **FEATURE_MAPS}.values())
+    has_own = "features_extractor_class" in _keys(arguments["policy_kwargs"]) or any(
+        isinstance(part, type) and not issubclass(part, ours) for part in (*classes.values(), arguments["feature_map"])
+    )
+    values["shows_gap"] = is_slope and codec.obs.has_comparable_goals and not has_own
     # A count that the user gives is for each iteration, however long that is.
     is_fixed = arguments["gradient_steps"] is not None or "n_updates" in _keys(arguments["planner_kwargs"])
     values["effort_steps"] = 0 if is_fixed else values["steps_per_iteration"]

@@ -1,6 +1,9 @@
-"""The one way in which our algorithms save and load. ``migrations.py`` describes the formats."""
+"""The one way in which our algorithms save and load. ``docs/saving.md`` describes the format."""
 
 import base64
+import io
+import os
+import sys
 import warnings
 from collections import UserDict
 from collections.abc import Iterable, Mapping
@@ -9,17 +12,22 @@ from typing import Any, ClassVar, Self
 import cloudpickle
 import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
+from stable_baselines3.common.utils import configure_logger
 
-from sb3_pcmlp.core import files
+from sb3_pcmlp import legacy
+from sb3_pcmlp.core import checks, files, pickling
 from sb3_pcmlp.core.files import Location
 from sb3_pcmlp.core.snapshots import Snapshot, Stateful, snapshot_parts
-from sb3_pcmlp.sb3 import migrations
 from sb3_pcmlp.sb3.arguments import PART_ARGUMENTS
 from sb3_pcmlp.sb3.parameters import check_names, with_shared, without_shared
-from sb3_pcmlp.sb3.zips import read_checked
+from sb3_pcmlp.sb3.zips import compress, read_checked, read_plain
 from sb3_pcmlp.world_model import functions
+
+#: In a zip, the key of the message that takes the place of a function which could not be saved.
+_LOST = "lost"
 
 
 class SavedAlgorithm(BaseAlgorithm):
@@ -35,13 +43,36 @@ class SavedAlgorithm(BaseAlgorithm):
 
     def _adopt_format(self) -> None:
         """Bring the attributes up to this release's format. ``_setup_model`` starts with it."""
-        migrations.migrate(vars(self), self.format_name, self.format_version)
+        legacy.upgrade_attributes(vars(self), self.format_name, self.format_version)
         self.format_name, self.format_version = type(self).format_name, type(self).format_version
 
     def _take_snapshots(self) -> Mapping[str, Snapshot]:
         """The values that ``_setup_model`` gives the parts: those that ``load`` has read, or else the present ones."""
         self._adopt_format()
         return vars(self).pop("_snapshots", None) or snapshot_parts(vars(self))
+
+    def _open_logger(self, tb_log_name: str, reset_num_timesteps: bool) -> None:
+        """As SB3 does, but with no temporary folder that would stay behind."""
+        if self.tensorboard_log is None and not os.getenv("SB3_LOGDIR"):
+            self._logger = Logger(None, [HumanOutputFormat(sys.stdout)] if self.verbose else [])
+        else:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: Any = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> Any:
+        if not (is_custom := self._custom_logger):
+            self._open_logger(tb_log_name, reset_num_timesteps)
+        self._custom_logger = True
+        try:
+            return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        finally:
+            self._custom_logger = is_custom
 
     def save(self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """
@@ -53,14 +84,14 @@ class SavedAlgorithm(BaseAlgorithm):
         self._prepare_to_save()
         exclude, include = list(exclude or []), list(include or [])
         stand_ins = self._stand_ins()
-        attributes = {name: getattr(self, name) for name in stand_ins}
+        attributes = {name: vars(self)[name] for name in stand_ins}
         if snapshots := snapshot_parts(vars(self)):
             # SB3 would write a plain dict as JSON if it could, which turns whole-number keys into text.
             stand_ins["_snapshots"] = UserDict(snapshots)
-        save = super().save
         try:
             vars(self).update(stand_ins)
-            files.save_atomically(path, "zip", lambda file: save(file, exclude, include))
+            super().save(stored := io.BytesIO(), exclude, include)
+            files.save_atomically(path, "zip", lambda file: compress(stored, file))
         except files.PICKLING_ERRORS as error:
             unsaved = {*exclude, *self._excluded_save_params(), *self._get_torch_save_params()[0]} - set(include)
             if names := [name for name in vars(self) if name not in unsaved and _pickling_error(vars(self)[name])]:
@@ -79,12 +110,14 @@ class SavedAlgorithm(BaseAlgorithm):
 
     def _stand_ins(self) -> dict[str, Any]:
         """What is saved in place of some attributes."""
-        return {name: functions.LostFunction(message) for name, message in self._warn_of_unpicklable().items()}
+        given = {name: pickling.detached(getattr(self, name)) for name in (*self._function_names, *self._users_code)}
+        lost = {name: f.message for name, f in given.items() if isinstance(f, functions.LostFunction)}
+        return given | {name: {_LOST: message} for name, message in (lost | self._warn_of_unpicklable()).items()}
 
     def _warn_of_unpicklable(self) -> dict[str, str]:
         """Return the names of the user's functions that cannot be saved, with what to say when each is missed."""
         names = *self._function_names, *self._users_code
-        errors = {name: error for name in names if (error := _pickling_error(getattr(self, name)))}
+        errors = {name: error for name in names if (error := _pickling_error(pickling.detached(getattr(self, name))))}
         for name, error in errors.items():
             warnings.warn(
                 f"`{name}` cannot be pickled ({error}), so `save` leaves it out. Pass it again to `load`: "
@@ -109,7 +142,7 @@ class SavedAlgorithm(BaseAlgorithm):
 
         Loading runs pickled code, so load only files that you trust.
         """
-        data = read_checked(path, cls.format_name, cls.format_version)
+        device, data = checks.device(device), read_checked(path, cls.format_name, cls.format_version)
         kwargs = cls._attributes_to_load(data, custom_objects or {}, kwargs)
         replaced = replacements(data, cls._function_names, custom_objects, kwargs)
         try:
@@ -150,22 +183,22 @@ class SavedAlgorithm(BaseAlgorithm):
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        """As in SB3. Only the entries that :meth:`get_parameters` lists are read: older files repeat some."""
-        parameters = load_path_or_dict
-        if not isinstance(parameters, dict):
-            parameters = load_from_zip_file(parameters, device=device, load_data=False)[1]
+        """As in SB3. Only the entries that :meth:`get_parameters` lists are read."""
+        parameters, is_file = load_path_or_dict, not isinstance(load_path_or_dict, dict)
+        if is_file:
+            parameters = load_from_zip_file(parameters, device=self.device, load_data=False)[1]
         check_names(self, parameters)
-        parameters = self._prepare_for_parameters(parameters, exact_match)
+        self._reshape_for(parameters, exact_match)
+        parameters = legacy.prepare(self, parameters, lambda: read_plain(load_path_or_dict) if is_file else {})
         super().set_parameters(with_shared(self, parameters), exact_match, device)
 
-    def _prepare_for_parameters(self, parameters: dict[str, Any], exact_match: bool) -> dict[str, Any]:
-        """Make the agent ready to take these parameters, and return them with whatever older files lack."""
-        return parameters
+    def _reshape_for(self, parameters: dict[str, Any], exact_match: bool) -> None:
+        """Make the agent ready to take these parameters."""
 
 
 def _pickling_error(value: Any) -> Exception | None:
     try:
-        cloudpickle.dumps(value)
+        pickling.dumps(value)
     except Exception as error:
         return error
     return None
@@ -173,8 +206,8 @@ def _pickling_error(value: Any) -> Exception | None:
 
 def _lost_message(name: str, error: Exception) -> str:
     return (
-        f"The saved `{name}` cannot be restored ({error}), so the agent cannot plan or imagine. "
-        f"Pass it again: load(path, {name}=...)."
+        f"The saved `{name}` cannot be restored ({error}), so the agent cannot do what needs it. "
+        f"Pass it again: load(path, {name}=...). With None, the agent goes without."
     )
 
 
@@ -186,7 +219,11 @@ def replacements(
     for name in sorted(set(names) - set(replaced)):
         saved = data.get(name)
         try:
-            function = cloudpickle.loads(base64.b64decode(saved[":serialized:"])) if isinstance(saved, dict) else saved
+            function = saved
+            if isinstance(saved, dict) and _LOST in saved:
+                function = functions.LostFunction(saved[_LOST])
+            elif isinstance(saved, dict):
+                function = cloudpickle.loads(base64.b64decode(saved[":serialized:"]))
             functions.resolve(name, function)
         except Exception as error:
             function = functions.LostFunction(_lost_message(name, error))

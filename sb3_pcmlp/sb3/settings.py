@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,10 +23,8 @@ from sb3_pcmlp.core.history import MAX_HISTORY
 from sb3_pcmlp.cover.bonus import UNGUIDED_COEF
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.planners import PLANNERS
-from sb3_pcmlp.planners.shooting.lookahead import MAX_LOOKAHEAD, check_parts
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
 from sb3_pcmlp.sb3.choices import CHOSEN, choose
-from sb3_pcmlp.sb3.frozen import FrozenDict
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
 from sb3_pcmlp.world_model.functions import TaskFunction
@@ -39,11 +37,26 @@ PartDefaults = dict[str, dict[str, Any]]
 
 #: The settings that need a history of at least one step.
 NEED_LAST_ACTION = "action_change_cost", "max_action_change"
+#: Those that hold a function of the user's.
+FUNCTIONS = "reward_fn", "termination_fn", "constraint_fn", "fallback_policy", "action_mask_fn"
+MAX_LOOKAHEAD = 64
 DEFAULT_STEPS_PER_ITERATION = 500
 # Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
 FEW_STEPS = 20
 # The default million steps would not fit in memory. This holds 50,000 steps of 64 x 64 x 3.
 _IMAGE_BUFFER_BYTES = 1_250_000_000
+
+
+class FrozenDict(dict[str, Any]):
+    """Read-only, and unlike ``MappingProxyType`` it can be copied, pickled and written as JSON."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("Settings are read-only. Give the value to the constructor, or to `load`.")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenDict, (dict(self),)
 
 
 class Setup(NamedTuple):
@@ -52,6 +65,8 @@ class Setup(NamedTuple):
     codec: Codec
     n_envs: int
     policy_class: type
+    #: The most steps in one of the env's episodes, if it says so.
+    time_limit: int | None
 
 
 def setting(default: Any, check: Callable[[str, Any], Any] | None = None, *, live: bool = False) -> Any:
@@ -59,7 +74,7 @@ def setting(default: Any, check: Callable[[str, Any], Any] | None = None, *, liv
     A field of :class:`Settings`.
 
     :param check: Takes the name and a value other than None, and returns the value in its proper type
-    :param live: Whether assigning to the agent's attribute of that name takes effect, as a callback may do
+    :param live: Whether assigning to the agent's attribute of that name takes effect. If not, it is refused.
     """
     return dataclasses.field(default_factory=partial(copy.copy, default), metadata={"check": check, "live": live})
 
@@ -108,7 +123,7 @@ class Settings(Mapping[str, Any]):
 
     given: frozenset[str] = frozenset()
     gamma: float = setting(0.99, partial(checks.number, high=1))
-    learning_rate: float | Schedule = setting(1e-2, rate)
+    learning_rate: float | Schedule = setting(1e-2, rate, live=True)
     batch_size: int = setting(256, partial(checks.integer, high=2**20), live=True)
     gradient_steps: int = setting(300, partial(checks.integer, low=-1), live=True)
     learning_starts: int = setting(0, partial(checks.integer, low=0), live=True)
@@ -122,7 +137,7 @@ class Settings(Mapping[str, Any]):
     dynamics: str | type = setting("ensemble")
     dynamics_kwargs: dict[str, Any] = setting({}, _options)
     policy_kwargs: dict[str, Any] = setting({}, _options)
-    seed: int | None = setting(None, partial(checks.integer, low=0, high=2**32 - 1))
+    seed: int | None = setting(None, partial(checks.integer, low=0, high=2**32 - 1), live=True)
 
     #: Where an algorithm departs from the defaults in a part's signature, by the part's class.
     part_departures: ClassVar[PartDefaults] = {}
@@ -146,7 +161,7 @@ class Settings(Mapping[str, Any]):
         """
         values = cls.defaults()
         if any(arguments[name] is None for name in cls.chosen):
-            choices = choose(arguments, setup.codec)
+            choices = choose(arguments, setup.codec, setup.time_limit)
             values |= choices.values
             for key, departures in choices.parts.items():
                 part_defaults.setdefault(key, dict(departures))
@@ -198,16 +213,11 @@ class Settings(Mapping[str, Any]):
     def build_world_model(self, codec: Codec, scaler: Scaler) -> WorldModel:
         return WorldModel(codec, scaler, self.build("dynamics", codec.obs.size, codec.action.size))
 
-    def following(self, attributes: Mapping[str, Any]) -> Self:
-        """These settings, with the live ones that someone has assigned to on the agent since."""
-        own = vars(self)
-        changed = {name: attributes[name] for name in self._live_names() if attributes[name] is not own[name]}
-        return dataclasses.replace(self, given=self.given | changed.keys(), **changed) if changed else self
-
     @classmethod
     @cache
-    def _live_names(cls) -> list[str]:
-        return [field.name for field in cls._fields() if field.metadata["live"]]
+    def is_live(cls) -> dict[str, bool]:
+        """For each setting, whether it may be assigned."""
+        return {field.name: field.metadata["live"] for field in cls._fields()}
 
     @classmethod
     def _fields(cls) -> list[dataclasses.Field]:
@@ -252,6 +262,13 @@ class PcmlpSettings(Settings):
     max_action_change: ArrayLike | None = setting(None, _distances)
     max_deviation: ArrayLike | None = setting(None, _distances)
     effort: float = setting(1.0, partial(checks.number, high=100, exclusive=True), live=True)
+    hide_noise: bool = setting(False, checks.flag)
+    follow_changes: bool = setting(False, checks.flag, live=True)
+    imitate_logs: bool = setting(False, checks.flag, live=True)
+    hindsight: bool = setting(False, checks.flag, live=True)
+    #: Whether the agent may add to its history, and whether a goal env's state holds the gap to the goal.
+    adds_history: bool = setting(False)
+    shows_gap: bool = setting(False)
     #: The new real steps that get ``gradient_steps`` and ``n_updates``; 0 if every iteration gets them in full.
     effort_steps: int = setting(0)
 
@@ -271,19 +288,18 @@ class PcmlpSettings(Settings):
             if "history" in given:
                 raise ValueError(f"`{names[0]}` needs the previous action from the history. Remove `history=0`.")
             values["history"] = 1
+        values["adds_history"] &= "history" not in given
         if "history" not in given and setup.codec.obs.has_single_frames:
             # A single frame shows no speed, so without a history faster steps would look like a change of the plant.
             values["history"] = max(values["history"], 1)
         if values["bonus_coef"] == "auto" and not values["normalize_bonus"]:
-            # The paper's `c` has units, so nothing can set it but the user. This was its default in 0.1.0.
+            # The paper's `c` has units, so nothing can set it but the user.
             values["bonus_coef"] = UNGUIDED_COEF
         values["steps_per_iteration"] = _iteration_size(values["steps_per_iteration"], values["train_freq"], setup)
         if values["steps_per_iteration"] < FEW_STEPS and not values["effort_steps"]:
             _warn_of_few_steps(values["steps_per_iteration"])
         planner_class = checks.part_class("planner", values["planner"], PLANNERS)
-        if values["lookahead"]:
-            check_parts(planner_class, setup.policy_class)
-        if checks.is_ours(planner_class) and values["planner_kwargs"].get("terminal_value", True):
+        if issubclass(planner_class, tuple(PLANNERS.values())) and values["planner_kwargs"].get("terminal_value", True):
             defaults = policy_defaults(setup.policy_class, values["policy_kwargs"])
             # A user's class has no defaults of ours.
             part_defaults["policy"] = defaults and defaults | part_defaults.get("policy", {})

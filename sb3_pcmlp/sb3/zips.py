@@ -1,5 +1,8 @@
-"""Checking a saved agent before it is loaded."""
+"""Writing a saved agent compactly, and checking it before it is loaded."""
 
+import base64
+import contextlib
+import io
 import json
 import zipfile
 import zlib
@@ -10,6 +13,7 @@ from typing import Any
 from stable_baselines3.common.save_util import open_path
 
 from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.core.pickling import load_data
 
 _SIGNS_OF_DAMAGE = zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError, OSError, RuntimeError
 
@@ -37,6 +41,23 @@ def read_attributes(path: Location) -> dict[str, Any]:
                 return dict(json.loads(archive.read("data")))
         except _SIGNS_OF_DAMAGE as error:
             raise ValueError(f"{path} is damaged or not a saved agent ({error}). Load another copy of it.") from error
+
+
+def read_plain(path: Location) -> dict[str, Any]:
+    """The zip's attributes, without any whose unpickling would run code."""
+    plain = {}
+    for name, value in read_attributes(path).items():
+        with contextlib.suppress(Exception):
+            is_pickled = isinstance(value, dict) and ":serialized:" in value
+            plain[name] = load_data(io.BytesIO(base64.b64decode(value[":serialized:"]))) if is_pickled else value
+    return plain
+
+
+def compress(source: Any, target: Any, replaced: dict[str, str] | None = None) -> None:
+    """Copy a zip, deflated: categories and unused rows are mostly zeros."""
+    with zipfile.ZipFile(source) as stored, zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as out:
+        for name in stored.namelist():
+            out.writestr(name, (replaced or {}).get(name) or stored.read(name))
 
 
 def read_checked(path: Location, algorithm: str, newest_version: int) -> dict[str, Any]:

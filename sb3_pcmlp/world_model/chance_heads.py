@@ -18,20 +18,47 @@ _NOISE_POWER = 2
 # faint to be learned. Where the state decides that reward, correcting takes nothing away later.
 _CORRECTION_RAMP = (0.3, 0.5)
 _N_CANDIDATES = 64
+# A limit on a column has to explain this many terminations that no other limit does.
+_FEWEST_TRIPS = 2
 
 
 class ChanceHeads(Heads):
-    """Rare steps are drawn as often as by :class:`Heads`, and corrected for: rewards are means, and odds are true."""
+    """
+    Rare steps are drawn as often as by :class:`Heads`, and corrected for: rewards are means, and odds are true.
+
+    Most terminations are a column passing a limit, as in a fall or a plant's trip. From a few of them a network learns
+    no such rule, and planning then passes the limit wherever none was seen. So limits are also looked for directly.
+    """
 
     #: The share of the rewards' variance that the last fit left unexplained. Saved files fix its name.
     luck: th.Tensor
     #: By how much the log odds of a termination are higher in a batch than in the world.
     inflation: th.Tensor
+    #: For each column of the next state, and then for its negative: the slope and the offset of a ramp from 0 to 1.
+    ramps: th.Tensor
 
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__(state_size, action_size)
         self.register_buffer("luck", th.zeros(()))
         self.register_buffer("inflation", th.zeros(()))
+        self.register_buffer("ramps", th.zeros(2, 2 * state_size))
+
+    def fit(
+        self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
+    ) -> dict[str, float]:
+        self.ramps.zero_()
+        if 0 < steps.terminated.sum() < steps.size:
+            values, ends = self._both_signs(inputs), th.as_tensor(steps.terminated, device=inputs.device)
+            self.ramps.copy_(find_limits(values[ends], values[~ends]))
+        return super().fit(inputs, steps, gradient_steps, batch_size, learning_rate)
+
+    def _predict(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        rewards, probability = super()._predict(inputs)
+        tripped = th.addcmul(self.ramps[1], self._both_signs(inputs), self.ramps[0]).amax(dim=1).clamp(0, 1)
+        return rewards, probability.maximum(tripped)
+
+    def _both_signs(self, inputs: th.Tensor) -> th.Tensor:
+        return th.cat([inputs[:, : self._state_size], -inputs[:, : self._state_size]], dim=1)
 
     def _end_probability(self, logits: th.Tensor) -> th.Tensor:
         return logits.sigmoid() * self.has_terminated
@@ -88,6 +115,26 @@ class ChanceHeads(Heads):
         costs[2 * size : -size] = 0.0
         costs[size:] += RELIANCE_COST
         return costs
+
+
+def find_limits(last: th.Tensor, others: th.Tensor) -> th.Tensor:
+    """
+    Greedily, the few upper limits that the most terminal states exceed and no other does. Returns :attr:`ramps`.
+
+    A ramp is at a half midway between the two kinds. It gives planning a slope, and reaches as many other states as its
+    limit explains terminal ones.
+    """
+    ramps, is_beyond = last.new_zeros(2, last.shape[1]), last > others.amax(dim=0)
+    unexplained = is_beyond
+    while (counts := unexplained.sum(dim=0)).max() >= _FEWEST_TRIPS:
+        column = int(counts.argmax())
+        beyond = last[is_beyond[:, column], column]
+        nearest = others[:, column].topk(min(len(beyond), len(others))).values
+        limit = (beyond.min() + nearest[0]) / 2
+        slope = 0.5 / (limit - nearest[-1]).clamp(min=1e-6)
+        ramps[:, column] = th.stack([slope, 0.5 - slope * limit])
+        unexplained = unexplained[~unexplained[:, column]]
+    return ramps
 
 
 def _corrections(terminated: np.ndarray, probability: np.ndarray) -> tuple[np.ndarray, float]:

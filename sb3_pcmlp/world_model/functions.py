@@ -3,7 +3,7 @@
 import itertools
 import math
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -103,3 +103,45 @@ class LostFunction:
 
     def __call__(self, *_: Any) -> np.ndarray:
         raise ValueError(self.message)
+
+
+class FunctionTrials:
+    """
+    Calls the user's functions once in advance, so that a faulty one raises before a real step is spent or stored.
+
+    :param names: The settings that hold them
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        # A controller may hold state, which an extra call would change. Functions of the observation alone are called
+        # before the first real step anyway, and checked then.
+        self._names = tuple(name for name in names if name not in OF_OBSERVATIONS)
+        self._passed: dict[str, Any] = {}
+
+    def run(
+        self,
+        settings: Mapping[str, Any],
+        codec: Codec,
+        sample: Callable[[], Transitions],
+        *,
+        skips_lost: bool = False,
+    ) -> None:
+        """
+        Call each function that has not yet passed on a sample of steps.
+
+        :param skips_lost: Whether to pass over those that ``load`` could not restore
+        """
+        for name in self._names:
+            if (given := settings[name]) is self._passed.get(name):
+                continue
+            function = resolve(name, given)
+            if function is not None and not (skips_lost and isinstance(function, LostFunction)):
+                try_out(name, function, codec, sample())
+                self._passed[name] = given
+
+
+def placeholder_steps(codec: Codec, rows: np.ndarray) -> Transitions:
+    """For a trial before any real step: steps from these flat observations to themselves, with a valid action."""
+    flags = np.zeros(len(rows), dtype=bool)
+    vectors = codec.action.to_vector(th.zeros(len(rows), *codec.action.shape)).numpy()
+    return Transitions(rows, vectors, np.zeros(len(rows)), rows, flags, flags, flags)

@@ -1,6 +1,6 @@
 """The learned world: dynamics, reward and termination."""
 
-from typing import Any
+import copy
 
 import numpy as np
 import torch as th
@@ -57,15 +57,6 @@ class WorldModel(nn.Module, Simulator):
         self.categories = Categories(found, codec.obs.size + codec.action.size) if found else None
         self.register_buffer("is_regressed", self._regressable(), persistent=False)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "task" not in state:
-            # In a shooting policy that 0.1.0 saved, the model held the functions itself.
-            self.task = Task(self.codec, self.heads)
-            self.task.reward_fn, self.task.termination_fn = state["reward_fn"], state["termination_fn"]
-            self.categories = None
-            self.register_buffer("is_regressed", self.is_physical, persistent=False)
-
     @property
     def reward_fn(self) -> TaskFunction | None:
         return self.task.reward_fn
@@ -74,9 +65,12 @@ class WorldModel(nn.Module, Simulator):
     def termination_fn(self) -> TaskFunction | None:
         return self.task.termination_fn
 
-    def set_task(self, reward_fn: TaskFunction | str | None, termination_fn: TaskFunction | str | None) -> None:
-        """Use these functions in place of the heads; None leaves a head in use."""
-        self.task.bind(reward_fn, termination_fn)
+    def copied(self) -> "WorldModel":
+        """It shares the user's functions, which may not be copyable."""
+        task = self.task
+        return copy.deepcopy(
+            self, {id(f): f for f in (task.reward_fn, task.termination_fn, task.limits, task.env_reward)}
+        )
 
     def fit(
         self, steps: Transitions, probability: np.ndarray, gradient_steps: int, batch_size: int, learning_rate: float
@@ -123,9 +117,10 @@ class WorldModel(nn.Module, Simulator):
         # A loss over several steps would not move the history along.
         continues = th.as_tensor(steps.continues, device=state.device) & (not self.codec.obs.history.length)
         scale = self.change_scale * self.is_regressed
-        data = FitData(state * self.is_physical, action, self._as_change(difference), scale, continues, weights)
-        data.groups = th.as_tensor(stretch_marks(steps), device=state.device)
-        data.scaling = self.scaler.statistics()
+        groups, change = th.as_tensor(stretch_marks(steps), device=state.device), self._as_change(difference)
+        data = FitData(
+            state * self.is_physical, action, change, scale, continues, weights, groups, self.scaler.statistics()
+        )
         metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
         if self.categories:
             self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
@@ -170,9 +165,9 @@ class WorldModel(nn.Module, Simulator):
         return self._apply_change(state, action, self.dynamics(state * self.is_physical, action), draws=False)[0]
 
     def biased_next_state(self, state: th.Tensor, action: th.Tensor, bias: th.Tensor) -> th.Tensor:
-        """:meth:`mean_next_state`, with a correction in the units of states."""
+        """:meth:`mean_next_state`, with a correction in the units of states, and not held near the states seen."""
         change = self.dynamics(state * self.is_physical, action) + self._as_change(bias)
-        return self._apply_change(state, action, change, draws=False)[0]
+        return self._apply_change(state, action, change, draws=False, is_held=False)[0]
 
     def hide_from_dynamics(self, columns: list[int]) -> None:
         """Treat just these of the env's columns as they do a goal: they neither see them nor move them."""
@@ -269,12 +264,12 @@ class WorldModel(nn.Module, Simulator):
         return difference * th.where(self.change_scale > 0, 1 / self.change_scale, 0.0)
 
     def _apply_change(
-        self, state: th.Tensor, action: th.Tensor, change: th.Tensor, *, draws: bool
+        self, state: th.Tensor, action: th.Tensor, change: th.Tensor, *, draws: bool, is_held: bool = True
     ) -> tuple[th.Tensor, th.Tensor]:
         """The next state within the bounds, and by how much it would have left the trusted ones."""
         scale = self.change_scale * self.is_regressed
         possible = th.addcmul(state, change, scale).clamp(self.space_bounds[0], self.space_bounds[1])
-        next_state = possible.nan_to_num().clamp(self.trusted_bounds[0], self.trusted_bounds[1])
+        next_state = possible.nan_to_num().clamp(*(self.trusted_bounds if is_held else self.space_bounds))
         escape = th.linalg.vector_norm((next_state - possible).detach(), dim=1)
         next_state = th.where(scale > 0, next_state, state)
         if self.codec.obs.has_discrete:

@@ -16,15 +16,11 @@ from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 from rl_zoo3.utils import ALGOS
 
 import sb3_pcmlp.tasks  # noqa: F401
-from sb3_pcmlp.presets import yaml_file
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.manager import Manager
 from sb3_pcmlp.zoo.playback import create_playback_env
 
 __all__ = ["register"]
-
-# Its path in 0.1.0. The table of old paths cannot hold it, since that is read without importing RL Zoo.
-sys.modules[f"{__name__}.yaml_file"] = yaml_file
 
 
 def register() -> None:

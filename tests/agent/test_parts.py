@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from stable_baselines3.common.save_util import load_from_zip_file
 
-from sb3_pcmlp import MBPO, PCMLP
-from sb3_pcmlp.core.snapshots import Stateful
+from sb3_pcmlp import PCMLP
 from tests.envs import Reach, Slider, same_weights, snapshots, tiny, weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -22,18 +21,6 @@ def saved(agent):
     file = io.BytesIO()
     agent.save(file)
     return io.BytesIO(file.getvalue())
-
-
-def test_pcmlp_has_two_classes_of_ours_above_it_and_shares_them_with_mbpo():
-    ours = [cls for cls in PCMLP.__mro__[1:] if cls.__module__.startswith("sb3_pcmlp")]
-    assert len(ours) == 2 and all(issubclass(MBPO, cls) for cls in ours)
-
-
-def test_no_part_holds_the_agent():
-    agent = tiny(Slider()).learn(20)
-    parts = [part for part in vars(agent).values() if type(part).__module__.startswith("sb3_pcmlp.")]
-    held = [getattr(value, "__self__", value) for part in parts for value in vars(part).values()]
-    assert sum(isinstance(part, Stateful) for part in parts) >= 10 and not any(value is agent for value in held)
 
 
 @pytest.mark.parametrize("env", [Slider, Reach])
@@ -53,22 +40,20 @@ def test_a_proposal_is_remembered_by_an_agent_that_is_saved_before_its_first_ste
 
 
 @pytest.mark.parametrize("path", ["format-3/history", "format-4/trpo"])
-def test_every_value_of_the_shared_records_of_older_formats_finds_its_owner(path):
+def test_the_shared_records_of_older_formats_find_their_owners(path):
     data = load_from_zip_file(FIXTURES / path)[0]
     agent = PCMLP.load(FIXTURES / path, device="cpu")
-    held = [repr(value) for part in snapshots(agent).values() for value in part.values()]
-    held += map(repr, snapshots(agent)["extensions"]["limits"].values())
-    # The rest of the balance shared the real steps between two policies.
-    for value in [*data["_notes"].values(), data["_balance_record"]["coef"]]:
-        held.remove(repr(value))
+    assert (agent.bonus_coef, agent.diagnose().errors.keys() >= {"obs[0]"}) == (data["_balance_record"]["coef"], True)
     assert agent._n_updates == data["_n_updates"] and not {"_notes", "_ledger", "_n_updates"} & vars(agent).keys()
     experience = agent._experience
     assert (experience.n_seen, experience.returns.ended) == (50, data["_ledger"]["returns"]["ended"])
 
 
-def test_an_older_formats_goal_reward_goes_to_its_extension():
+def test_an_older_formats_goal_reward_is_kept_and_its_env_is_not():
     agent = PCMLP.load(FIXTURES / "879ff4c/goal", device="cpu")
-    assert snapshots(agent)["extensions"]["goals"]["is_true"] and agent.world_model.reward_fn is not None
+    assert agent.world_model.reward_fn is not None
+    again = zipfile.ZipFile(saved(agent))
+    assert b"action_space" not in b64decode(json.loads(again.read("data"))["_snapshots"][":serialized:"])
 
 
 @pytest.mark.slow

@@ -16,8 +16,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from torch import nn
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.agent.rollback import undone_on_failure
-from sb3_pcmlp.core.snapshots import Stateful
+from sb3_pcmlp.core.snapshots import Stateful, undone_on_failure
 from sb3_pcmlp.data import replay
 from tests.agent.test_plant_change import gain_of, steps_with_gain, with_plant
 from tests.envs import VARIANTS, Reach, Slider, logged, same_weights, snapshots, stored, tiny, weights

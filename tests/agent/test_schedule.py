@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 def updates(monkeypatch):
     """In place of planning, the number of TRPO updates that each iteration asks for."""
     counts = []
-    monkeypatch.setattr(SlopePlanner, "improve", lambda _, job: counts.append(job.n_updates) or {})
+    monkeypatch.setattr(SlopePlanner, "improve", lambda _, task, exploration, n: counts.append(n) or {})
     return counts
 
 

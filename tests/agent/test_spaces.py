@@ -155,7 +155,7 @@ def test_a_goal_env_is_planned_for_with_its_own_reward(tmp_path):
 
 @pytest.mark.slow
 def test_a_compute_reward_that_a_wrapper_has_outdated_is_not_used():
-    with pytest.warns(UserWarning, match=r"differs from the env's rewards in \d+% of the steps.*reward_fn"):
+    with pytest.warns(UserWarning, match=r"differs from the env's rewards in \d+ of \d+ steps.*reward_fn"):
         agent = modelling(gym.wrappers.TransformReward(Reach(), lambda reward: reward - 5)).learn(300)
     assert agent.imagine(goal_batch([0.0], [0.8]), np.zeros((1, 1)))[1] == pytest.approx(-5, abs=0.3)
 

@@ -82,3 +82,28 @@ def test_bad_input_stops_the_command_before_it_writes(benchmark_command, tmp_pat
     assert benchmark_command(*args) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+OWN_ENV = """
+import gymnasium as gym
+from own_constants import LENGTH
+
+gym.register("Own-v0", "tests.compare.toy_envs:Lottery", max_episode_steps=LENGTH)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_keeps_to_masks_spares_the_users_notes_and_goes_stale_with_its_code(benchmark_command, tmp_path, capsys):
+    (tmp_path / "own_env.py").write_text(OWN_ENV)
+    (constants := tmp_path / "own_constants.py").write_text("LENGTH = 5")
+    (tmp_path / "results.md").write_text("My notes")
+    flags = ["--algos", "pcmlp", "--envs", "own_env:Own-v0", "--steps", 20, "--seeds", 1, "--out", tmp_path]
+    flags += ["-params", "gradient_steps:2", "planner_kwargs:dict(n_updates=1)"]
+    assert benchmark_command(*flags) == benchmark_command(*flags) == 0
+    (result,) = results.load_all(tmp_path)
+    assert result.curve[-1].mean_return == result.random_return == 5
+    assert [path.read_text() for path in tmp_path.glob("results.*.md")] == ["My notes"]
+    assert "Not current" not in (tmp_path / "results.md").read_text()
+
+    constants.write_text("LENGTH = 50")
+    assert benchmark_command(*flags) == 2 and "stale" in capsys.readouterr().err

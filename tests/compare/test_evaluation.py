@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 
 import tests.compare.toy_envs  # noqa: F401
 from sb3_pcmlp.compare import evaluation
-from sb3_pcmlp.compare.evaluation import random_return, train_and_evaluate
+from sb3_pcmlp.compare.evaluation import random_return, train_on_grid
 from sb3_pcmlp.zoo import register
 from sb3_pcmlp.zoo.manager import build_agent
 from tests.compare.samples import make_run
@@ -18,6 +18,10 @@ SETTINGS = {
     "sac": {"train_freq": 40, "gradient_steps": 3, "learning_starts": 0, "batch_size": 16, "learning_rate": 0.01},
     "pcmlp": {"steps_per_iteration": 40, "gradient_steps": 5, "planner_kwargs": {"n_updates": 1, "n_envs": 16}},
 }
+
+
+def train_and_evaluate(*arguments):
+    return train_on_grid(*arguments)[0]
 
 
 def build(run):

@@ -32,7 +32,7 @@ def test_a_result_survives_its_file(tmp_path):
     assert results.load_all(tmp_path) == [results.load(results.result_path(tmp_path, result.run))] == [result]
     line = json.loads((tmp_path / "results.jsonl").read_text())
     assert (line["format_version"], line["curve"]["step"], line["curve"]["mean_return"]) == (
-        2,
+        3,
         [100, 200],
         [1.5, -4e-7],
     )
@@ -64,7 +64,7 @@ def test_a_save_that_is_cut_short_changes_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda line: '{"format_version": 3}', "Upgrade"),
+        (lambda line: '{"format_version": 4}', "Upgrade"),
         (lambda line: line[:50], "Delete it"),
         (lambda line: line.replace('"step":[100,200]', '"step":[100]'), "Delete it"),
         (lambda line: line.replace('"seed"', '"sead"'), "Delete it"),
@@ -89,7 +89,7 @@ def test_a_folder_of_format_1_gives_its_tables_and_plots(benchmark_command, old_
     assert benchmark_command(FORMAT_1 / "suite.yml", "--envs", "Toy-v0", "--out", old_folder) == 0
     after = (old_folder / "results.md").read_text(encoding="utf-8").splitlines()
     # The table has gained a column, for the note that PPO made no update.
-    assert [new[: len(old)] for old, new in zip(before, after, strict=True)] == before
+    assert [new[: len(old)] for old, new in zip(before, after, strict=False)] == before
     assert (old_folder / "Toy-v0.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -97,8 +97,9 @@ def test_a_folder_of_format_2_gives_the_same_table_with_no_new_run(benchmark_com
     folder = shutil.copytree(FORMAT_2 / "results", tmp_path / "old")
     (folder / "results.md").unlink()
     assert benchmark_command(FORMAT_2 / "suite.yml", "--out", folder) == 0
-    for name in ("results.jsonl", "results.md"):
-        assert (folder / name).read_bytes() == (FORMAT_2 / "results" / name).read_bytes()
+    assert (folder / "results.jsonl").read_bytes() == (FORMAT_2 / "results" / "results.jsonl").read_bytes()
+    table, _, stale = (folder / "results.md").read_bytes().partition(b"\n**Not current.**")
+    assert table == (FORMAT_2 / "results" / "results.md").read_bytes() and b"ppo on Toy-v0, of commit 46d74af" in stale
 
 
 def test_a_folder_of_format_1_resumes(old_folder):

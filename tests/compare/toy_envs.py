@@ -55,6 +55,20 @@ class GlobalNoise(Toy):
         return np.array([noise, action[0]], np.float32), noise * float(action[0]), False, False, {}
 
 
+class Lottery(Toy):
+    """Chance decides which one action is legal, and only that one pays."""
+
+    action_space = gym.spaces.Discrete(4)
+
+    def action_masks(self):
+        self.mask = np.arange(4) == self.np_random.integers(4)
+        return self.mask
+
+    def step(self, action):
+        return super().step(action)[0], float(self.mask[action]), False, False, {}
+
+
+gym.register("Lottery-v0", Lottery, max_episode_steps=5)
 gym.register("Toy-v0", Toy, max_episode_steps=5, reward_threshold=5.0)
 gym.register("GlobalNoise-v0", GlobalNoise, max_episode_steps=5)
 gym.register("Endless-v0", Toy)

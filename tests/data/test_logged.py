@@ -115,6 +115,6 @@ def test_a_buffer_with_an_overflowed_reading_opens_without_that_step(n_envs, eit
 def test_a_loaded_buffer_gets_the_agents_device(either, tmp_path):
     agent = tiny(Slider(), **either).learn(5)
     agent.save_replay_buffer(tmp_path / "buffer")
-    agent.device = th.device("cuda")
+    agent.device, agent.replay_buffer = th.device("cuda"), None
     agent.load_replay_buffer(tmp_path / "buffer")
     assert agent.replay_buffer.device.type == "cuda"

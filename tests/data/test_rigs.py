@@ -11,7 +11,7 @@ from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import replay, transitions
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.returns import Source
-from sb3_pcmlp.sb3.migrations import migrate
+from sb3_pcmlp.legacy import upgrade_attributes as migrate
 from tests.envs import Counter, Slider, logged, tiny
 
 
@@ -60,8 +60,8 @@ def test_names_tell_rigs_apart_that_show_the_same_and_outlast_a_restart(tmp_path
 def test_an_episode_that_format_3_left_open_goes_on():
     ledger = {"tail": np.array([2.0]), "fresh_origins": [], "changed_at": 0, "glitches": {}}
     attributes = {"_ledger": ledger, "_part_defaults": {}, "planner": "trpo", "planner_kwargs": {}}
-    migrate(attributes, "PCMLP", 3)
     space = spaces.Box(-9, 9, (1,))
+    migrate(attributes := vars(tiny(Slider())) | attributes, "PCMLP", 3)
     codec, ones = Codec(space, space), np.ones((1, 1))
     steps = transitions.encode(codec, 2 * ones, ones, [0], 3 * ones, [False], [True])
     experience = Experience(codec, ReplayBuffer(1, space, space))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sb3_pcmlp import LearningWarning
-from tests.envs import Counter, Slider, kinds, logged, tiny
+from tests.envs import Counter, Slider, ignored, kinds, logged, posed, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 
@@ -44,7 +44,7 @@ def test_one_absurd_reward_moves_no_spread_and_gives_a_warning(log):
     log[2][70] = 1e4
     with pytest.warns(LearningWarning, match="the reward was 1e.04 at step 71"):
         agent = with_log(log)
-    assert agent._problems.task(0.0).reward_scale < 1 and agent.diagnose().real_returns["logged"] < 0
+    assert posed(agent).task.reward_scale < 1 and agent.diagnose().real_returns["logged"] < 0
 
 
 @pytest.mark.slow
@@ -54,7 +54,7 @@ def test_what_is_rare_but_real_is_kept(case, log):
         # The very same value twice would be a sensor's error code.
         misread(misread(log, 43), 44, value=1.1e9)
     elif case == "repeats":
-        misread(log, 43, 85, 130, value=50.0)
+        misread(misread(misread(log, 43, value=50.0), 85, value=51.0), 130, value=48.0)
     elif case == "repeated reward":
         log[2][[30, 70]] = 1e6
     elif case == "sparse goal":
@@ -156,6 +156,6 @@ def test_contacts_in_stock_envs_raise_no_alarm(env_id):
 def test_columns_that_decide_the_reward_are_not_hidden():
     """No action moves them and nothing predicts them. Beside a reward that is explained, such columns are hidden."""
     tutor = tiny(gym.make("pcmlp/Tutor-v0"), steps_per_iteration=500).learn(1000)
-    assert tutor._inputs.inert and not tutor._inputs.ignored
+    assert (tutor.cover.input_weights == 0).any() and not ignored(tutor)
     noise = np.random.default_rng(0).normal(size=2000)
-    assert tiny(Slider(extra=noise.__getitem__), steps_per_iteration=500).learn(1000)._inputs.ignored == [1]
+    assert ignored(tiny(Slider(extra=noise.__getitem__), steps_per_iteration=500).learn(1000)) == ["obs[1]"]

@@ -95,7 +95,7 @@ def test_times_that_can_be_read_in_two_ways_are_refused():
 def test_an_index_that_is_coarser_than_the_steps_leaves_the_rows_in_their_order():
     frame = table(range(30))
     steps, said = read(frame.set_index(stamps(frame).dt.floor("min")))
-    assert starts(steps) == list(range(29)) and "the index is ignored" in said
+    assert starts(steps) == list(range(29)) and "in their own order" in said
 
 
 @pytest.mark.parametrize("ignore_index", [False, True])
@@ -110,7 +110,7 @@ def test_two_files_that_use_the_same_labels_hold_different_episodes(ignore_index
 def test_an_index_that_starts_again_parts_two_files(n_rigs):
     files = [pd.concat([table(range(t, t + 5), run) for run in range(n_rigs)]).sort_values("t") for t in (0, 100)]
     steps, said = read(pd.concat([file.reset_index() for file in files]))
-    assert len(starts(steps)) == 8 * n_rigs and "index starts again" in said
+    assert len(starts(steps)) == 8 * n_rigs and "index jumps" in said
 
 
 def test_a_frame_for_each_tick_is_no_file():
@@ -131,3 +131,69 @@ def test_more_files_with_the_same_labels_are_no_rigs(n_files, ignore_index):
     files = [pd.concat([table(range(20 * n, 20 * n + 5), run) for run in (0, 1)]) for n in range(n_files)]
     steps, said = read(pd.concat([file.reset_index() for file in files], ignore_index=ignore_index))
     assert len(starts(steps)) == 8 * n_files and steps["truncated"].sum() == 2 * n_files and "comes back" in said
+
+
+HOLDERS = {
+    "column": lambda f: f.assign(when=stamps(f)).reset_index(drop=True),
+    "ISO text": lambda f: f.assign(when=stamps(f).astype("string")).reset_index(drop=True),
+    "local text": lambda f: f.assign(when=stamps(f).dt.strftime("%d.%m.%Y %H:%M:%S")).reset_index(drop=True),
+    "time of day": lambda f: f.assign(day="2026-10-25", when=stamps(f).dt.strftime("%H:%M:%S")).reset_index(drop=True),
+    "text index": lambda f: f.set_index(stamps(f).astype(str).rename(None)),
+    "periods": lambda f: f.set_index(stamps(f).dt.to_period("s").rename(None)),
+    "objects": lambda f: f.set_index(stamps(f).astype(object).rename(None)),
+    "level": lambda f: f.set_index(["run", stamps(f).rename("when")]),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_times_that_were_not_named_put_a_log_in_order_and_show_its_holes(holder):
+    frame = HOLDERS[holder](table([12, 11, 10, 7, 6, 5, 4, 2, 1, 0])).drop(columns="t")
+    assert starts(read(frame)[0]) == [0, 1, 4, 5, 6, 10, 11]
+
+
+@pytest.mark.parametrize("n_rigs", [1, 3])
+@pytest.mark.parametrize("n_files", [1, 2])
+@pytest.mark.parametrize(
+    "indexed",
+    [lambda f: f, lambda f: f.set_axis(0.1 * f.index), lambda f: pd.concat({"plant": f})],
+    ids=["whole", "float", "keys"],
+)
+def test_no_step_spans_rows_that_were_dropped(indexed, n_files, n_rigs):
+    def file(number):
+        rigs = [table(range(100 * number, 100 * number + 60), run) for run in range(n_rigs)]
+        return indexed(
+            pd.concat(rigs).sort_values("t", kind="stable").reset_index(drop=True).drop([number, 20 + number])
+        )
+
+    steps, said = read(pd.concat(map(file, range(n_files))))
+    assert len(starts(steps)) >= 55 * n_files * n_rigs and "index jumps" in said
+
+
+def test_the_keys_of_joined_files_part_them_and_so_does_an_index_of_episodes():
+    files = {name: table(range(t, t + 5)).set_axis(range(t // 20, t // 20 + 5)) for name, t in (("a", 0), ("b", 100))}
+    assert len(starts(read(pd.concat(files), None)[0])) == 8
+    assert len(starts(read(pd.concat(files.values()).set_axis(np.repeat([0, 1], 5)), None)[0])) == 8
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda f: f.drop(columns="t")[::-1], "index is not in the order"),
+        (lambda f: f.drop(columns="t").sample(frac=1, random_state=0), "index is not in the order"),
+        (lambda f: f[::-1].reset_index(drop=True), "'t' falls.*oldest first"),
+        (lambda f: f.assign(run=np.where(f.t == 7, "Kiln", "kiln")), "'Kiln' and 'kiln'.*letter case"),
+        (lambda f: f.assign(run=[1] * 10 + ["1"] * 10 + [1] * 10), "letter case or type"),
+        (lambda f: f.assign(when=stamps(f) - pd.to_timedelta(32 * (f.t >= 15), "s")), "jumps back.*clock"),
+        (lambda f: f.assign(when=START + pd.to_timedelta(f.t % 15 + 0.5 * (f.t >= 15), "s")), "jumps back.*runs"),
+    ],
+    ids=["reversed", "shuffled", "falling", "case", "type", "clock", "overlap"],
+)
+def test_an_order_that_is_in_doubt_is_refused_with_the_cause(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        read(change(table(range(30))))
+
+
+def test_a_late_row_finds_its_place_and_a_stray_one_is_joined_to_nothing():
+    frame = table([*range(7), *range(8, 20), 7])
+    assert starts(read(frame, time="t")[0]) == list(range(19))
+    assert starts(read(table([*range(7), 6.3, *range(7, 20)]), time="t")[0]) == [*range(5), *range(7, 19)]

@@ -45,11 +45,35 @@ def test_an_env_that_reuses_its_array_is_copied(either):
     assert assert_counts_up(tiny(Counter(reuse_array=True), **either).learn(20)).terminated.sum() == 4
 
 
-def test_a_ready_made_vec_env_that_reuses_its_array_gets_a_warning(either):
-    with pytest.warns(UserWarning, match="same array"):
-        tiny(DummyVecEnv([lambda: Counter(reuse_array=True)]), **either).learn(20)
-    with warnings.catch_warnings(action="error"):
-        tiny(DummyVecEnv([Counter]), **either).learn(20)
+def test_a_ready_made_vec_env_that_reuses_its_array_is_copied(either):
+    agent = tiny(DummyVecEnv([lambda: Counter(reuse_array=True)]), **either).learn(20)
+    assert assert_counts_up(agent).terminated.sum() == 4
+
+
+def test_in_another_process_a_reused_array_loses_just_the_last_observations(either):
+    env = SubprocVecEnv([lambda: Counter(reuse_array=True)], start_method="fork")
+    steps = stored(tiny(env, **either).learn(20))
+    env.close()
+    assert (steps.has_outcome == ~steps.terminated).all() and steps.reward.sum() == 4
+    assert (steps.with_outcomes().next_obs == steps.with_outcomes().obs + 1).all()
+
+
+def test_a_reused_array_in_a_loop_of_the_users_is_refused():
+    env = Counter(reuse_array=True)
+    agent, obs = tiny(Counter()), env.reset()[0]
+    action = agent.explore(obs)[0]
+    with pytest.raises(ValueError, match="reuses its array"):
+        agent.add_transitions(obs, action, 0.0, env.step(action)[0], False, False)
+
+
+@pytest.mark.parametrize("wrapper", [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward])
+def test_running_statistics_are_refused_until_they_are_frozen(wrapper, either):
+    env = wrapper(Counter())
+    for given in (env, DummyVecEnv([lambda: env])):
+        with pytest.raises(ValueError, match=wrapper.__name__):
+            tiny(given, **either)
+    env.update_running_mean = False
+    assert_counts_up(tiny(env, **either).learn(10))
 
 
 def test_the_step_at_which_a_callback_stops_is_kept(any_variant):

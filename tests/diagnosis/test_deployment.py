@@ -7,7 +7,7 @@ from matplotlib import pyplot as plt
 from scipy import stats
 
 from sb3_pcmlp import plotting
-from sb3_pcmlp.data.step_rewards import StepRewards
+from sb3_pcmlp.data.returns import StepRewards
 from sb3_pcmlp.diagnosis import counterfactual
 from sb3_pcmlp.diagnosis.deployment import mean_of_blocks
 from tests.envs import Slider, logged, stored, tiny
@@ -54,7 +54,7 @@ def test_the_replay_keeps_the_limit_on_changes_of_action():
     steps = agent._experience.steps()
     # Full throttle from the second step on can only creep away from the first action.
     rows, errors = np.arange(1, 6)[:, None], th.zeros(1, 1, 2)
-    paid = counterfactual._replay(agent.world_model, steps, rows, lambda _, state: (th.ones(1, 1),), errors)
+    paid = counterfactual._replay(agent.world_model, steps, rows, lambda _: th.ones(1, 1), errors)
     assert paid[0] == pytest.approx(steps.action[0, 0] + 3e-3, abs=1e-4)
     assert "which the cost or limit on changes of action needs" in str(agent.diagnose())
 

@@ -10,7 +10,7 @@ from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.manipulation import NearContact
 from sb3_pcmlp.extensions.goals.moves import favouring_moves, moves, seldom_moves
 from sb3_pcmlp.extensions.goals.workspace import Workspace
-from tests.envs import TINY, VARIANTS
+from tests.envs import TINY, VARIANTS, posed
 
 
 def is_there(obs, action, next_obs):
@@ -37,7 +37,7 @@ def pushing_agent(reach=0.1, is_by_chance=False, **arguments):
 
 
 def explorers_world(agent):
-    return agent._problems.with_bonus(agent._problems.task(0.0)).simulator
+    return posed(agent).exploration.simulator
 
 
 @pytest.mark.slow
@@ -50,7 +50,7 @@ def test_the_explorer_moves_the_block_only_from_nearby_and_pays_for_keeping_away
     assert (next_state[:, 0] != state[:, 0]).tolist() == [True, False, False]
     assert (next_state[:, 2] != state[:, 2]).all()
     near, far, further = (
-        agent._exploring.outcome(state, th.ones(3, 1), state)[0] - world.outcome(state, th.ones(3, 1), state)[0]
+        agent._parts.exploring.outcome(state, th.ones(3, 1), state)[0] - world.outcome(state, th.ones(3, 1), state)[0]
     )
     assert 0 < near < far < further
 
@@ -58,9 +58,7 @@ def test_the_explorer_moves_the_block_only_from_nearby_and_pays_for_keeping_away
 @th.no_grad()
 def cost_to_the_task_policy(agent, rows):
     state, action = agent.cover.scaler(np.array(rows, dtype=float)), th.zeros(len(rows), 1)
-    paid, plain = (
-        world.outcome(state, action, state)[0] for world in (agent._problems.task(0.0).simulator, agent.world_model)
-    )
+    paid, plain = (world.outcome(state, action, state)[0] for world in (posed(agent).task.simulator, agent.world_model))
     return (plain - paid).tolist()
 
 
@@ -78,13 +76,13 @@ def test_the_task_policy_pays_for_keeping_away_and_a_bounded_amount_for_the_gap(
 def test_a_reward_that_ignores_the_goal_is_planned_for_as_it_is():
     agent = pushing_agent(reward_fn=lambda obs, action, next_obs: next_obs["achieved_goal"][:, 0])
     assert cost_to_the_task_policy(agent, [[0, 1, 0.9, 1]]) == [0]
-    assert (fitting_set_after_a_fall(agent)[1] > 0).all()
+    assert lowest_start(after_a_fall(agent)) < -2
 
 
 @pytest.mark.slow
 def test_terminating_is_no_way_to_avoid_the_cost():
     agent = pushing_agent(reward_fn=is_there, gamma=0.9)
-    world, state = agent._problems.task(0.0).simulator, agent.cover.scaler(np.array([[0, 1, 0.9, 1]] * 2))
+    world, state = posed(agent).task.simulator, agent.cover.scaler(np.array([[0, 1, 0.9, 1]] * 2))
     going_on, ending = world.shaped(state, th.zeros(2, 1), state, th.zeros(2), th.tensor([False, True]))
     assert going_on < 0 and ending == pytest.approx(going_on / (1 - 0.9))
 
@@ -113,25 +111,25 @@ def test_the_workspace_holds_the_starts_and_the_goals_with_a_margin():
     assert workspace.holds(block[:, None]).tolist() == [True, True, True, False]
 
 
-def fitting_set_after_a_fall(agent):
+def after_a_fall(agent):
     """In one more episode, the block falls at once and stays there."""
     zeros, block = np.zeros((50, 1)), np.append(0.0, np.full(50, -3.0))[:, None]
     obs, next_obs = (
         {"achieved_goal": end, "desired_goal": zeros, "observation": zeros} for end in (block[:-1], block[1:])
     )
     agent.add_transitions(obs, zeros, np.zeros(50), next_obs, *np.zeros((2, 50)))
-    agent.refresh_cover()
-    return agent._problems.fitting_set(0.0)
+    return agent
+
+
+def lowest_start(agent):
+    return agent.cover.scaler.restore(posed(agent).task.starts)[:, 0].min()
 
 
 @pytest.mark.slow
-def test_steps_after_the_block_has_left_the_workspace_are_never_drawn(tmp_path):
-    agent = pushing_agent(buffer_size=2000)
-    before = fitting_set_after_a_fall(agent)
+def test_no_imagined_episode_starts_after_the_block_has_left_the_workspace(tmp_path):
+    agent = after_a_fall(pushing_agent(buffer_size=2000))
     agent.save(tmp_path / "agent")
-    for steps, probability in (before, PCMLP.load(tmp_path / "agent")._problems.fitting_set(0.0)):
-        assert (steps.obs[:, 0] == -3).sum() == 49
-        np.testing.assert_array_equal(probability == 0, steps.obs[:, 0] == -3)
+    assert lowest_start(agent) > -2 < lowest_start(PCMLP.load(tmp_path / "agent"))
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.extensions.goals.hindsight import with_hindsight
-from tests.envs import VARIANTS, Reach, tiny
+from tests.envs import VARIANTS, Reach, posed, tiny
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +31,7 @@ def test_a_copy_that_starts_at_its_goal_is_seldom_drawn(agent):
 
 
 def test_the_planner_starts_towards_goals_that_were_reached_and_a_model_env_does_not(agent):
-    assert len(agent._problems.task(0.0).starts[:, 1].unique()) > 20
+    assert len(posed(agent).task.starts[:, 1].unique()) > 20
     assert len(np.unique(agent.make_model_env(256).reset()["desired_goal"])) == 3
 
 
@@ -40,3 +40,20 @@ def test_hindsight_brings_a_shorter_horizon_unless_gamma_is_given(arguments, gam
     PCMLP("MultiInputPolicy", Reach(), **arguments).save(tmp_path / "agent")
     loaded = PCMLP.load(tmp_path / "agent")
     assert loaded.gamma == loaded._planner.trpo.gamma == gamma
+
+
+class Unpaid(Reach):
+    """``step`` pays a prize and ends the episode, and ``compute_reward`` knows nothing of that."""
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return np.zeros(np.shape(achieved_goal)[:-1])
+
+    def step(self, action):
+        obs, _, _, truncated, info = super().step(action)
+        is_there = bool(abs(self.position - self.goal)[0] < 0.1)
+        return obs, float(is_there), is_there, truncated, info
+
+
+def test_a_compute_reward_that_misses_a_terminal_prize_is_not_used():
+    with pytest.warns(UserWarning, match="`compute_reward` differs"):
+        assert tiny(Unpaid(), steps_per_iteration=100).learn(100).world_model.reward_fn is None

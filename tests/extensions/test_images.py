@@ -93,7 +93,7 @@ def test_channels_may_come_first_or_last_and_scaled_images_are_refused(agent):
     transposed = drawn(POSITIONS).transpose(0, 3, 1, 2)
     np.testing.assert_array_equal(agent.predict(transposed, deterministic=True)[0], actions(agent))
     assert agent.predict(drawn(0)[0])[0].shape == (1,)
-    with pytest.raises(ValueError, match="Do not scale"):
+    with pytest.raises(ValueError, match="as the env does"):
         agent.predict(drawn(0) / 255)
 
 
@@ -122,8 +122,8 @@ def test_the_history_that_single_frames_start_with_is_no_finding():
     assert "how fast things in a frame move" in str(report)
 
 
-def test_normalised_images_are_warned_of():
-    with pytest.warns(UserWarning, match="norm_obs_keys"):
+def test_normalised_images_are_refused():
+    with pytest.raises(ValueError, match="norm_obs_keys"):
         tiny(VecNormalize(make_vec_env(spot_and_reading)))
 
 
@@ -207,11 +207,9 @@ def test_what_cannot_work_is_refused_with_the_remedy():
     for options in ({"features_extractor_class": th.nn.Flatten}, {"features_extractor_kwargs": {"features_dim": 8}}):
         with pytest.raises(ValueError, match="ObservationWrapper"):
             tiny(spot(), "CnnPolicy", policy_kwargs=options)
-    for shape, dtype in (((12, 16), np.uint8), ((84, 84), np.uint8), ((3, 64, 64), np.float32)):
-        with pytest.raises(ValueError, match=r"do not scale.*keep_dim=True"):
-            tiny(AnySpaces(spaces.Box(0, 255, shape, dtype)), "CnnPolicy")
-    with pytest.raises(ValueError, match=r"VecNormalize\(VecTransposeImage"):
-        tiny(VecNormalize(make_vec_env(spot), norm_obs=False), "CnnPolicy")
+    for space in (spaces.Box(0, 255, (12, 16), np.uint8), spaces.Box(-1, 1, (3, 64, 64))):
+        with pytest.raises(ValueError, match="from 0 to 255, or of floats"):
+            tiny(AnySpaces(space), "CnnPolicy")
     with pytest.raises(ValueError, match="need PCMLP"):
         tiny(spot(), **TINY_MBPO)
 
@@ -247,3 +245,26 @@ def test_it_learns_to_move_the_spot_to_where_it_pays(is_shown):
     agent = PCMLP("CnnPolicy", env, bonus_coef=0, history=0, seed=0, device="cpu", **options).learn(200)
     moves = agent.predict(drawn([-0.5, 0.0, 0.9]), deterministic=True)[0].ravel()
     assert (np.sign(moves).tolist() == [1, 1, -1]) == is_shown
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["floats", "grey", "VecNormalize"])
+def test_other_forms_of_an_image_learn_just_as_the_plain_one_does(form):
+    def frames(shown=lambda frame: frame, space=None):
+        def drawn_large(obs):
+            return shown(
+                np.tile(255 * np.exp(-4 * (np.linspace(-2, 2, 24) - obs[0]) ** 2), (24, 1)).astype(np.uint8)[..., None]
+            )
+
+        return gym.wrappers.TransformObservation(
+            Slider(), drawn_large, space or spaces.Box(0, 255, (24, 24, 1), np.uint8)
+        )
+
+    other = {
+        "floats": lambda: frames(lambda frame: frame / np.float32(255), spaces.Box(0, 1, (24, 24, 1))),
+        "grey": lambda: frames(lambda frame: frame[..., 0], spaces.Box(0, 255, (24, 24), np.uint8)),
+        "VecNormalize": lambda: VecNormalize(make_vec_env(frames), norm_obs=False),
+    }[form]()
+    plain, agent = (tiny(env, "CnnPolicy").learn(60) for env in (frames(), other))
+    np.testing.assert_allclose(agent.replay_buffer.actions[:60], plain.replay_buffer.actions[:60], atol=1e-4)
+    assert "is encoded as" in str(agent.diagnose()) and "up to 20 steps" in str(agent.diagnose())

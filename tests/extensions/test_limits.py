@@ -1,11 +1,13 @@
 """A fallback with a state, hard limits on actions, and gentle exploration."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_pcmlp import PCMLP, MlpPolicy
 from sb3_pcmlp.core.codec import Codec
@@ -65,7 +67,7 @@ def test_a_controller_with_a_state_sees_each_real_step_once_and_nothing_else():
     steps = stored(agent)
     np.testing.assert_array_equal(np.concatenate(controller.calls), steps.obs)
     n_handed_back = np.isclose(np.concatenate(controller.answers), steps.action)[20:].sum()
-    assert n_handed_back == agent._extensions.metrics()["limits/hand_backs"] > 0
+    assert n_handed_back == agent._reporter.remarks().metrics["limits/hand_backs"] > 0
 
 
 def test_the_imitation_foresees_a_pi_controller():
@@ -149,7 +151,9 @@ def test_exploration_tapers_once_the_model_stops_improving_and_returns_for_a_cha
 @pytest.mark.slow
 def test_the_taper_follows_the_agents_model():
     options = {"fallback_policy": Integrating(), "max_deviation": 0.05, "steps_per_iteration": 100}
-    assert tiny(Lag(), gradient_steps=0, **options).learn(300)._extensions.metrics() == {"limits/exploration": 0.5}
+    assert tiny(Lag(), gradient_steps=0, **options).learn(300)._reporter.remarks().metrics == {
+        "limits/exploration": 0.5
+    }
 
 
 @pytest.mark.slow
@@ -196,3 +200,41 @@ def test_load_can_set_the_limit_only_where_there_is_a_history(tmp_path):
 def test_a_setting_that_would_not_take_effect_cannot_be_assigned(name):
     with pytest.raises(AttributeError, match="constructor, or to `load`"):
         setattr(tiny(Slider()), name, 1)
+
+
+def pushes_hard(obs, action, next_obs):
+    return action[:, 0] > -0.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"lookahead": 2},
+        {"action_noise": NormalActionNoise(np.zeros(1), np.ones(1))},
+        {"fallback_policy": lambda o: 0 * o - 0.55},
+    ],
+    ids=["plain", "lookahead", "noise", "fallback"],
+)
+def test_no_action_that_leaves_the_agent_is_forbidden_by_itself(options, tmp_path):
+    agent = tiny(Slider(), constraint_fn=pushes_hard, learning_starts=30, **options).learn(70)
+    assert agent.replay_buffer.actions[:70].max() <= -0.5
+    agent.policy.save(tmp_path / "policy")
+    obs, starts = np.linspace(-1, 1, 20)[:, None], np.ones(20, dtype=bool)
+    for model, deterministic in itertools.product([agent, MlpPolicy.load(tmp_path / "policy")], [True, False]):
+        assert model.predict(obs, None, starts, deterministic)[0].max() <= -0.5
+    assert agent.policy.predict(obs, None, starts, deterministic=True)[0].max() <= -0.5
+    if "lookahead" not in options:
+        with pytest.raises(ValueError, match="keep to `constraint_fn`"):
+            export_policy(agent)
+
+
+def test_a_limit_on_change_refuses_to_act_without_the_last_action():
+    agent, obs = tiny(Slider(), max_action_change=0.01), np.zeros(1)
+    with pytest.raises(ValueError, match="`state`"):
+        agent.predict(obs, None, np.array([False]))
+    for call in (agent.predict, agent.explore):
+        call(obs)
+        with pytest.raises(ValueError, match="`state`"):
+            call(obs)

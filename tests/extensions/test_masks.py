@@ -4,20 +4,23 @@ import io
 import warnings
 
 import numpy as np
+import onnxruntime
 import pytest
 import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 from sb3_contrib.common.envs import InvalidActionEnvDiscrete
 from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
-from sb3_pcmlp import PCMLP
-from sb3_pcmlp.export import export_policy
+from sb3_pcmlp import PCMLP, MlpPolicy
+from sb3_pcmlp.export import export_onnx, export_policy
 from sb3_pcmlp.imagination.episodes import Episodes
 from sb3_pcmlp.tasks.board import TicTacToe
-from tests.envs import TINY, VARIANTS, AnySpaces, Slider, logged, same_weights, stored, tiny, weights
+from tests.envs import TINY, VARIANTS, AnySpaces, Slider, ignored, logged, same_weights, stored, tiny, weights
 
 BOARDS = np.random.default_rng(0).integers(3, size=(50, 9))
 BOARDS[:, 4] = 0
@@ -80,13 +83,82 @@ def test_no_illegal_action_reaches_the_env(variant):
     assert len(np.unique(agent.replay_buffer.actions[:30])) == 5
 
 
-def test_a_shooting_planner_is_screened_with_a_warning_and_refuses_the_rest():
-    with pytest.warns(UserWarning, match="replaced by a random legal one"):
+def test_a_shooting_planner_is_screened_with_a_warning():
+    with pytest.warns(UserWarning, match="replaced by a legal one"):
         agent = tiny(TicTacToe(), **VARIANTS["mppi"]).learn(30)
-    with pytest.raises(ValueError, match="needs the planner"):
-        agent.predict(BOARDS, action_masks=BOARDS == 0)
-    with pytest.raises(ValueError, match="needs the planner"):
-        tiny(TicTacToe(), action_mask_fn=empty_squares, **VARIANTS["mppi"])
+    assert not BOARDS[np.arange(50), agent.predict(BOARDS, action_masks=BOARDS == 0)[0]].any()
+
+
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_a_lookahead_keeps_to_the_masks(deterministic):
+    agent = tiny(TicTacToe(), lookahead=2).learn(30)
+    actions = agent.predict(BOARDS, deterministic=deterministic, action_masks=BOARDS == 0)[0]
+    assert not BOARDS[np.arange(50), actions].any()
+
+
+@pytest.mark.parametrize("form", [list, th.tensor, lambda m: m.astype(object), lambda m: m.astype(np.float16)])
+def test_a_mask_may_be_of_any_usual_type(form):
+    actions = tiny(TicTacToe()).predict(BOARDS, action_masks=form(BOARDS == 0))[0]
+    assert not BOARDS[np.arange(50), actions].any()
+
+
+class Lottery(AnySpaces):
+    """Chance decides which one action is legal, so no classifier can tell. Any other fails the test."""
+
+    def __init__(self):
+        super().__init__(action_space=spaces.Discrete(4))
+
+    def legal(self):
+        self.mask = np.arange(4) == self.np_random.integers(4)
+        return self.mask
+
+    def step(self, action):
+        assert self.mask[action]
+        return super().step(action)
+
+
+class MaskedLottery(Lottery):
+    action_masks = Lottery.legal
+
+
+class MaskedAbove(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.venv.step_wait()
+
+    def action_masks(self):
+        return self.venv.env_method("legal")
+
+
+@pytest.mark.parametrize("make", [MaskedLottery, lambda: MaskedAbove(make_vec_env(Lottery, 2))], ids=["env", "wrapper"])
+def test_sb3s_own_evaluation_keeps_to_the_masks_of_an_env_or_a_wrapper(make):
+    callback = EvalCallback(make(), eval_freq=10, verbose=0, warn=False)
+    tiny(make()).learn(40, callback)
+    assert callback.last_mean_reward > 0
+
+
+@pytest.mark.slow
+def test_every_copy_of_an_agent_keeps_to_the_masks_that_it_learned(tmp_path):
+    agent, states = tiny(Shop(), gradient_steps=50).learn(60), np.arange(4)
+    agent.policy.save(tmp_path / "policy")
+    agent.save(tmp_path / "agent")
+    copies = [MlpPolicy.load(tmp_path / "policy"), tiny(Shop(), seed=1), tiny(Shop(), seed=2)]
+    copies[1].set_parameters(tmp_path / "agent")
+    copies[2].set_parameters(agent.get_parameters())
+
+    def choices(model):
+        return [set(column) for column in model.predict(np.tile(states, 99))[0].reshape(99, 4).T.tolist()]
+
+    assert all(choices(model) == choices(agent) != choices(tiny(Shop())) for model in copies)
+    expected, module = agent.predict(states, deterministic=True)[0], export_policy(agent)
+    np.testing.assert_array_equal(module(th.tensor(states)), expected)
+
+    export_onnx(agent, tmp_path / "policy.onnx")
+    session, masks = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), np.eye(4, dtype=np.float32)[[3, 2, 1, 0]]
+    np.testing.assert_array_equal(session.run(None, {"obs": states})[0], expected)
+    assert session.run(None, {"obs": states, "action_masks": masks})[0].tolist() == [3, 2, 1, 0]
 
 
 def test_sb3_contribs_evaluation_works_and_changes_nothing():
@@ -141,8 +213,8 @@ def test_the_bonus_pays_least_for_an_illegal_action_although_it_was_never_tried(
 def test_the_function_serves_where_no_mask_is_given_and_is_saved():
     agent = reloaded(tiny(TicTacToe(), action_mask_fn=empty_squares))
     assert not BOARDS[np.arange(50), agent.predict(BOARDS)[0]].any()
-    with pytest.raises(ValueError, match="exported policy would ignore"):
-        export_policy(agent)
+    with pytest.raises(ValueError, match="needs `action_masks`"):
+        export_policy(agent)(th.tensor(BOARDS))
 
 
 @pytest.mark.parametrize(
@@ -205,13 +277,6 @@ def test_a_mask_function_is_tried_against_the_envs_masks_before_the_first_update
     assert not agent.world_model.is_fitted
 
 
-def test_export_stays_refused_after_the_classifier_is_forgotten():
-    agent = tiny(TicTacToe()).learn(20)
-    agent._extensions.forget_columns()
-    with pytest.raises(ValueError, match="action masks"):
-        export_policy(agent)
-
-
 class Gate(AnySpaces):
     """The second column is noise that decides only what is legal."""
 
@@ -244,10 +309,10 @@ def test_a_column_that_decides_only_what_is_legal_is_not_hidden(source):
         env.action_masks = lambda: open_gates(env.obs[None])[0]
     agent = tiny(env, steps_per_iteration=300, gradient_steps=100, batch_size=64, action_mask_fn=function).learn(600)
     obs = np.random.default_rng(0).uniform(-1, 1, (200, 2)).astype(np.float32)
-    assert agent._inputs.ignored == ([] if source else [1])
+    assert ignored(agent) == ([] if source else ["obs[1]"])
     if source:
         states = agent.world_model.scaler(th.as_tensor(obs))
-        may_pass = agent._exploring.is_eligible(states, th.eye(3)[[1] * len(obs)])
+        may_pass = agent._parts.exploring.is_eligible(states, th.eye(3)[[1] * len(obs)])
         assert np.mean(may_pass.numpy() == open_gates(obs)[:, 1]) > 0.9
 
 

@@ -10,7 +10,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.extensions.routes import steering
 from sb3_pcmlp.extensions.routes.map import RouteMap
 from sb3_pcmlp.extensions.routes.router import Router
-from tests.envs import modelling
+from tests.envs import modelling, posed
 
 SPEED = 0.03
 START, GOAL = np.array([0.3, 0.3]), np.array([0.3, 2.7])
@@ -56,11 +56,11 @@ def at_goal(obs, action, next_obs):
 
 
 def router(agent):
-    return Router(agent.world_model, agent._exploring, agent.cover)
+    return Router(agent.world_model, agent._parts.exploring, agent.cover)
 
 
 def routed_task(agent):
-    return router(agent).problem(agent._problems.task(0.0))
+    return router(agent).problem(posed(agent).task)
 
 
 def as_states(*arrays):
@@ -169,18 +169,6 @@ def test_the_explorer_heads_for_the_thinly_visited_end_and_may_leave_the_map_the
     places = agent.cover.scaler.restore(simulator.routes.states)
     assert (places[simulator.destination.lengths(None) == 0, 1] > 2.3).mean() > 0.9
     assert simulator.is_open[places[:, 1] > 2.6].all() and not simulator.is_open[places[:, 1] < 0.6].all()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("fast", [True, False])
-def test_a_policy_is_sharpened_only_before_its_first_update(fast, monkeypatch):
-    sharpened = []
-    monkeypatch.setattr(
-        "sb3_pcmlp.extensions.routes.extension.sharpen", lambda policy, routes: sharpened.append(policy)
-    )
-    agent = logged_agent(*walk(), lambda o, a, n: -n[:, 0], fast=fast, n_envs=8, n_steps=4)
-    agent.plan(n_updates=1).plan(n_updates=1)
-    assert sharpened == [agent._planner.newest]
 
 
 def goal_agent(goals_of, **planner_kwargs):

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from sb3_pcmlp.cover.sampling import fitting_set
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.starts import favouring_rewards
-from tests.envs import Counter, tiny
+from tests.envs import Counter, posed, tiny
 
 
 @pytest.mark.slow
@@ -17,9 +16,9 @@ def test_recent_share_of_the_draws_decay_with_age_over_three_iterations(share, n
     newest = 170 / n_envs
 
     def shares_of_the_newest(recent_share):
-        steps, probability = fitting_set(agent._experience, agent.cover, recent_share)
-        starts = agent.cover.scaler.restore(agent._problems.task(recent_share).starts)
-        return probability[steps.obs[:, 0] >= newest].sum(), (starts > newest - 0.5).mean()
+        job = posed(agent, recent_share)
+        starts = agent.cover.scaler.restore(job.task.starts)
+        return job.probability[job.steps.obs[:, 0] >= newest].sum(), (starts > newest - 0.5).mean()
 
     fitted, started = shares_of_the_newest(share)
     recent = 1 - np.exp(-1)

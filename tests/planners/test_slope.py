@@ -13,7 +13,7 @@ from sb3_pcmlp.imagination.rollout import lambda_returns
 from sb3_pcmlp.interfaces import Dynamics, Simulator
 from sb3_pcmlp.planners.trpo import slope
 from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
-from tests.envs import TINY_SLOPE, AnySpaces, Slider, distance_to_half, modelling, same_weights, tiny, weights
+from tests.envs import TINY_SLOPE, AnySpaces, Slider, distance_to_half, modelling, posed, same_weights, tiny, weights
 
 GAMMA, DECAY, PUSH, EFFORT = 0.9, 0.9, 0.5, 0.3
 CPU = th.device("cpu")
@@ -79,8 +79,8 @@ def test_the_slope_in_a_learned_model_with_its_bonus_matches_finite_differences(
     agent = modelling(Slider(), planner_kwargs=options, bonus_coef=15, gradient_steps=50).learn(100)
     # The slope leaves out how the size of the model's noise depends on the step.
     agent.world_model.dynamics.most_noise.zero_()
-    planner, task = agent._planner, agent._problems.task(0.0)
-    problems, step = (task, agent._problems.with_bonus(task)), planner.episodes.step
+    planner = agent._planner
+    problems, step = posed(agent)[:2], planner.episodes.step
 
     def imagined(nudge):
         nudges = iter([nudge, 0, 0, 0])

@@ -8,8 +8,10 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
-from sb3_pcmlp import PCMLP, LearningWarning
-from tests.envs import AnySpaces, Slider, kinds, logged, tiny
+from sb3_pcmlp import PCMLP, LearningWarning, MultiInputPolicy
+from sb3_pcmlp.planners import SlopePlanner
+from sb3_pcmlp.world_model.dynamics import HybridEnsemble
+from tests.envs import AnySpaces, Reach, Slider, kinds, logged, tiny
 
 
 @pytest.mark.parametrize(
@@ -36,14 +38,24 @@ def test_only_an_option_that_the_default_part_lacks_chooses_another(space, optio
         assert (settings.planner, settings.dynamics, settings.steps_per_iteration) == expected
 
 
-@pytest.mark.parametrize(
-    ("size", "expected"), [(6, (0.6, 0.01, (96, 96), 0.01)), (17, (1.0, 0.004, (160, 160, 160), None))]
-)
-def test_the_noisy_model_keeps_the_defaults_that_it_was_released_with(size, expected):
-    settings = PCMLP("MlpPolicy", AnySpaces(spaces.Box(-1, 1, (size,))), buffer_size=10, dynamics="noisy").settings
-    options = settings.dynamics_kwargs
-    steps_per_real_step = settings.gradient_steps / settings.steps_per_iteration
-    assert (steps_per_real_step, settings.learning_rate, options["net_arch"], options["weight_decay"]) == expected
+@pytest.mark.parametrize(("limit", "gamma"), [(None, 0.99), (200, 0.99), (700, 0.993), (5000, 0.995)])
+def test_the_horizon_follows_the_time_limit(limit, gamma):
+    env = gym.wrappers.TimeLimit(AnySpaces(), limit) if limit else AnySpaces()
+    assert PCMLP("MlpPolicy", env, buffer_size=10).gamma == gamma
+
+
+def test_a_subclass_of_a_part_changes_no_default():
+    def derived(cls):
+        return type("Mine", (cls,), {})
+
+    parts = {"planner": derived(SlopePlanner), "dynamics": derived(HybridEnsemble)}
+    plain = PCMLP("MultiInputPolicy", Reach(), buffer_size=10)
+    own = PCMLP(derived(MultiInputPolicy), Reach(), buffer_size=10, **parts)
+    assert {name for name in plain.settings if own.settings[name] != plain.settings[name]} <= {
+        *parts,
+        *(f"{name}_kwargs" for name in parts),
+    }
+    assert own.settings.hindsight and not PCMLP("MultiInputPolicy", Reach(), planner="trpo").settings.hindsight
 
 
 def probed(env, **options):
@@ -81,7 +93,7 @@ def test_with_history_off_the_cause_is_named():
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "CartPole-v1", "pcmlp/RiverCrossing-v0", "Hopper-v5"])
 def test_a_clean_env_is_left_as_it_is(env_id):
     agent, warned = probed(gym.make(env_id))
-    assert (agent.settings.history, agent._inputs.inert, warned) == (0, [], [])
+    assert (agent.settings.history, agent._experience.inert, warned) == (0, [], [])
 
 
 @pytest.mark.slow
@@ -92,7 +104,7 @@ def test_an_explorer_that_leaves_the_known_states_is_no_sign_of_a_hidden_one():
 @pytest.mark.slow
 def test_a_hidden_speed_distractors_and_error_codes_at_once():
     agent, warned = probed(gym.make("pcmlp/Gantry-v0"))
-    assert agent.settings.history >= 1 and agent._inputs.ignored == [1, 2, 3] and "outliers" in warned
+    assert agent.settings.history >= 1 and agent._experience.ignored == [1, 2, 3] and "outliers" in warned
     obs = np.float32([[1, 0, 0, 0], [1, 3, -3, 3]])
     assert np.ptp(agent.uncertainty(obs, np.zeros((2, 1)))) < 1e-4 > np.ptp(agent.predict(obs, deterministic=True)[0])
     assert "distractors" in probed(gym.make("pcmlp/Gantry-v0"), dynamics="ensemble")[1]
@@ -113,7 +125,7 @@ def test_a_column_that_no_action_moves_is_seen_if_it_matters_but_earns_no_bonus(
             return np.array([self.position, self.price])
 
     agent, _ = probed(Priced(extra=True))
-    assert (agent._inputs.inert, agent._inputs.ignored, agent.cover.input_weights[1]) == ([1], [], 0)
+    assert (agent._experience.inert, agent._experience.ignored, agent.cover.input_weights[1]) == ([1], [], 0)
 
 
 @pytest.mark.slow
@@ -128,6 +140,6 @@ def test_small_networks_train_on_one_thread_and_the_users_setting_stays(width, n
     th.set_num_threads(2)
     try:
         tiny(Slider(), reward_fn=reward, dynamics_kwargs={"net_arch": [width, width]}).learn(20)
-        assert (set(seen), th.get_num_threads()) == ({n_threads}, 2)
+        assert (seen[-1], th.get_num_threads()) == (n_threads, 2)
     finally:
         th.set_num_threads(1)

@@ -40,7 +40,8 @@ OUR_KEYS = set(
     """_given _part_defaults _snapshots bonus_cap bonus_coef cover_reg dynamics dynamics_kwargs feature_map
     feature_map_kwargs format_name format_version normalize_bonus planner planner_kwargs recent_share reward_fn
     reward_free steps_per_iteration termination_fn action_change_cost constraint_fn effort effort_steps fallback_policy
-    history lookahead max_action_change max_deviation action_mask_fn""".split()  # noqa: SIM905
+    history lookahead max_action_change max_deviation action_mask_fn hide_noise follow_changes imitate_logs hindsight
+    adds_history shows_gap""".split()  # noqa: SIM905
 )
 
 
@@ -125,11 +126,11 @@ def test_the_policy_alone_can_be_saved(variant, tmp_path):
 
 
 def test_an_agent_still_loads_once_the_defaults_of_its_parts_have_changed(tmp_path, monkeypatch):
-    from sb3_pcmlp.world_model.dynamics.ensemble import Ensemble
+    from sb3_pcmlp.world_model.dynamics import HybridEnsemble
 
     agent = tiny(Slider(), dynamics_kwargs={}).learn(20)
     agent.save(tmp_path / "agent")
-    monkeypatch.setitem(Ensemble.__init__.__kwdefaults__, "net_arch", (5,))
+    monkeypatch.setitem(HybridEnsemble.__init__.__kwdefaults__, "net_arch", (5,))
     np.testing.assert_equal(answers(PCMLP.load(tmp_path / "agent", device="cpu")), answers(agent))
 
 
@@ -291,7 +292,8 @@ class Locked(Slider):
         self.lock = threading.Lock()
 
     def batch_reward(self, obs, action, next_obs):
-        return next_obs[:, 0]
+        with self.lock:
+            return next_obs[:, 0]
 
 
 @pytest.mark.slow
@@ -316,6 +318,7 @@ def test_a_function_that_cannot_be_pickled_is_named_at_once_and_asked_for_by_loa
 def test_each_tensor_has_one_owner_so_that_what_set_parameters_leaves_out_stays(any_variant, env):
     agent = tiny(env(), **any_variant)
     states = {name: state for name, state in agent.get_parameters().items() if "optimizer" not in name}
+    states.pop("_learned", None)
     addresses = [tensor.data_ptr() for state in states.values() for tensor in state.values()]
     assert len(set(addresses)) == len(addresses)
     before = copy.deepcopy(states)

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import ConvertCallback
 
 from sb3_pcmlp import PCMLP
-from tests.envs import AnySpaces, Slider, logged, same_weights, tiny, weights
+from tests.envs import AnySpaces, Slider, ignored, logged, same_weights, tiny, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -89,7 +89,7 @@ def test_parameters_from_before_and_after_columns_were_hidden():
     earlier, before = copy.deepcopy(agent.get_parameters()), weights(agent)
     agent.add_transitions(*logged(env, 500))
     after = weights(agent.plan(n_updates=0))
-    assert agent._inputs.ignored
+    assert ignored(agent)
 
     fresh, _ = with_distractors()
     fresh.set_parameters(agent.get_parameters())
@@ -107,6 +107,7 @@ def test_parameters_from_before_and_after_columns_were_hidden():
 def test_parameters_from_the_defaults_of_0_2_0(size):
     env = AnySpaces(spaces.Box(-1, 1, (size,)))
     large = {"policy_kwargs": {"net_arch": {"pi": [128, 128], "vf": [32]}}}
+    large["dynamics_kwargs"] = {"net_arch": (160, 160, 160), "has_shortcut": True}
     former = {"dynamics": "noisy"} | (large if size > 6 else {"planner": "trpo"})
     old, new = (PCMLP("MlpPolicy", env, buffer_size=10, device="cpu", **options) for options in (former, {}))
     parameters = old.get_parameters()

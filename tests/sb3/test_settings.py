@@ -3,13 +3,14 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 from torch import nn
 
 from sb3_pcmlp import MBPO, PCMLP, PETS
 from sb3_pcmlp.core.features import RandomFourierFeatures
 from sb3_pcmlp.planners import PLANNERS
-from tests.envs import TINY_MBPO, VARIANTS, Slider, tiny
+from tests.envs import TINY_MBPO, VARIANTS, Slider, ignored, tiny
 
 
 def as_json(settings):
@@ -63,3 +64,38 @@ def test_it_is_saved_whole_whatever_the_defaults_become(options, tmp_path, monke
     monkeypatch.setattr("sb3_pcmlp.sb3.settings.policy_defaults", lambda *_: {"activation_fn": nn.ELU})
     loaded = type(agent).load(tmp_path / "agent").settings
     assert (as_json(loaded), loaded.given) == (as_json(agent.settings), agent.settings.given)
+
+
+def test_an_assigned_setting_is_checked_and_takes_effect_or_is_refused(either):
+    agent = tiny(Slider(), **either).learn(20)
+    for name, value in {"batch_size": 0, "reward_fn": 3, "learning_rate": -1}.items():
+        with pytest.raises(ValueError, match=name):
+            setattr(agent, name, value)
+    for name, value in {"gamma": 0.5, "buffer_size": 7, "dynamics_kwargs": {}}.items():
+        with pytest.raises(AttributeError, match=name):
+            setattr(agent, name, value)
+    with pytest.raises(TypeError, match="read-only"):
+        agent.dynamics_kwargs["n_members"] = 9
+    agent.learning_rate = 0.0123
+    assert agent.learn(20, log_interval=None).logger.name_to_value["train/learning_rate"] == 0.0123
+    assert (agent.batch_size, agent.gamma) == (16, 0.99) and "learning_rate" in agent.settings.given
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["constraint_fn", "reward_fn"])
+def test_a_function_that_is_assigned_later_sees_a_column_that_was_ignored(name):
+    def function(obs, action, next_obs):
+        spreads.append(obs[:, 1].std())
+        return obs[:, 1] > 9
+
+    spreads, noise = [], np.random.default_rng(0).normal(size=2000)
+    agent = tiny(Slider(extra=noise.__getitem__), steps_per_iteration=500).learn(1000)
+    assert ignored(agent) == ["obs[1]"]
+    setattr(agent, name, function)
+    assert not ignored(agent.plan()) and np.quantile(spreads[-20:], 0.9) > 0.5
+
+
+@pytest.mark.parametrize("device", ["mps", "meta", "abacus"])
+def test_a_device_that_cannot_work_is_refused_by_name(device, either):
+    with pytest.raises(ValueError, match=device):
+        tiny(Slider(), **either | {"device": device})

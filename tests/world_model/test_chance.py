@@ -5,6 +5,8 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
+from sb3_pcmlp.world_model import chance_heads
+from sb3_pcmlp.world_model.chance_heads import find_limits
 from tests.envs import AnySpaces, modelling
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
@@ -92,3 +94,26 @@ def test_a_world_without_noise_gets_none_even_far_from_the_data(dynamics, rng):
     model = fitted(AnySpaces(spaces.Box(-9, 9, (1,))), dynamics, obs, action, obs[:, 0], obs + 0.1 * action)
     # One outcome for each member.
     assert len(np.unique(draws(model, [2.5], [1.0]).next_state.round(5))) <= 2
+
+
+def test_a_limit_is_found_in_the_column_that_explains_the_terminations():
+    """Column 1 is high at two of the falls as well, and column 2 at a single ending."""
+    others = th.tensor([[0.0, 0, 0], [0.5, 1, 0], [0.7, 0, 0], [0.9, 0, 1]])
+    last = th.tensor([[1.1, 2, 0], [1.2, 3, 0], [1.3, 0, 0], [0.0, 0, 5]])
+    slopes, offsets = find_limits(last, others)
+    assert slopes.nonzero().tolist() == [[0]]
+    assert (slopes[0] * th.tensor([0.5, 1.0, 1.5]) + offsets[0]).tolist() == pytest.approx([0, 0.5, 1], abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_limits", [True, False], ids=["limits", "control"])
+def test_a_fall_is_foreseen_in_states_unlike_the_few_falls_seen(has_limits, monkeypatch):
+    if not has_limits:
+        monkeypatch.setattr(chance_heads, "_FEWEST_TRIPS", 99)
+    rng, box = np.random.default_rng(0), spaces.Box(-9, 9, (12,), np.float64)
+    obs = rng.uniform(-1, 1, (600, 12))
+    obs[::100, 0], obs[::100, 1:4] = 1.02, 0.9
+    agent = modelling(AnySpaces(box), history=0, hide_noise=False)
+    agent.add_transitions(obs, np.zeros((600, 1)), np.ones(600), obs * 1.001, obs[:, 0] > 1.01, np.zeros(600))
+    tried = np.column_stack([np.full(50, 1.1), rng.uniform(-1, 0, (50, 11))])
+    assert agent.plan(n_updates=0).imagine(tried, np.zeros((50, 1)))[2].all() == has_limits

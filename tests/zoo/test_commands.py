@@ -7,6 +7,7 @@ import pytest
 from sb3_pcmlp import MBPO, PCMLP
 from sb3_pcmlp.__main__ import main
 from sb3_pcmlp.zoo import register
+from sb3_pcmlp.zoo.commands import ALGOS
 from sb3_pcmlp.zoo.manager import build_agent
 
 TOY = "tests.compare.toy_envs:Toy-v0"
@@ -85,3 +86,10 @@ def test_a_benchmark_run_normalises_stacked_frames():
 def test_a_missing_module_is_named(command):
     with pytest.raises(SystemExit, match="No module named 'no_such_module'"):
         command("train", "--algo", "pcmlp", "--env", "no_such_module:Mine-v0")
+
+
+def test_the_commands_keep_to_an_envs_masks(command):
+    run = ["--algo", "pcmlp", "--env", "tests.compare.toy_envs:Lottery-v0"]
+    assert "episode_reward=5.00" in command("train", *run, "-n", 50, "--eval-freq", 50, *params(TINY))
+    assert "Mean reward: 5.00 +/- 0.00" in command("enjoy", *run, "--no-render", "-n", 15)
+    assert ALGOS["pcmlp"] is PCMLP

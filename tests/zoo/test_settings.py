@@ -1,5 +1,4 @@
 import argparse
-import importlib
 import itertools
 import runpy
 import sys
@@ -120,10 +119,6 @@ def test_the_command_line_wins_and_code_strings_see_torch(manager):
     assert (repr(used["buffer_size"]), used["policy_kwargs"]) == ("2000", {"activation_fn": nn.ELU})
     assert saved["policy_kwargs"] == "dict(activation_fn=nn.ELU)"
     assert repr(used["env_kwargs"]) == repr(experiment.eval_env_kwargs) == "{'g': 2.0}"
-
-
-def test_the_reader_keeps_its_released_path():
-    assert importlib.import_module("sb3_pcmlp.zoo.yaml_file").read_yaml is read_yaml
 
 
 def test_the_reader_needs_no_libyaml(monkeypatch, tmp_path):

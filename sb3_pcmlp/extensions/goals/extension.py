@@ -1,13 +1,14 @@
 """What an agent does differently in a goal env."""
 
-from typing import ClassVar
+import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
-from sb3_pcmlp.agent.extension import Blueprint, Extension
-from sb3_pcmlp.core.codec import GOAL_KEYS, Layout
+from sb3_pcmlp.agent.extension import Extension, Fit, Job, Metrics, Parts
+from sb3_pcmlp.core.codec import GOAL_KEYS, Codec
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
 from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
@@ -16,7 +17,7 @@ from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
 from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.planners.trpo.slope_planner import SlopePlanner
+from sb3_pcmlp.imagination.starts import draw_rows, with_frontier
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 # Only the first steps tell whether `achieved_goal` is an object, since a skilled policy moves one all the time.
@@ -24,84 +25,86 @@ _FIRST_STEPS = 1000
 
 
 class Goals(Extension):
-    """Plans on the env's own ``compute_reward``, and from any state towards any goal that the env has set."""
+    """
+    Plans on the env's own ``compute_reward``, and from any state towards any goal that the env has set.
 
-    saved: ClassVar[tuple[str, ...]] = "is_true", "pickled"
+    With ``hindsight``, also towards the goals that were reached; and it favours steps that move ``achieved_goal``.
+    """
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._settings = blueprint.settings
-        self._env: VecEnv | None = None
-        self._achieved, self._desired = (blueprint.codec.obs.fields[key].columns for key in GOAL_KEYS)
-        #: Whether ``compute_reward`` gives the rewards that were paid; None until there are steps to tell.
-        self.is_true: bool | None = None
+    saved = "pickled", "has_object"
+    learned: nn.ParameterDict
+
+    def __init__(self, codec: Codec) -> None:
+        self._achieved, self._desired = (codec.obs.fields[key].columns for key in GOAL_KEYS)
+        #: Whether ``compute_reward`` gives the rewards that were paid: 1 or -1, and 0 until there are steps to tell.
+        self.learned = nn.ParameterDict({"is_true": nn.Parameter(th.zeros(()), requires_grad=False)})
         #: ``compute_reward``, for an agent that is loaded without its env.
         self.pickled = b""
+        #: Whether ``achieved_goal`` rests until it is touched; None until there are enough steps to be sure.
+        self.has_object: bool | None = None
+        self._reward_of = functools.lru_cache(1)(GoalReward.of_env)
 
     @classmethod
-    def for_agent(cls, blueprint: Blueprint) -> Extension | None:
-        obs = blueprint.codec.obs
-        # The other planners keep to the paper's way.
-        if obs.has_comparable_goals and blueprint.planner_class is SlopePlanner and blueprint.takes_any_inputs:
-            return HindsightGoals(blueprint)
-        return Goals(blueprint) if obs.has_goal else None
+    def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
+        return cls(codec) if codec.obs.has_goal else None
 
-    def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
-        self._settings, self._env = settings, env
-        task = self.parts.world_model.task
-        if not self.is_true:
+    def attach(self, parts: Parts) -> None:
+        super().attach(parts)
+        self._has_hindsight = parts.settings.hindsight and parts.experience.codec.obs.has_comparable_goals
+        task = parts.world_model.task
+        # Networks that are built anew have lost the flag.
+        self.learned["is_true"].masked_fill_((self.learned["is_true"] == 0) & bool(self.pickled), 1.0)
+        if self.learned["is_true"] != 1:
             task.env_reward = None
-        elif settings.reward_fn is None:
-            live = None if env is None else GoalReward.of_env(env)
+        elif parts.settings.reward_fn is None:
+            live = parts.env and self._reward_of(parts.env)
             task.env_reward = live or task.env_reward or GoalReward.of_pickle(self.pickled)
+        task.bind(parts.settings.reward_fn, parts.settings.termination_fn)
 
-    def observe(self, steps: Transitions) -> None:
+    def learn(self, fit: Fit, proceed: Callable[[Fit], Metrics]) -> Metrics:
         """Use ``compute_reward`` for as long as it gives the rewards that real steps were paid."""
-        settings, env, world_model = self._settings, self._env, self.parts.world_model
-        if settings.reward_fn is not None or env is None:
-            return
-        if self.is_true is not False and (steps := steps.with_outcomes()).size:
-            reward = GoalReward.of_env(env)
-            self.is_true = reward is not None and reward.explains(steps, world_model.codec)
-            if self.is_true and not self.pickled:
-                self.pickled = pickle_compute_reward(env)
-        self.bind(settings, env)
-        world_model.set_task(None, settings.termination_fn)
+        env, steps = self.parts.env, self.parts.cover.reservoir.view()[0].with_outcomes()
+        if self.learned["is_true"] != -1 and self.parts.settings.reward_fn is None and env is not None and steps.size:
+            reward = self._reward_of(env)
+            is_true = reward is not None and reward.explains(steps, self.parts.experience.codec)
+            self.learned["is_true"].fill_(1.0 if is_true else -1.0)
+            self.pickled = (self.pickled or pickle_compute_reward(env)) if is_true else b""
+            self.attach(self.parts)
+        return proceed(fit._replace(weigh=self._weighed) if self._has_hindsight else fit)
 
-    def vary_starts(self, rows: np.ndarray) -> np.ndarray:
+    def plan(self, job: Job, proceed: Callable[[Job], Metrics]) -> Metrics:
+        world_model, obs, probability = self.parts.world_model, job.steps.obs, job.probability
+        if self._has_hindsight:
+            probability = self._weighed(job.steps, probability)
+            if self._can_judge_any_goal:
+                obs, probability = with_hindsight(world_model, job.steps, probability)
         # A goal does not affect the dynamics, so any goal that the env has set may go with any state. Half keep
         # their own, since the env may choose goals by the state.
+        rows = draw_rows(obs, probability)
         goals = rows[th.randperm(len(rows)).numpy()][::2, self._desired]
-        rows[::2] = self.parts.world_model.codec.obs.with_goals(rows[::2], goals)
-        return rows
+        rows[::2] = world_model.codec.obs.with_goals(rows[::2], goals)
+        starts = world_model.scaler(rows)
 
+        def posed(problem: Problem) -> Problem:
+            cover, bonus = self.parts.cover, self.parts.exploring.bonus
+            own = with_frontier(starts, cover, bonus.dominance) if problem.explores else starts
+            problem = problem._replace(starts=own)
+            return self._near_contact(problem, job.steps) if self._has_hindsight else problem
 
-class HindsightGoals(Goals):
-    """Also starts towards the goals that were reached, and looks for the steps that move ``achieved_goal``."""
+        return proceed(job.with_problems(posed))
 
-    saved = (*Goals.saved, "has_object")
-    #: Whether ``achieved_goal`` rests until it is touched; None until there are enough steps to be sure.
-    has_object: bool | None = None
-
-    def layout(self, layout: Layout) -> Layout:
-        return layout._replace(shows_gap=True)
-
-    def weigh_steps(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
+    def _weighed(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         is_inside, weights = self._within(self._workspace(), steps), np.zeros(steps.size)
         shares = probability[is_inside] / probability[is_inside].sum()
         weights[is_inside] = favouring_moves(shares, steps.kept(is_inside), self._achieved)
         return weights
 
-    def relabel(self, steps: Transitions, probability: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if not self._can_judge_any_goal:
-            return steps.obs, probability
-        return with_hindsight(self.parts.world_model, steps, probability)
-
-    def shape(self, problem: Problem) -> Problem:
-        experience, cover, world_model, exploring = self.parts
+    def _near_contact(self, problem: Problem, steps: Transitions) -> Problem:
+        world_model, exploring = self.parts.world_model, self.parts.exploring
         if not (workspace := self._workspace()):
             return problem
-        steps = experience.steps()
-        if not (contact := Contact.of(steps.kept(self._within(workspace, steps)), experience.codec.obs, cover.scaler)):
+        inside = steps.kept(self._within(workspace, steps))
+        if not (contact := Contact.of(inside, world_model.codec.obs, world_model.scaler)):
             return problem
         costs = [exploring_cost(contact, exploring.bonus.coef * problem.reward_scale)] if problem.explores else []
         has_task = not (problem.explores and exploring.reward_free)
@@ -109,7 +112,7 @@ class HindsightGoals(Goals):
             costs.append(task_cost(contact, world_model, workspace, world_model.task_rewards(steps)))
         if not costs:
             return problem
-        return problem._replace(simulator=NearContact(problem.simulator, contact, costs, self._settings.gamma))
+        return problem._replace(simulator=NearContact(problem.simulator, contact, costs, self.parts.settings.gamma))
 
     def _within(self, workspace: Workspace | None, steps: Transitions) -> np.ndarray:
         """Whether each step starts in the workspace. All count if there is none, or no step is in it."""
@@ -132,7 +135,7 @@ class HindsightGoals(Goals):
     def _ignores_goal(self) -> bool:
         """Whether a user's ``reward_fn`` pays the same wherever the goal is, and so sets another task."""
         world_model, steps = self.parts.world_model, self.parts.cover.reservoir.view()[0]
-        return self._settings.reward_fn is not None and bool(is_at_goal(world_model, steps).all())
+        return self.parts.settings.reward_fn is not None and bool(is_at_goal(world_model, steps).all())
 
     @property
     def _can_judge_any_goal(self) -> bool:

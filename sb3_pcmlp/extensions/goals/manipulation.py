@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch as th
 
+from sb3_pcmlp.core.codec import GOAL_KEYS
 from sb3_pcmlp.extensions.goals.contact import Contact
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.interfaces import Simulator
@@ -53,11 +54,13 @@ def exploring_cost(contact: Contact, unit: float) -> Cost:
 def task_cost(contact: Contact, world_model: WorldModel, workspace: Workspace, rewards: np.ndarray) -> Cost:
     """For being far from the object, and for the object's distance from its goal."""
     unit = float(np.ptp(np.quantile(rewards, [0.1, 1])))
+    achieved, desired = (world_model.codec.obs.fields[key].columns for key in GOAL_KEYS)
     usual_gap = max(workspace.distance, float(np.finfo(np.float32).tiny))
 
     def cost(state: th.Tensor) -> th.Tensor:
         away = (contact.offsets(state) - _ROOM).relu().norm(dim=1).log1p()
-        gap = world_model.scaler.unscale(state)[:, world_model.codec.obs.gap].norm(dim=1).float()
+        rows = world_model.scaler.unscale(state)
+        gap = (rows[:, desired] - rows[:, achieved]).norm(dim=1).float()
         # The gap's cost is bounded, or the risk of a clumsy push would teach the policy not to push at all.
         return unit * (_TASK_AWAY * away + _TASK_GAP * (1 - th.exp(-gap / usual_gap)))
 

@@ -10,6 +10,7 @@ import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
 from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.pickling import dumps_detached
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model import functions
 
@@ -59,12 +60,15 @@ class GoalReward(functions.EnvReward):
         """Whether it gives nearly all the rewards that were paid. A reward wrapper, for one, makes it wrong."""
         try:
             residuals = self.residuals(steps, codec)
-            # Terminal steps do not count: they often pay an extra, such as a crash penalty, which is learned apart.
+            # A terminal step often has an extra cost, as for a crash, which is learned apart.
             n_mismatches = np.count_nonzero(residuals[~steps.terminated])
             n_tolerated = max(_TOLERATED_MISMATCHES * steps.size, _FEW_MISMATCHES)
-            if np.isfinite(residuals).all() and n_mismatches <= n_tolerated:
+            # However rare a prize is, planning for hindsight goals needs it.
+            is_blind = np.ptp(steps.reward - residuals) == 0
+            misses_prizes = ((residuals > 0) & (steps.terminated | is_blind)).any()
+            if np.isfinite(residuals).all() and n_mismatches <= n_tolerated and not misses_prizes:
                 return True
-            problem = f"differs from the env's rewards in {np.count_nonzero(residuals) / steps.size:.0%} of the steps"
+            problem = f"differs from the env's rewards in {np.count_nonzero(residuals)} of {steps.size} steps"
             remedy = "Make it return the whole reward, including what any reward wrapper adds"
         except Exception as error:
             problem = f"fails on a batch with empty infos ({error!r})"
@@ -78,9 +82,6 @@ class GoalReward(functions.EnvReward):
 
 
 def pickle_compute_reward(env: VecEnv) -> bytes:
-    """``compute_reward`` with its env, for an agent that is loaded without one; empty where that cannot be done."""
-    try:
-        # A worker process would die of a failure to pickle, so only an env in this process is tried.
-        return cloudpickle.dumps(env.get_attr("compute_reward")[0]) if isinstance(env.unwrapped, DummyVecEnv) else b""
-    except Exception:
-        return b""
+    """For an agent that is loaded without its env; empty where that cannot be done."""
+    # A worker process would send its whole env, or die of a failure to pickle it.
+    return dumps_detached(env.get_attr("compute_reward")[0]) if isinstance(env.unwrapped, DummyVecEnv) else b""

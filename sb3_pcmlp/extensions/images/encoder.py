@@ -23,10 +23,13 @@ class FrameEncoder(FieldEncoder):
     weight: th.Tensor
     #: Is taken from each frame, which keeps the sums small enough for float32.
     background: th.Tensor
+    _gain = 1.0
 
-    def __init__(self, space: spaces.Space) -> None:
+    def __init__(self, space: spaces.Box) -> None:
         super().__init__()
-        self._shape = tuple(space.shape or ())
+        self._shape = (1, *space.shape)[-3:]
+        #: Pixels times this are whole numbers up to 255.
+        self._gain = 255 / float(space.high.max())
         # As in SB3, the channels are the shortest axis.
         self._is_channels_first = self._shape[0] == min(self._shape)
         self.register_buffer("weight", th.zeros(self.size, math.prod(self._shape), dtype=th.float64))
@@ -40,17 +43,22 @@ class FrameEncoder(FieldEncoder):
         return not th.equal(self.weight[0].cpu(), self._unfitted)
 
     def forward(self, rows: th.Tensor) -> th.Tensor:
-        return (rows - self.background.to(rows.dtype)) @ self.weight.to(rows.dtype).T
+        return (self._whole(rows) - self.background.to(rows.dtype)) @ self.weight.to(rows.dtype).T
 
     def encode(self, rows: np.ndarray) -> np.ndarray:
         used = self.weight[: int(self.weight.any(dim=1).cumsum(0).argmax()) + 1]
         frames = th.as_tensor(np.require(rows, requirements=["C", "W"]), device=used.device)
-        sums = th.cat([chunk.double() @ used.T for chunk in frames.split(_CHUNK_ROWS)]) - used @ self.background
+        sums = (
+            th.cat([self._whole(chunk.double()) @ used.T for chunk in frames.split(_CHUNK_ROWS)])
+            - used @ self.background
+        )
         return np.pad(sums.cpu().numpy(), ((0, 0), (0, self.size - len(used))))
 
     def fit(self, frames: np.ndarray, next_frames: np.ndarray, rewards: np.ndarray, *, is_first: bool) -> bool:
         """Find the best code for these steps. Adopt it if it differs from the present one, and return whether so."""
-        before, after = (self._channels_first(th.as_tensor(end)) for end in (frames, next_frames))
+        before, after = (self._whole(th.as_tensor(end)).view(-1, *self._shape) for end in (frames, next_frames))
+        background = th.as_tensor(before.numpy().mean(axis=0).round()).flatten()
+        before, after = map(self._channels_first, (before, after))
         cosines = Cosines(*before.shape[1:])
         before, after = (th.cat([cosines(chunk) for chunk in end.split(_CHUNK_ROWS)]) for end in (before, after))
         directions = predictive_directions(before, after, th.as_tensor(rewards))
@@ -62,8 +70,11 @@ class FrameEncoder(FieldEncoder):
             return False
         weight = cosines.on_pixels(directions[chosen] / candidates[:, chosen].std(dim=0)[:, None])
         self._set_weight((weight if self._is_channels_first else weight.movedim(1, -1)).flatten(1))
-        self.background.copy_(th.as_tensor(frames.mean(axis=0).round()).flatten())
+        self.background.copy_(background)
         return True
+
+    def _whole(self, pixels: th.Tensor) -> th.Tensor:
+        return pixels if self._gain == 1 else (pixels * self._gain).round()
 
     def _channels_first(self, frames: th.Tensor) -> th.Tensor:
         return frames if self._is_channels_first else frames.movedim(-1, 1)

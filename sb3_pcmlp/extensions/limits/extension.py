@@ -5,20 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
-from sb3_pcmlp.agent.extension import Blueprint, Extension, Proposal
-from sb3_pcmlp.core.codec import Layout
+from sb3_pcmlp.agent.extension import Choice, Extension, Fit, Job, Metrics, Parts, Request
+from sb3_pcmlp.core.codec import ActionCodec
+from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.returns import Source
-from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.diagnosis.report import Remarks
 from sb3_pcmlp.extensions.limits.costs import Limits
 from sb3_pcmlp.extensions.limits.fallback import Imitation, calling, fallback_actions
-from sb3_pcmlp.extensions.limits.shield import Shield
+from sb3_pcmlp.extensions.limits.shield import Shield, allowed
 from sb3_pcmlp.extensions.limits.statelessness import is_stateless
 from sb3_pcmlp.extensions.limits.taper import Taper
-from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor
-from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.functions import Controller
 
@@ -29,95 +28,91 @@ _VIOLATION_COST = 30.0
 _FIRST_NOISE, _FIRST_RANDOM_SHARE = 0.2, 0.1
 # Exploring moves take at most this share of `max_deviation`. The rest is room for doing better than the fallback.
 _EXPLORING_SHARE = 0.2
+_MOST_TESTED = 2000
 
 
 class Limiter(Extension):
-    """Functions may be assigned to an agent at any time, so every agent has this. With no limit it changes nothing."""
+    """Functions may be assigned to an agent at any time, so every agent has this."""
 
-    saved = "violation_cost", "n_violations", "n_replaced", "last_readings", "imitation", "taper"
+    saved = "n_checked", "n_violations", "n_replaced", "last_readings", "imitation", "taper"
+    of_columns = "last_readings", "imitation", "taper"
+    learned: nn.ParameterDict
 
-    def __init__(self, settings: PcmlpSettings) -> None:
-        self._settings = settings
+    def __init__(self) -> None:
         #: What planning pays for a forbidden step, in the units of rewards.
-        self.violation_cost = 0.0
-        #: The real steps that ``constraint_fn`` forbids, and the actions that were replaced.
-        self.n_violations = self.n_replaced = 0
+        self.learned = nn.ParameterDict({"violation_cost": nn.Parameter(th.zeros(()), requires_grad=False)})
+        #: The real steps that have been checked, those that ``constraint_fn`` forbids, and the replaced actions.
+        self.n_checked = self.n_violations = self.n_replaced = 0
         #: For each env, what the fallback was last shown, or would have been.
         self.last_readings: np.ndarray | None = None
         self.imitation, self.taper = Imitation(), Taper()
-        #: The fallback's actions in the last :meth:`first_actions`.
-        self._first = th.zeros(0)
 
-    @classmethod
-    def for_agent(cls, blueprint: Blueprint) -> "Limiter":
-        return cls(blueprint.settings)
+    def attach(self, parts: Parts) -> None:
+        super().attach(parts)
+        settings, cost = parts.settings, self.learned["violation_cost"].item()
+        constraint_fn = functions.resolve("constraint_fn", settings.constraint_fn)
+        self._fallback = functions.resolve("fallback_policy", settings.fallback_policy)
+        self._limits = parts.world_model.task.limits = Limits(constraint_fn, cost, settings.action_change_cost)
+        self.is_idle, self.acts_in_predict = not (constraint_fn or self._fallback), constraint_fn is not None
 
-    def layout(self, layout: Layout) -> Layout:
-        change = self._settings.max_action_change
-        return layout if change is None else layout._replace(max_change=tuple(np.ravel(change).tolist()))
-
-    def forget_columns(self) -> None:
-        self.last_readings, self.imitation, self.taper = None, Imitation(), Taper()
-
-    # Planning.
-
-    def bind(self, settings: PcmlpSettings, env: VecEnv | None) -> None:
-        self._settings = settings
-        self.parts.world_model.task.limits = self._costs()
-
-    def _costs(self) -> Limits:
-        constraint_fn = functions.resolve("constraint_fn", self._settings.constraint_fn)
-        return Limits(constraint_fn, self.violation_cost, self._settings.action_change_cost)
-
-    def shape(self, problem: Problem) -> Problem:
-        if not problem.explores:
-            bonus_coef = self.parts.exploring.bonus.coef
-            self.violation_cost = max(_VIOLATION_COST, 2 * bonus_coef) * problem.reward_scale
-            self.parts.world_model.task.limits = self._costs()
+    def learn(self, fit: Fit, proceed: Callable[[Fit], Metrics]) -> Metrics:
+        world_model, experience = self.parts.world_model, self.parts.experience
+        if self.parts.settings.max_deviation is not None and world_model.is_fitted:
+            if (new := experience.newest(min(experience.n_unfitted, _MOST_TESTED)).with_outcomes()).size:
+                misses = new.next_obs - world_model.predict(new.obs, new.action)[0]
+                self.taper.record(misses[:, : experience.codec.obs.n_read])
             self.taper.review()
-        return problem
+        return proceed(fit)
 
-    # Real steps.
+    def plan(self, job: Job, proceed: Callable[[Job], Metrics]) -> Metrics:
+        scale = next(filter(None, (job.task, job.exploration))).reward_scale
+        self.learned["violation_cost"].fill_(max(_VIOLATION_COST, 2 * self.parts.exploring.bonus.coef) * scale)
+        self.attach(self.parts)
+        return proceed(job)
 
-    def first_actions(self, rows: np.ndarray, settings: PcmlpSettings) -> th.Tensor | None:
-        if (fallback := functions.resolve("fallback_policy", settings.fallback_policy)) is None:
-            return None
-        action = self.parts.experience.codec.action
-        self._first = actions = self._consult(fallback, rows)()
-        if action.is_continuous:
-            return actions + _FIRST_NOISE * th.randn_like(actions)
-        return th.where(th.rand(len(rows), 1) < _FIRST_RANDOM_SHARE, action.random(len(rows)), actions)
-
-    def supervise(self, proposal: Proposal, settings: PcmlpSettings) -> Proposal:
+    def act(self, request: Request, proceed: Callable[[Request], Choice]) -> Choice:
         """
         Apply the limits, the weakest first: ``max_deviation``, the hand-over to the fallback, ``max_action_change``.
 
-        The last is also applied before the shield, which has to judge the action that would really be taken.
+        The last is also applied before the others, which have to judge the action that would really be taken.
         """
-        fallback = functions.resolve("fallback_policy", settings.fallback_policy)
-        codec, rows, actions = self.parts.experience.codec, proposal.rows, proposal.actions
-        own: Callable[[], th.Tensor] | None = None
-        if fallback:
-            # Before the first update there is no `best`, and `first_actions` has already made this step's one call.
-            own = self._consult(fallback, rows) if proposal.best else lambda: self._first
-        if settings.max_deviation is not None:
-            if own is None:
-                raise ValueError("`max_deviation` needs a `fallback_policy` to stay near. Assign one to the agent.")
+        choice, settings, codec = proceed(request), self.parts.settings, self.parts.experience.codec
+        rows, actions = request.rows.cpu().numpy(), choice.actions
+        # An evaluation must not disturb a fallback that has a state.
+        own = self._consult(self._fallback, rows) if self._fallback and request.is_collecting else None
+        if own and not choice.best:
+            actions, choice = (
+                _with_first_noise(codec.action, own()),
+                choice._replace(sources=np.full(len(rows), Source.FALLBACK)),
+            )
+        bounds = None
+        if own and settings.max_deviation is not None:
             room = th.as_tensor(codec.action.scaled_distance(settings.max_deviation)).float()
-            best, move = proposal.best() if proposal.best else own(), _EXPLORING_SHARE * self.taper.share * room
-            actions = actions.clamp(best - move, best + move).clamp(own() - room, own() + room)
-            if proposal.best:
-                proposal = proposal._replace(sources=np.full(len(rows), Source.TASK))
-        actions = codec.limited(th.as_tensor(rows), actions)
-        is_replaced = ~self._is_usual(rows) if own else np.zeros(len(rows), dtype=bool)
-        if proposal.best and settings.constraint_fn is not None:
-            way_back = functools.partial(self._way_back, fallback, len(rows)) if fallback else None
-            actions, is_unsafe = Shield(self.parts.world_model, way_back, proposal.task_actor)(rows, actions)
+            best, move = choice.best() if choice.best else own(), _EXPLORING_SHARE * self.taper.share * room
+            bounds = own() - room, own() + room
+            actions = actions.clamp(best - move, best + move).clamp(*bounds)
+            if choice.best:
+                choice = choice._replace(sources=np.full(len(rows), Source.TASK))
+        actions = codec.limited(request.rows.cpu(), actions)
+        is_usual = self._is_usual(rows)
+        is_replaced = ~is_usual if own else np.zeros(len(rows), dtype=bool)
+        if request.is_collecting and choice.best and self._limits.constraint_fn:
+            way_back = functools.partial(self._way_back, self._fallback, len(rows)) if self._fallback else None
+            actions, is_unsafe = Shield(self.parts.world_model, way_back, self.parts.planner.actor())(rows, actions)
             is_replaced |= is_unsafe
         if own and is_replaced.any():
             actions = th.where(th.as_tensor(is_replaced)[:, None], own(), actions.cpu())
-        self.n_replaced += int(is_replaced.sum())
-        return proposal._replace(actions=codec.limited(th.as_tensor(rows), actions.cpu()))
+        actions = codec.limited(request.rows.cpu(), actions.cpu())
+        if self._limits.constraint_fn:
+            screened = allowed(self.parts.world_model, rows, actions, bounds, request.action_masks)
+            # Once the fallback has taken over, it is trusted above the model.
+            is_changed = (screened != actions).any(dim=1).numpy() & ~(is_replaced & (own is not None))
+            actions, is_replaced = (
+                th.where(th.as_tensor(is_changed)[:, None], screened, actions),
+                is_replaced | is_changed,
+            )
+        self.n_replaced += int(is_replaced.sum()) * request.is_collecting
+        return choice._replace(actions=actions)
 
     def _consult(self, fallback: Controller, rows: np.ndarray) -> Callable[[], th.Tensor]:
         """The fallback's actions for a real step. One with a state is called now, and any other only if need be."""
@@ -142,39 +137,35 @@ class Limiter(Extension):
         experience = self.parts.experience
         readings, last = rows[:, : experience.codec.obs.n_read], self.last_readings
         if last is None or last.shape != readings.shape:
-            last = self.parts.world_model.scaler.mean[: readings.shape[1]].cpu().numpy()
+            last = experience.glitches.usual_readings()
         self.last_readings = np.where(experience.glitches.is_error_code(readings), last, readings)
         return self.last_readings
 
-    def observe(self, steps: Transitions) -> None:
-        world_model, codec = self.parts.world_model, self.parts.experience.codec
-        if not (known := steps.with_outcomes()).size:
-            return
-        action = th.as_tensor(known.action)
-        self.n_violations += int(self._costs().is_forbidden(codec, known.obs, action, known.next_obs).sum())
-        if self._settings.max_deviation is not None and world_model.is_fitted:
-            state = world_model.scaler(known.obs)
-            predicted = world_model.moved(
-                known.obs, state, world_model.mean_next_state(state, action.to(state)).detach()
-            )
-            self.taper.record((known.next_obs - predicted)[:, : codec.obs.n_read])
-
-    # Reporting.
-
-    def metrics(self) -> dict[str, float]:
-        counts = {"limits/violations": self.n_violations, "limits/hand_backs": self.n_replaced}
-        metrics: dict[str, float] = {} if self._settings.constraint_fn is None else dict(counts)
-        return metrics | ({} if self._settings.max_deviation is None else {"limits/exploration": self.taper.share})
-
-    def notes(self) -> list[str]:
-        notes = []
-        if self._settings.constraint_fn is not None:
-            notes.append(
+    def report(self, remarks: Remarks, proceed: Callable[[Remarks], Remarks]) -> Remarks:
+        if self._limits.constraint_fn:
+            self._count_violations()
+            remarks.metrics.update({"limits/violations": self.n_violations, "limits/hand_backs": self.n_replaced})
+            remarks.notes.append(
                 f"Real steps that violated `constraint_fn`: {self.n_violations}. "
                 f"Actions replaced for safety: {self.n_replaced}."
             )
         elif self.n_replaced:
-            notes.append(f"Steps handed to the fallback for an implausible reading: {self.n_replaced}.")
-        if self._settings.max_deviation is not None:
-            notes.append(f"Exploration noise is at {self.taper.share:.0%} of its maximum, a fifth of `max_deviation`.")
-        return notes
+            remarks.notes.append(f"Steps handed to the fallback for an implausible reading: {self.n_replaced}.")
+        if self.parts.settings.max_deviation is not None:
+            share = remarks.metrics["limits/exploration"] = self.taper.share
+            remarks.notes.append(f"Exploration noise is at {share:.0%} of its maximum, a fifth of `max_deviation`.")
+        return proceed(remarks)
+
+    def _count_violations(self) -> None:
+        experience, codec = self.parts.experience, self.parts.experience.codec
+        for steps in replay.newest_chunks(experience.buffer, codec, experience.n_seen - self.n_checked):
+            if (known := steps.with_outcomes()).size:
+                is_forbidden = self._limits.is_forbidden(codec, known.obs, th.as_tensor(known.action), known.next_obs)
+                self.n_violations += int(is_forbidden.sum())
+        self.n_checked = experience.n_seen
+
+
+def _with_first_noise(codec: ActionCodec, actions: th.Tensor) -> th.Tensor:
+    if codec.is_continuous:
+        return codec.to_vector(actions + _FIRST_NOISE * th.randn_like(actions))
+    return th.where(th.rand(len(actions), 1) < _FIRST_RANDOM_SHARE, codec.random(len(actions)), actions)

@@ -1,12 +1,12 @@
 """Telling, without calling it, that a controller cannot hold a state."""
 
-import dis
 import numbers
-from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
+
+from sb3_pcmlp.core import pickling
 
 _PURE_PACKAGES = "numpy", "math"
 _WRITES = "STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "IMPORT_NAME"
@@ -22,7 +22,7 @@ def is_stateless(controller: Any, _seen: frozenset[int] = frozenset()) -> bool:
         return False
     if id(controller) in _seen:
         return True
-    instructions = list(_instructions(controller.__code__))
+    instructions = list(pickling.instructions(controller.__code__))
     if any(instruction.opname in _WRITES for instruction in instructions):
         return False
     names = {instruction.argval for instruction in instructions if instruction.opname == "LOAD_GLOBAL"}
@@ -38,10 +38,3 @@ def _is_constant(value: Any, seen: frozenset[int]) -> bool:
     if isinstance(value, ModuleType):
         return value.__name__.partition(".")[0] in _PURE_PACKAGES
     return isinstance(value, numbers.Number | str | np.ufunc | None) or is_stateless(value, seen)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)

@@ -1,16 +1,17 @@
 """Starting the policy from the behaviour in a log."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch as th
 
-from sb3_pcmlp.agent.extension import Extension
+from sb3_pcmlp.agent.extension import Extension, Job, Metrics
+from sb3_pcmlp.agent.imitation import LEAST_SPREAD, PACE_AFTER_IMITATION, imitate
+from sb3_pcmlp.diagnosis.report import Remarks
 from sb3_pcmlp.extensions.logs.pessimism import NearLog
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import episode_rewards
-from sb3_pcmlp.planners.imitation import LEAST_SPREAD, PACE_AFTER_IMITATION, imitate
 from sb3_pcmlp.planners.trpo.bonus_policy import detached_copy
-from sb3_pcmlp.planners.trpo.learner import Improve, Improvement
 
 # Actions that vary by this much are about random: uniform ones vary by 0.58, and a tossed coin by 0.5.
 _RANDOM_SPREAD = 0.48
@@ -20,22 +21,33 @@ _JUDGED_STARTS, _JUDGED_STEPS = 256, 200
 
 
 class Logs(Extension):
-    """A log may be added at any time, so every agent has this. It acts only on a task that ``follows_log``."""
+    """It acts at the first update after a log or a fallback's steps, and in each ``plan`` on logs alone."""
 
-    def improve(self, job: Improvement, proceed: Improve) -> dict[str, float]:
-        if not (job.task and job.task.follows_log):
+    saved = ("action_spread",)
+    #: How much the logged actions vary about what their states predict, as of the last ``plan`` on them.
+    action_spread: float | None = None
+
+    def plan(self, job: Job, proceed: Callable[[Job], Metrics]) -> Metrics:
+        settings, planner, is_logged = self.parts.settings, self.parts.planner, self.parts.experience.is_all_logged
+        has_teacher = (
+            is_logged if job.is_final else job.is_first and (is_logged or settings.fallback_policy is not None)
+        )
+        self.action_spread = None if job.is_final else self.action_spread
+        if not (job.task and has_teacher and settings.imitate_logs and planner.learner):
             return proceed(job)
-        behaviour, spread = self._imitation(job.planner.newest)
+        behaviour, spread = self._imitation(planner.learner.newest)
         if spread < _RANDOM_SPREAD:
-            job.planner.restart(behaviour)
-            # A router would put its own simulator in the place of the problem's.
-            critic_alone = job._replace(exploration=None, n_updates=job.planner.n_updates, router=None, pace=0.0)
-            proceed(critic_alone._replace(min_std=max(spread, LEAST_SPREAD)))
+            planner.learner.restart(behaviour)
+            planner.learner.update(job.task._replace(effort=1.0, pace=0.0, noise=max(spread, LEAST_SPREAD)), None)
         if not job.is_final:
             return proceed(job)
-        can_plan = spread >= LEAST_SPREAD and job.n_updates > 0
-        metrics = self._plan_near_log(job, job.task, behaviour, spread, proceed) if can_plan else {}
-        return {"log/action_spread": spread} | metrics
+        self.action_spread = spread
+        cautious = NearLog(job.task.simulator, behaviour, self.parts.experience.codec, job.task.reward_scale)
+        if spread >= _RANDOM_SPREAD:
+            return proceed(job._replace(task=job.task._replace(simulator=cautious)))
+        if spread < LEAST_SPREAD:
+            return proceed(job._replace(n_updates=0, task=job.task._replace(noise=LEAST_SPREAD)))
+        return self._plan_near_log(job, job.task._replace(simulator=cautious), behaviour, spread)
 
     def _imitation(self, network: Any) -> tuple[Any, float]:
         """A copy of the network that acts as in the real steps, and how much those vary about it."""
@@ -46,21 +58,32 @@ class Logs(Extension):
         spread = imitate(behaviour, experience.codec, states, th.as_tensor(steps.action).to(states), n_fits)
         return behaviour.requires_grad_(False), spread
 
-    def _plan_near_log(
-        self, job: Improvement, task: Problem, behaviour: Any, spread: float, proceed: Improve
-    ) -> dict[str, float]:
+    def _plan_near_log(self, job: Job, task: Problem, behaviour: Any, spread: float) -> Metrics:
         """Go on from an imitated policy in small steps, and keep the result only if the model approves of it."""
-        cautious = NearLog(task.simulator, behaviour, self.parts.experience.codec, task.reward_scale)
-        job = job._replace(task=task._replace(simulator=cautious))
-        if spread >= _RANDOM_SPREAD:
-            return proceed(job)
+        learner = self.parts.planner.learner
 
         def imagined_return() -> float:
-            act = job.planner.actor(is_collecting=True)
-            return episode_rewards(cautious, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
+            act = learner.actor(is_collecting=True)
+            return episode_rewards(task.simulator, act, task.starts[:_JUDGED_STARTS], _JUDGED_STEPS).mean().item()
 
         logged_return = imagined_return()
-        metrics = proceed(job._replace(router=None, min_std=min(job.min_std, spread / 2), pace=PACE_AFTER_IMITATION))
+        # Not by `proceed`, since a route map would put its own simulator in the place of this one.
+        gentle = task._replace(noise=min(learner.min_std, spread / 2), pace=PACE_AFTER_IMITATION)
+        metrics = self.parts.planner.plan_task(gentle, job.n_updates, is_new=job.is_new)
         if not imagined_return() > logged_return:
-            job.planner.restart(behaviour)
+            learner.restart(behaviour)
         return metrics
+
+    def report(self, remarks: Remarks, proceed: Callable[[Remarks], Remarks]) -> Remarks:
+        lookahead, spread = self.parts.settings.lookahead, self.action_spread
+        # Actions that follow a set point which the dynamics do not see still show a lookahead what they do.
+        has_set_points = lookahead and not self.parts.world_model.is_physical.all()
+        if spread is not None and spread < LEAST_SPREAD and not has_set_points and self.parts.experience.is_all_logged:
+            outcome = "`lookahead` may do far worse than the log" if lookahead else "the policy only imitates it"
+            remarks.add_finding(
+                "narrow_log",
+                f"Given the state, the logged actions vary by only {spread / 2:.1%} of their range, so the log does "
+                f"not show what other actions would do, and {outcome}. Log steps with a few percent of noise on the "
+                "actions, or collect more with `explore`.",
+            )
+        return proceed(remarks)

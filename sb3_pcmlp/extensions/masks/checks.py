@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch as th
 
 from sb3_pcmlp.core.codec import ActionCodec
 
@@ -21,9 +22,12 @@ def shaped(source: str, masks: Any, n_rows: int, codec: ActionCodec) -> np.ndarr
     :param source: Where they came from, for messages
     """
     try:
-        array = np.asarray(masks)
+        array = np.asarray(masks.cpu() if isinstance(masks, th.Tensor) else masks)
     except ValueError:
         array = np.asarray(masks, dtype=object)
+    if array.dtype == object and array.size and np.ndim(array.flat[0]) == 1:
+        # One mask for each variable, of different sizes, as Gymnasium's `sample` takes them.
+        array = np.concatenate(list(array.flat)).reshape(*array.shape[:-1], -1)
     # sb3-contrib also takes a row for each variable, where they all have the same size.
     sizes = [block.stop - block.start for block in blocks(codec)]
     shapes = [(codec.size,), *([(len(sizes), sizes[0])] if len(set(sizes)) == 1 else [])]
@@ -32,7 +36,7 @@ def shaped(source: str, masks: Any, n_rows: int, codec: ActionCodec) -> np.ndarr
             f"{source} has shape {array.shape}, and {(n_rows, codec.size)} is expected: for each observation, an entry "
             f"for each choice of {codec.space}. Join the masks of a MultiDiscrete's variables end to end."
         )
-    if array.dtype != bool and not (array.dtype.kind in "iuf" and np.isin(array, (0, 1)).all()):
+    if array.dtype != bool and not (array.dtype.kind in "iufO" and ((array == 0) | (array == 1)).all()):
         raise ValueError(f"{source} must hold only True and False: one flag for each action, and not its number.")
     return array.reshape(n_rows, codec.size).astype(bool)
 

@@ -1,142 +1,116 @@
 """Keeping real and imagined actions legal."""
 
+import functools
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import torch as th
-from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
 
-from sb3_pcmlp.agent.extension import ActionRequest, Blueprint, Extension, Parts
+from sb3_pcmlp.agent.extension import Choice, Columns, Extension, Fit, Metrics, Parts, Request
+from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.extensions.masks import checks
 from sb3_pcmlp.extensions.masks.legality import Legality
 from sb3_pcmlp.extensions.masks.policies import REAL_MASKS, LogitMask
-from sb3_pcmlp.planners.base import Planner
-from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.policies import EnvFacing
+from sb3_pcmlp.sb3.masked_envs import masks_getter
+from sb3_pcmlp.sb3.settings import PcmlpSettings
 from sb3_pcmlp.world_model import functions
 
 # The newest real masks are kept to learn from, up to these bounds.
 _MOST_EXAMPLES, _MOST_VALUES = 8192, 2**21
 # Imagined floats are inexact, so `action_mask_fn` is also tried on observations that are off by this much.
 _ROUNDING = 1e-4
-_NEEDS_A_POLICY = "needs the planner 'trpo-slope' or 'trpo', and no `lookahead`: MPPI and CEM try illegal actions too"
 
 
 class Masks(Extension):
-    """The first mask may come with any call, so every agent with discrete actions has this. Until then it is idle."""
+    """The first mask may come with any call, so every agent with discrete actions has this."""
 
-    saved = "examples", "weights", "has_met_masks"
-    options = ("action_masks",)
+    saved = "examples", "has_met_masks"
+    of_columns = ("examples",)
+    learned: Legality
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._function = functions.resolve("action_mask_fn", blueprint.settings.action_mask_fn)
-        self._can_plan = issubclass(blueprint.planner_class, TrpoLearner) and not blueprint.settings.lookahead
-        if self._function and not self._can_plan:
-            raise ValueError(f"`action_mask_fn` {_NEEDS_A_POLICY}.")
-        self._codec = codec = blueprint.codec
+    def __init__(self, settings: PcmlpSettings, codec: Codec) -> None:
+        self._function, self._codec = functions.resolve("action_mask_fn", settings.action_mask_fn), codec
         self._capacity = min(_MOST_EXAMPLES, _MOST_VALUES // (codec.obs.n_read + codec.action.size))
+        self.learned = Legality(codec, self._function)
         #: The env's own columns of real observations, each with its mask.
         self.examples: list[tuple[np.ndarray, np.ndarray]] = []
         self.has_met_masks = False
-        self._policies: list[Any] = []
         self._hooks: list[LogitMask] = []
-        #: The env that was last asked whether it has masks, which is slow across processes, and its answer.
-        self._asked: tuple[VecEnv | None, bool] = None, False
 
     @classmethod
-    def for_agent(cls, blueprint: Blueprint) -> Extension | None:
-        action = blueprint.codec.action
-        if action.is_continuous and blueprint.settings.action_mask_fn is not None:
-            raise ValueError(f"`action_mask_fn` needs discrete actions, not {action.space}. Use `constraint_fn`.")
-        return None if action.is_continuous else cls(blueprint)
+    def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
+        if codec.action.is_continuous and settings.action_mask_fn is not None:
+            raise ValueError(f"`action_mask_fn` needs discrete actions, not {codec.action.space}. Use `constraint_fn`.")
+        return None if codec.action.is_continuous else cls(settings, codec)
 
     def attach(self, parts: Parts) -> None:
         super().attach(parts)
-        self._legality = Legality(parts.world_model.codec, parts.world_model.scaler, self._function)
-
-    def attach_planner(self, planner: Planner) -> None:
-        self._policies = [m for m in planner.modules() if isinstance(m, EnvFacing) and isinstance(m, ActorCriticPolicy)]
-        self._switch(is_on=self._legality.is_known)
-
-    @property
-    def weights(self) -> dict[str, np.ndarray]:
-        """The classifier's. Most agents never have one, so it is in no state dict."""
-        return self._legality.weights()
-
-    @weights.setter
-    def weights(self, weights: dict[str, np.ndarray]) -> None:
-        self._legality.set_weights(weights)
-
-    def restore(self, snapshot: Mapping[str, Any]) -> None:
-        super().restore(snapshot)
+        self.learned.use(parts.world_model.codec, parts.world_model.scaler)
+        # Asked when it first acts, since the env may be closed by now.
+        self._env_masks = functools.cache(masks_getter)
+        # An update that was undone has also undone the hooks.
+        for policy in self._policies():
+            LogitMask.remove_from(policy)
+        self._hooks = []
         self._switch(is_on=False)
-        self._switch(is_on=self._legality.is_known)
 
-    @property
-    def _is_in_use(self) -> bool:
-        return self.has_met_masks or self._legality.is_known
+    def columns(self, columns: Columns, proceed: Callable[[Columns], Columns]) -> Columns:
+        # A column may decide nothing but what is legal.
+        columns = proceed(columns)
+        return columns._replace(ignored=[]) if self.has_met_masks or self.learned.is_known else columns
 
-    def export_obstacle(self) -> str | None:
-        if not self._is_in_use:
-            return None
-        return "The agent acts under action masks, which an exported policy would ignore. Deploy it with `predict`."
-
-    @contextmanager
-    def acting(self, request: ActionRequest) -> Iterator[None]:
-        if (masks := self._real_masks(request)) is None:
-            yield
-            return
-        token = REAL_MASKS.set(th.as_tensor(masks))
+    def act(self, request: Request, proceed: Callable[[Request], Choice]) -> Choice:
+        if (masks := self._real_masks(request)) is not None and request.is_collecting:
+            self._note(request.rows[:, : self._codec.obs.n_read].cpu().numpy(), masks)
+        if masks is None and not self.learned.is_known:
+            return proceed(request)
+        legal = self.learned(request.rows).cpu() if masks is None else th.as_tensor(masks)
+        token = REAL_MASKS.set(legal)
         self._switch(is_on=True)
         try:
-            yield
+            choice = proceed(request._replace(action_masks=legal))
         finally:
             REAL_MASKS.reset(token)
-            self._switch(is_on=self._legality.is_known)
+            self._switch(is_on=False)
+        # Policies choose legal actions. Those of the warm-up, a fallback or a shooting planner are replaced here. Being
+        # legal scores 3, which outweighs being the proposed choice (1) and chance (below 1) together.
+        scores = 3 * legal + self._codec.action.to_vector(choice.actions)
+        scores = scores + th.rand(legal.shape) if request.is_collecting else scores
+        return choice._replace(actions=self._codec.action.from_vector(scores))
 
-    def screen_actions(self, rows: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Policies choose legal actions. Those of the warm-up, a fallback or a shooting planner are replaced here."""
-        if (masks := REAL_MASKS.get()) is None:
-            return actions
-        self.has_met_masks, rows = True, rows[:, : self._codec.obs.n_read]
+    def learn(self, fit: Fit, proceed: Callable[[Fit], Metrics]) -> Metrics:
+        metrics = proceed(fit)
+        if self._function is None and self.examples and fit.gradient_steps:
+            rows, masks = map(np.stack, zip(*self.examples, strict=True))
+            self.learned.fit(rows, masks, *fit[:3])
+            self._switch(is_on=False)
+        return metrics
+
+    def _real_masks(self, request: Request) -> np.ndarray | None:
+        """From the caller, else from the agent's own envs, else from the user's function."""
+        action, n_rows = self._codec.action, len(request.rows)
+        if request.action_masks is not None:
+            return checks.checked("`action_masks`", request.action_masks, n_rows, action)
+        if request.env is not None and (get_masks := self._env_masks(request.env)):
+            return checks.checked("The env's `action_masks()`", get_masks(), n_rows, action)
+        return None if self._function is None else self._computed_masks(request.rows.cpu().numpy())
+
+    def _note(self, rows: np.ndarray, masks: np.ndarray) -> None:
+        if not (self.has_met_masks or self.parts.planner.actor()):
+            warnings.warn(
+                "This planner tries illegal actions too, and any that it chooses is replaced by a legal one. The "
+                "default `planner` plans under masks, and does better.",
+                stacklevel=2,
+            )
+        self.has_met_masks = True
         if self._function is None:
-            self.examples += zip(rows.copy(), masks.numpy(), strict=True)
+            self.examples += zip(rows.copy(), masks, strict=True)
             del self.examples[: -self._capacity]
         elif not self.parts.world_model.is_fitted:
-            self._try_function(rows, masks.numpy())
-        codec = self._codec.action
-        # Being legal scores 3, which outweighs being the proposed choice (1) and chance (below 1) together.
-        scores = 3 * masks + codec.to_vector(th.as_tensor(actions)) + th.rand(masks.shape)
-        return codec.from_vector(scores).numpy()
-
-    def forget_columns(self) -> None:
-        self.restore({"examples": [], "weights": {}})
-
-    def reads_any_column(self) -> bool:
-        return self._is_in_use
-
-    def fit(self, gradient_steps: int, batch_size: int, learning_rate: float) -> None:
-        if self._function is None and self.examples and gradient_steps:
-            rows, masks = map(np.stack, zip(*self.examples, strict=True))
-            self._legality.fit(rows, masks, gradient_steps, batch_size, learning_rate)
-            self._switch(is_on=True)
-
-    def _real_masks(self, request: ActionRequest) -> np.ndarray | None:
-        """From the caller, else from the agent's own envs, else from the user's function."""
-        given, codec = request.options.get("action_masks"), self._codec
-        if given is not None and not (self._can_plan or request.is_collecting):
-            raise ValueError(f"`predict(action_masks=...)` {_NEEDS_A_POLICY}.")
-        if given is not None:
-            return checks.checked("`action_masks`", given, len(request.rows()), codec.action)
-        if request.env is not None and self._has_masks(request.env):
-            masks = request.env.env_method("action_masks")
-            return checks.checked("The env's `action_masks()`", masks, request.env.num_envs, codec.action)
-        return None if self._function is None else self._computed_masks(request.rows())
+            self._try_function(rows, masks)
 
     def _computed_masks(self, rows: np.ndarray) -> np.ndarray:
         assert self._function is not None
@@ -157,33 +131,22 @@ class Masks(Extension):
                 "`action_mask_fn` allows none of the actions that the env's mask allows. True means legal."
             )
         exact = th.as_tensor(rows)
-        if any(not th.equal(self._legality(exact + error), th.as_tensor(masks)) for error in (-_ROUNDING, _ROUNDING)):
+        if any(not th.equal(self.learned(exact + error), th.as_tensor(masks)) for error in (-_ROUNDING, _ROUNDING)):
             warnings.warn(
                 "`action_mask_fn` gives another mask when an observation changes by a rounding error. Imagined floats "
                 "are never exact, so round them in the function, or give the observation space an integer type.",
                 stacklevel=2,
             )
 
-    def _has_masks(self, env: VecEnv) -> bool:
-        if self._asked[0] is not env:
-            self._asked = env, is_masking_supported(env) and _is_a_method(env)
-            if self._asked[1] and not self._can_plan:
-                warnings.warn(
-                    f"Planning under the env's `action_masks()` {_NEEDS_A_POLICY}. An illegal action is replaced by a "
-                    "random legal one while learning, and `predict` may return it.",
-                    stacklevel=2,
-                )
-        return self._asked[1]
-
     def _switch(self, *, is_on: bool) -> None:
-        """An agent that has met no mask stays exactly as it is without this extension."""
-        self.parts.exploring.is_eligible = self._legality.allows if self._legality.is_known else None
-        if is_on and not self._hooks:
-            self._hooks = [LogitMask(policy, self._legality) for policy in self._policies]
-        while self._hooks and not is_on:
+        """The policies are masked for good once imagined masks are known. Until then they stay exactly as they are."""
+        self.acts_in_predict = is_known = self.learned.is_known
+        self.parts.exploring.is_eligible = self.learned.allows if is_known else None
+        if (is_on or is_known) and not self._hooks:
+            self._hooks = [LogitMask(policy, self.learned) for policy in self._policies()]
+        while self._hooks and not (is_on or is_known):
             self._hooks.pop().remove()
 
-
-def _is_a_method(env: VecEnv) -> bool:
-    """An env may keep data of its own under this name. A worker process cannot be asked, as it would pickle its env."""
-    return not isinstance(env.unwrapped, DummyVecEnv) or callable(env.get_attr("action_masks", 0)[0])
+    def _policies(self) -> list[ActorCriticPolicy]:
+        modules = self.parts.planner.modules()
+        return [each for each in modules if isinstance(each, EnvFacing) and isinstance(each, ActorCriticPolicy)]

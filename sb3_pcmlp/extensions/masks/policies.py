@@ -33,6 +33,13 @@ class LogitMask:
         for handle in self._handles:
             handle.remove()
 
+    @staticmethod
+    def remove_from(policy: Any) -> None:
+        """For a deep copy of a policy, which has copies of the hooks."""
+        for hook in list(policy.action_net._forward_hooks.values()):
+            if isinstance(mask := getattr(hook, "__self__", None), LogitMask):
+                mask.remove()
+
     def _note_observation(self, _extractor: nn.Module, inputs: tuple[Any, ...]) -> None:
         (self._observation,) = inputs
 

@@ -11,7 +11,7 @@ evenly over the landmarks. In a goal env, the task policy's goals are landmarks 
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch as th
@@ -122,9 +122,6 @@ class Router:
             is_dynamic = th.as_tensor(self.world_model.codec.obs.is_dynamic, device=state.device)
             self._last = state, RouteMap.of(state, th.where(is_dynamic, next_state, state))
         return self._last[1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_last": None}
 
     def problem(self, plain: Problem) -> Problem:
         """``plain`` on the map. Its starts are spread evenly over it, since most real steps are in a few corners."""

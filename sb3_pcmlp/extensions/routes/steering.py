@@ -10,11 +10,11 @@ from typing import Any
 
 import torch as th
 
+from sb3_pcmlp.agent.imitation import imitate
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.extensions.routes.router import RoutedSimulator
 from sb3_pcmlp.imagination.episodes import Problem
 from sb3_pcmlp.imagination.rollout import Actor, after_first, open_loop, outcomes, rollout
-from sb3_pcmlp.planners.imitation import imitate
 
 # With more, it is a body that has to walk, and no one action that is held takes it anywhere.
 _MOST_ACTIONS = 4

@@ -74,8 +74,7 @@ class ShootingPlanner(Planner):
             noise_correlation=noise_correlation,
             gamma=context.gamma,
         )
-        if not checks.flag("follow_routes", follow_routes):
-            context = context._replace(router=None)
+        self.follows_routes = checks.flag("follow_routes", follow_routes)
         self.policy = ShootingPolicy(context, shooter, self.guide and self.guide.policy)
         self.register_buffer("has_bonus", th.zeros(()))
         self.to(context.device)
@@ -89,14 +88,25 @@ class ShootingPlanner(Planner):
         if self.guide:
             self.guide.review()
 
-    def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
+    def prepare(self, *, is_new: bool) -> None:
         self.policy.forget_routes()
+        if self.guide:
+            self.guide.prepare(is_new=is_new)
+
+    def use_router(self, router: Any) -> None:
+        self.policy._router = router
+        self.policy.forget_routes()
+
+    @property
+    def learner(self) -> TrpoPlanner | None:
+        return self.guide
+
+    def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         self.has_bonus.fill_(exploration is not None)
         self.policy.acts_on_bonus.fill_(exploration is not None and (task is None or self.single_policy))
         return self.guide.update(task, exploration) if self.guide else {}
 
     def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
-        self.policy.forget_routes()
         self.policy.acts_on_bonus.zero_()
         return self.guide.plan_task(task, n_updates, is_new=is_new) if self.guide else {}
 

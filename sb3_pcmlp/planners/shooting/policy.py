@@ -3,40 +3,36 @@
 from functools import partial
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch as th
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.utils import get_device
 
-from sb3_pcmlp.core import files
 from sb3_pcmlp.core.codec import is_reset_result
 from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.data.adapter import PolicyInput
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.planners.base import Memory, PlannerContext
 from sb3_pcmlp.planners.shooting.shooter import Shooter, Values
 from sb3_pcmlp.planners.trpo.fast import state_values
+from sb3_pcmlp.policies import Owner, load_policy
 
 
 class ShootingPolicy(BasePolicy):
     """Plans in the world model at every ``predict``. The plan travels in ``state``."""
 
     acts_on_bonus: th.Tensor
+    owner = Owner()
 
     def __init__(self, context: PlannerContext, shooter: Shooter, critic: Any) -> None:
         super().__init__(context.front.codec.obs.space, context.front.codec.action.space)
         self.front, self.shooter, self.critic = context.front, shooter, critic
         # In a tuple, the simulators stay out of the state dict: the agent saves them itself.
         self.simulators = context.task_simulator, context.exploration_simulator
-        self._router = context.router
+        self._router: Any = None
         self._routed: dict[bool, Any] = {}
         self.register_load_state_dict_post_hook(ShootingPolicy.forget_routes)
         self.register_buffer("acts_on_bonus", th.zeros(()))
         self.optimizer = th.optim.SGD([th.zeros(1)]) if critic is None else critic.optimizer
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # The oldest policies have no router. A map that 0.1.0 saved may have tensors on the wrong device.
-        super().__setstate__({"_router": None} | state | {"_routed": {}})
 
     def forget_routes(self, *_: Any) -> None:
         """Have the map made anew when it is next needed."""
@@ -61,6 +57,8 @@ class ShootingPolicy(BasePolicy):
     ) -> tuple[np.ndarray, Memory]:
         if is_reset_result(observation):
             super().predict(observation)  # Raises SB3's own error.
+        if self.owner.changes_actions and not isinstance(observation, PolicyInput):
+            return self.owner.agent.predict(observation, state, episode_start, deterministic)
         states, batched, _, state = inputs = self.front.recall(observation, state, episode_start)
         values = self.critic and partial(state_values, self.critic, self.front.codec)
         simulator, critic = self.guidance(bool(self.acts_on_bonus), values)
@@ -69,16 +67,7 @@ class ShootingPolicy(BasePolicy):
         return self.front.finish(inputs, (actions if batched else actions[0]).cpu().numpy(), state)
 
     def save(self, path: str) -> None:
-        """Save the policy together with the world model that it plans in."""
-        self.forget_routes()
-        try:
-            files.save_atomically(path, None, lambda file: th.save(self, file, pickle_module=cloudpickle))
-        except files.PICKLING_ERRORS as error:
-            raise TypeError(
-                f"The policy plans with a function that cannot be pickled ({error}), such as a `reward_fn` that is a "
-                "method of the env. Save the agent instead, or give a plain function."
-            ) from error
+        """Save the policy together with its agent, whose world model it plans in."""
+        self.owner.save(path)
 
-    @classmethod
-    def load(cls, path: str, device: th.device | str = "auto") -> Any:
-        return th.load(path, map_location=get_device(device), weights_only=False)
+    load = staticmethod(load_policy)

@@ -12,9 +12,9 @@ from sb3_pcmlp.policies import fold_scaling
 class AveragedPolicy(nn.Module):
     """:param decay: The share of itself that the average keeps in a usual iteration"""
 
-    #: The iterations that it holds.
+    #: How many iterations have been averaged.
     count: th.Tensor
-    #: Of ``policy`` as it was last set here.
+    #: Of the weights as this class last left them, by which it notices a user's edit.
     checksum: th.Tensor
 
     def __init__(self, newest: Any, decay: float) -> None:
@@ -47,9 +47,11 @@ class AveragedPolicy(nn.Module):
         self.count += min(n_iterations, 1.0)
         self.checksum.copy_(self._checksum())
 
-    def reset(self, newest: Any) -> None:
+    def reset(self, newest: Any, count: float = 1.0) -> None:
+        """:param count: How many iterations the newest weights then stand for"""
         self.count.zero_()
         self.add(newest, 1.0)
+        self.count.fill_(count)
 
     @th.no_grad()
     def _checksum(self) -> th.Tensor:

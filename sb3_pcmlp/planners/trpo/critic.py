@@ -75,5 +75,16 @@ class Critic(nn.Module):
         return descend(self._optimizer, map(loss_on, batches), rates)
 
 
+class TaskValues(nn.Module):
+    """A critic's values with the flag off."""
+
+    def __init__(self, critic: Critic) -> None:
+        super().__init__()
+        self.critic = critic
+
+    def forward(self, state: th.Tensor) -> th.Tensor:
+        return self.critic(th.cat([state, th.zeros_like(state[:, :1])], dim=1))
+
+
 def _own(outputs: th.Tensor, inputs: th.Tensor) -> th.Tensor:
     return th.where(inputs[:, -1] > 0, outputs[:, 1], outputs[:, 0])

@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -11,6 +10,7 @@ from gymnasium import spaces
 from sb3_contrib import TRPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger
+from torch import nn
 
 from sb3_pcmlp.core import checks, progress
 from sb3_pcmlp.core.codec import Codec
@@ -20,6 +20,7 @@ from sb3_pcmlp.imagination.vec_env import ModelEnv
 from sb3_pcmlp.planners.base import Memory, Planner, PlannerContext
 from sb3_pcmlp.planners.trpo.average import AveragedPolicy
 from sb3_pcmlp.planners.trpo.bonus_policy import BonusPolicy, with_flag
+from sb3_pcmlp.planners.trpo.fast import state_values
 from sb3_pcmlp.planners.trpo.policy_options import policy_options
 from sb3_pcmlp.policies import env_facing, fold_scaling
 
@@ -33,26 +34,6 @@ _TRIES_FOR_A_SIGNAL = 4
 _ITERATIONS_IN_A_PLAN = 10
 
 
-class Improvement(NamedTuple):
-    """The TRPO updates that a planner is about to make."""
-
-    planner: "TrpoLearner"
-    task: Problem | None
-    #: The task with the bonus.
-    exploration: Problem | None
-    n_updates: int
-    min_std: float
-    #: Whether this is ``plan``, after which no real step may come to correct the policy.
-    is_final: bool
-    #: As in :class:`PlannerContext`.
-    router: Any
-    #: Multiplies ``target_kl``. With 0, only the critic learns.
-    pace: float = 1.0
-
-
-Improve = Callable[[Improvement], dict[str, float]]
-
-
 def checked_batch(codec: Codec, n_envs: int, n_steps: int) -> tuple[int, int]:
     n_envs, n_steps = checks.integer("n_envs", n_envs, 2, 65536), checks.integer("n_steps", n_steps, 1, 4096)
     checks.integer("n_envs * n_steps * observation size", n_envs * n_steps * codec.obs.size, high=MAX_VALUES)
@@ -64,6 +45,15 @@ class _FlaggedEnv(ModelEnv):
 
     def _observe(self, state: th.Tensor) -> np.ndarray:
         return with_flag(state, self.episodes.flags).cpu().numpy()
+
+
+class _NetworkValues(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, state: th.Tensor) -> th.Tensor:
+        return state_values(self.network, self.network.front.codec, state)
 
 
 class TrpoLearner(Planner):
@@ -98,7 +88,7 @@ class TrpoLearner(Planner):
         super().__init__()
         self.n_updates, self.target_kl = checks.integer("n_updates", n_updates, low=0), target_kl
         self.min_std = checks.number("min_std", min_std, exclusive=True)
-        self._context = context if checks.flag("follow_routes", follow_routes) else context._replace(router=None)
+        self._context, self.follows_routes = context, checks.flag("follow_routes", follow_routes)
         self.episodes, self._codec, self._learning_rate = episodes, context.front.codec, options["learning_rate"]
         self.newest = self._new_network()
         self.learning = self.policy_class(self.newest)
@@ -107,7 +97,7 @@ class TrpoLearner(Planner):
         self.policy = self.average.policy if self.average else self.newest
         #: The scaling that the weights belong to, from :meth:`review` until they have followed any change of it.
         self._scaling: th.Tensor | None = None
-        #: Whether the last planning took any TRPO step.
+        #: Whether the policy has changed since :meth:`prepare`.
         self._has_moved = False
 
         env = _FlaggedEnv(
@@ -133,24 +123,40 @@ class TrpoLearner(Planner):
     def review(self) -> None:
         self._scaling = self.newest.front.scaler.statistics()
 
+    def prepare(self, *, is_new: bool) -> None:
+        before, self._scaling, self._has_moved = self._scaling, None, False
+        if before is not None:
+            self._follow_scaling(before, self.newest.front.scaler.statistics())
+        if self.average:
+            self.average.prepare(self.newest)
+        if is_new:
+            self.restart()
+
     def update(self, task: Problem | None, exploration: Problem | None) -> dict[str, float]:
         problem = task or exploration
         assert problem is not None
-        n_updates = self._n_updates(problem)
-        metrics = self._plan(Improvement(self, task, exploration, n_updates, self.min_std, False, self._context.router))
-        if self.average and (self._has_moved or problem.follows_log):
+        metrics = self._plan(task, exploration, self._n_updates(problem))
+        if self.average and self._has_moved and problem.pace:
             self.average.add(self.newest, problem.effort)
         return metrics
 
     def plan_task(self, task: Problem, n_updates: int | None, *, is_new: bool) -> dict[str, float]:
-        n_updates = _ITERATIONS_IN_A_PLAN * self._n_updates(task) if n_updates is None else n_updates
-        metrics = self._plan(Improvement(self, task, None, n_updates, self.min_std, True, self._context.router), is_new)
-        if is_new or task.follows_log or self._has_moved:
+        metrics = self._plan(
+            task, None, _ITERATIONS_IN_A_PLAN * self._n_updates(task) if n_updates is None else n_updates
+        )
+        if self._has_moved:
             if self._context.experience:
                 self._context.experience.returns.forget(keeps_baseline=not is_new)
             if self.average:
                 self.average.reset(self.newest)
         return metrics
+
+    @property
+    def learner(self) -> "TrpoLearner":
+        return self
+
+    def task_values(self) -> nn.Module:
+        return _NetworkValues(self.newest)
 
     @th.no_grad()
     def explore(self, state: th.Tensor, memory: Memory, episode_start: np.ndarray) -> tuple[th.Tensor, Memory]:
@@ -182,26 +188,30 @@ class TrpoLearner(Planner):
         weights = {key: value for key, value in source.state_dict().items() if not key.startswith("front.")}
         self.newest.load_state_dict(weights, strict=False)
         self._forget_bonus()
+        self._has_moved = True
+        if self.average:
+            self.average.reset(self.newest, count=0.0)
 
-    def improve(self, job: Improvement) -> dict[str, float]:
-        """Imagine steps and take a TRPO step on them, ``job.n_updates`` times. Return metrics."""
-        task = None if self.single_policy and job.exploration else job.task
-        self.episodes.begin(*filter(None, (task, job.exploration)))
-        if not (task and job.exploration):
+    def improve(self, task: Problem | None, exploration: Problem | None, n_updates: int) -> dict[str, float]:
+        """Imagine steps and take a TRPO step on them, ``n_updates`` times. Return metrics."""
+        problems = list(filter(None, (None if self.single_policy and exploration else task, exploration)))
+        pace, noise = problems[0].pace, problems[0].noise or self.min_std
+        self.episodes.begin(*problems)
+        if len(problems) == 1:
             self._forget_bonus()
         self.learning.renew_optimizer()
-        self._hold_noise(job.min_std)
+        self._hold_noise(noise)
         _, callback = self.trpo._setup_learn(1)
         n_skipped = 0
-        for update in progress.counted("planning", range(job.n_updates), job.n_updates):
-            settling = min(1.0, 2 * (1 - update / job.n_updates)) ** _SETTLING_POWER
-            self.trpo.target_kl = self.target_kl * job.pace * settling
-            self.trpo.line_search_max_iter = 10 * (job.pace > 0)
+        for update in progress.counted("planning", range(n_updates), n_updates):
+            settling = min(1.0, 2 * (1 - update / n_updates)) ** _SETTLING_POWER
+            self.trpo.target_kl = self.target_kl * pace * settling
+            self.trpo.line_search_max_iter = 10 * (pace > 0)
             n_skipped += not self._take_step(callback)
-            self._hold_noise(job.min_std)
+            self._hold_noise(noise)
             if update + 1 >= _TRIES_FOR_A_SIGNAL and not (n_skipped or self.episodes.has_signal.any()):
                 break
-        if job.n_updates and n_skipped == job.n_updates:
+        if n_updates and n_skipped == n_updates:
             _warn_of_skipped_updates()
         logged = self.trpo.logger.name_to_value
         metrics = {name: logged[f"train/{name}"] for name in self.logged_by_trpo if f"train/{name}" in logged}
@@ -237,18 +247,10 @@ class TrpoLearner(Planner):
             return False
         return all(parameter.isfinite().all() for parameter in self.learning.parameters())
 
-    def _plan(self, job: Improvement, is_new: bool = False) -> dict[str, float]:
-        before, self._scaling, self._has_moved = self._scaling, None, False
-        if before is not None:
-            self._follow_scaling(before, self.newest.front.scaler.statistics())
-        if self.average:
-            self.average.prepare(self.newest)
-        if is_new:
-            self.restart()
-        around = self._context.around_improve
-        metrics = around(job, self.improve) if around else self.improve(job)
+    def _plan(self, task: Problem | None, exploration: Problem | None, n_updates: int) -> dict[str, float]:
+        metrics = self.improve(task, exploration, n_updates)
         # What the two problems share is logged under both.
-        names = ["task"] * bool(job.task) + ["explore"] * bool(job.exploration)
+        names = ["task"] * bool(task) + ["explore"] * bool(exploration)
         return {key if "/" in key else f"{name}/{key}": value for key, value in metrics.items() for name in names}
 
     def _follow_scaling(self, old: th.Tensor, new: th.Tensor) -> None:

@@ -23,6 +23,8 @@ from sb3_pcmlp.policies import IMPOSSIBLE
 
 # After each update, this share of the imagined episodes goes on from where it stopped. The rest start anew.
 _CARRIED_SHARE = 0.75
+# `predict` acts with no noise. So beside an explorer, the task's episodes are imagined with only this share of it.
+_TASK_NOISE = 0.4
 # A step near a goal or a fall can matter far more than the rest. Slopes are cut at this multiple of their mean length.
 _LONGEST_SLOPE = 3.0
 # What a mean action's excess over its bounds costs, against slopes of unit size.
@@ -94,10 +96,11 @@ class SlopeTRPO(FastTRPO):
     def imagine(self, episodes: Episodes, n_steps: int) -> Imagined:
         """Take steps in the model. One backward pass gives the slopes of all of them."""
         action, nudges = self._action, []
+        shares = th.where(episodes.flags > 0, 1.0, _TASK_NOISE if len(episodes.problems) > 1 else 1.0)[:, None]
 
         def act(_time: int, state: th.Tensor) -> tuple[th.Tensor, ...]:
             outputs = self.policy.outputs(with_flag(state, episodes.flags))
-            drawn = self._drawn(outputs)
+            drawn = self._drawn(outputs, shares)
             # The return's gradient in this zero is its slope in the executed action, even where that was clipped.
             nudges.append(th.zeros_like(outputs, requires_grad=self.takes_gradients))
             return action.to_vector(drawn) + nudges[-1], outputs, drawn
@@ -123,10 +126,10 @@ class SlopeTRPO(FastTRPO):
         inputs = with_flag(path.states[:-1].detach(), episodes.flags)
         return Imagined(inputs, outputs, path.actions.detach(), returns.detach(), slopes)
 
-    def _drawn(self, outputs: th.Tensor) -> th.Tensor:
+    def _drawn(self, outputs: th.Tensor, noise_share: th.Tensor | float = 1.0) -> th.Tensor:
         """Actions in policy form, before any clipping."""
         if self._action.is_continuous:
-            return th.addcmul(outputs, self.policy.noise, th.randn_like(outputs))
+            return th.addcmul(outputs, self.policy.noise * noise_share, th.randn_like(outputs))
         # The largest logit plus Gumbel noise is a draw from the softmax.
         return self._action.from_vector(outputs - th.empty_like(outputs).exponential_().log())
 

@@ -11,11 +11,11 @@ from torch import nn
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.encoder import fold
-from sb3_pcmlp.imagination.episodes import Episodes
+from sb3_pcmlp.imagination.episodes import Episodes, Problem
 from sb3_pcmlp.planners.base import PlannerContext
 from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
-from sb3_pcmlp.planners.trpo.critic import FIRST_BIAS, Critic
-from sb3_pcmlp.planners.trpo.learner import Improvement, TrpoLearner, checked_batch
+from sb3_pcmlp.planners.trpo.critic import FIRST_BIAS, Critic, TaskValues
+from sb3_pcmlp.planners.trpo.learner import TrpoLearner, checked_batch
 from sb3_pcmlp.planners.trpo.slope import SlopePolicy, SlopeTRPO
 from sb3_pcmlp.policies import first_layers, has_plain_inputs, is_stock
 from sb3_pcmlp.world_model.stand_in import StandIn
@@ -46,7 +46,7 @@ class SlopePlanner(TrpoLearner):
         horizon: int = 100,
         target_kl: float = 0.015,
         gae_lambda: float = 1.0,
-        cg_max_steps: int = 6,
+        cg_max_steps: int = 10,
         learning_rate: float = 3e-3,
         batch_size: int = 256,
         critic_steps: int = 8,
@@ -109,19 +109,24 @@ class SlopePlanner(TrpoLearner):
         if source is None:
             self.critic.reset()
 
-    def improve(self, job: Improvement) -> dict[str, float]:
-        if job.exploration and job.n_updates and not self.newest.value_scale.any():
+    def task_values(self) -> nn.Module:
+        return TaskValues(self.critic)
+
+    def improve(self, task: Problem | None, exploration: Problem | None, n_updates: int) -> dict[str, float]:
+        if exploration and n_updates and not self.newest.value_scale.any():
             # From zeros, the explorer would take many iterations to part from the task policy.
-            nn.init.normal_(self.learning.actor_flag_weights)
+            exploring: Any = self._context.exploration_simulator
+            nn.init.normal_(self.learning.actor_flag_weights, std=exploring.bonus.dominance)
         # A slope ends in the critic's value, so a new critic first learns alone. So does the stand-in.
-        if self.is_untrained and job.pace and job.n_updates:
-            self.improve(job._replace(n_updates=min(job.n_updates, self.n_updates), pace=0.0))
+        if self.is_untrained and n_updates and any(problem and problem.pace for problem in (task, exploration)):
+            still = [problem and problem._replace(pace=0.0) for problem in (task, exploration)]
+            self.improve(still[0], still[1], min(n_updates, self.n_updates))
         self.trpo.takes_gradients = self._codec.action.is_continuous and self._is_differentiable()
         self.critic.begin()
         self.stand_in.begin()
         world_model: Any = self._context.task_simulator
         with world_model.task.sloped_by(self.stand_in):
-            return super().improve(job)
+            return super().improve(task, exploration, n_updates)
 
     @th.enable_grad()
     def _is_differentiable(self) -> bool:

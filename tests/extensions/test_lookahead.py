@@ -10,9 +10,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data import transitions
+from sb3_pcmlp.extensions.lookahead import observer
+from sb3_pcmlp.extensions.lookahead.set_points import find_set_points
 from sb3_pcmlp.planners.shooting.shooter import discounted_returns
-from sb3_pcmlp.world_model import observer
-from sb3_pcmlp.world_model.set_points import find_set_points
 from tests.envs import TINY, TINY_TRPO, VARIANTS, AnySpaces, Reach, Slider, logged, same_weights, tiny, weights
 from tests.plants import Integrating, Lag, lag_agent, mean_error, predicting
 
@@ -41,7 +41,7 @@ def test_the_gain_is_kalmans_for_a_random_walk(ratio):
 
 
 def test_only_the_noisy_reading_is_filtered(agent):
-    gain, largest_miss, *_ = agent._lookahead.calibration_fields
+    gain, largest_miss = (agent.get_parameters()["_learned"][f"lookahead.{name}"] for name in ("gain", "largest_miss"))
     assert gain[0] < 0.9 and largest_miss[0] > 0 and (gain[1], largest_miss[1]) == (1, 0)
 
 
@@ -96,9 +96,35 @@ def test_the_state_is_per_env_and_survives_saving(agent, tmp_path):
         agent.predict(second[0], state)
 
 
-def test_a_dropped_state_is_warned_of(agent):
-    with pytest.warns(UserWarning, match="filters its readings"):
-        agent.predict(np.float32([0, 0]), None, np.array([False]))
+def test_a_dropped_state_is_taken_back_if_the_episode_is_said_to_go_on_and_else_warned_of(agent):
+    first, second = np.float32([[0.4, 0.2], [0.2, 0.2]])
+    state = agent.predict(first, None, np.array([True]), deterministic=True)[1]
+    dropped = agent.predict(second, None, np.array([False]), deterministic=True)[0]
+    with pytest.warns(UserWarning, match="without `state`"):
+        anew = agent.predict(second, deterministic=True)[0]
+    assert agent.predict(second, state, deterministic=True)[0] == dropped != anew
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [30.0, -500.0])
+def test_it_follows_a_set_point_far_beyond_those_in_the_log(target):
+    rng, level, rows = np.random.default_rng(0), 0.0, []
+    for wanted in rng.uniform(-1, 1, 30).repeat(20):
+        action = np.clip(0.25 * (wanted - level) + rng.normal(0, 0.05), -20, 20)
+        rows.append(([level, wanted], [action], [level := 0.99 * level + action, wanted]))
+    obs, actions, next_obs = map(np.array, zip(*rows, strict=True))
+    next_obs[:-1] = obs[1:]
+    box, options = spaces.Box(-np.inf, np.inf, (2,), np.float64), TINY | {"lookahead": 3, "history": 0}
+    agent = PCMLP.from_spaces(
+        box, spaces.Box(-20, 20, (1,)), reward_fn=lambda o, a, n: -abs(n[:, 0] - o[:, 1]), **options
+    )
+    agent.add_transitions(obs, actions, None, next_obs, *np.zeros((2, 600)))
+    agent.plan(n_updates=1)
+    level, state = 0.0, None
+    for _ in range(80):
+        action, state = agent.predict(np.array([level, target]), state, deterministic=True)
+        level = 0.99 * level + action[0]
+    assert level == pytest.approx(target, rel=0.05)
 
 
 def test_the_prediction_stands_in_for_an_implausible_reading(agent):
@@ -144,8 +170,8 @@ def test_it_learns_and_acts_in_any_space(make, options):
 def test_loading_with_a_lookahead_changes_no_weight(tmp_path):
     agent = tiny(Slider()).learn(40)
     loaded = reloaded(agent, tmp_path, lookahead=2)
-    assert agent.predict(np.zeros(1))[1] is None and loaded.predict(np.zeros(1))[1] is not None
     assert same_weights(weights(agent), weights(loaded))
+    assert agent.predict(np.zeros(1))[1] is None and loaded.predict(np.zeros(1))[1] is not None
 
 
 class OwnActions(ActorCriticPolicy):

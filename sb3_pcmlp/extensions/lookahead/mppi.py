@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import nn
 
+from sb3_pcmlp.extensions.lookahead.observer import Observer
 from sb3_pcmlp.imagination.rollout import rollout
 from sb3_pcmlp.planners.shooting.mppi import MppiRule
 from sb3_pcmlp.planners.shooting.shooter import Samples, colouring, discounted_returns
-from sb3_pcmlp.planners.trpo.learner import TrpoLearner
-from sb3_pcmlp.policies import action_outputs, overridden_method
+from sb3_pcmlp.policies import IMPOSSIBLE, action_outputs
 from sb3_pcmlp.world_model.model import WorldModel
-from sb3_pcmlp.world_model.observer import Observer
-
-MAX_LOOKAHEAD = 64
 
 # Mirrored pairs of perturbations. Their sizes are spread evenly on a log scale, on the actions' scale of [-1, 1], since
 # holding a set point takes fine moves and a change of course takes large ones.
@@ -30,19 +27,6 @@ _DISCRETE_STD = 1.0
 
 #: From states, action vectors and next states to rewards and the probabilities of termination.
 Outcome = Callable[[th.Tensor, th.Tensor, th.Tensor], tuple[th.Tensor, th.Tensor]]
-#: From states and action vectors to values, in the units of rewards.
-Critic = Callable[[th.Tensor, th.Tensor], th.Tensor]
-
-
-def check_parts(planner_class: type, policy_class: type) -> None:
-    """Raise unless these give a lookahead what it starts from."""
-    if not issubclass(planner_class, TrpoLearner):
-        raise ValueError(
-            f"`lookahead` improves the actions of a policy network, and {planner_class.__name__} has none. Remove "
-            "`lookahead`, or use the default `planner`."
-        )
-    if name := overridden_method(policy_class):
-        raise ValueError(f"The policy class overrides `{name}`, which `lookahead` would ignore. Remove one of them.")
 
 
 class Carry(NamedTuple):
@@ -63,26 +47,22 @@ class Carry(NamedTuple):
 
 
 class Lookahead(nn.Module):
-    """:param policy: Its most likely actions are the ones that are offset"""
+    """
+    :param policy: Its most likely actions are the ones that are offset
+    :param critic: From states to their values, in the units of rewards
+    """
 
     perturbations: th.Tensor
     plan_weights: th.Tensor
     max_change: th.Tensor | None
 
     def __init__(
-        self,
-        world_model: WorldModel,
-        observer: Observer,
-        policy: Any,
-        critic: Critic,
-        outcome: Outcome,
-        *,
-        horizon: int,
-        gamma: float,
+        self, world_model: WorldModel, observer: Observer, policy: Any, critic: nn.Module, *, horizon: int, gamma: float
     ) -> None:
         super().__init__()
         self.world_model, self.observer, self.policy = world_model, observer, policy
-        self.critic, self.outcome = critic, outcome
+        self.critic = critic
+        self.outcome: Outcome = world_model.expected_outcome
         self.codec, self.horizon, self.gamma = world_model.codec, horizon, gamma
         obs, action = self.codec.obs, self.codec.action
         self.sizes = obs.size, action.size, 1, obs.n_read, horizon * action.size
@@ -120,6 +100,17 @@ class Lookahead(nn.Module):
             carry = carry._replace(action=last, goes_on=has_last[:, None].to(rows))
         return carry._replace(rows=rows)
 
+    def resuming(self) -> Callable[[th.Tensor], th.Tensor]:
+        """From flat observations to action vectors, for one run through stretches that begin in mid-episode."""
+        carry = None
+
+        def act(rows: th.Tensor) -> th.Tensor:
+            nonlocal carry
+            carry = self.planned(self.resumed(rows)) if carry is None else self(rows, carry)
+            return carry.action
+
+        return act
+
     def planned(self, carry: Carry) -> Carry:
         """The carry with the action for its estimate, and the plan for the steps after."""
         scaler, size = self.world_model.scaler, self.codec.action.size
@@ -135,20 +126,23 @@ class Lookahead(nn.Module):
         """The carry with the estimate and the bias that follow from these readings."""
         obs, scaler, goes_on = self.codec.obs, self.world_model.scaler, carry.goes_on > 0
         state, action, reading = scaler(carry.rows), carry.action.float(), rows[:, : obs.n_read]
-        change = (self.world_model.mean_next_state(state, action) - state) * scaler.scale
+        change = (self.world_model.biased_next_state(state, action, th.zeros_like(state)) - state) * scaler.scale
         predicted = (carry.rows + change)[:, : obs.n_read] + carry.bias
         estimate, bias = self.observer(reading, predicted, carry.bias)
         first = th.where(self.observer.is_plausible(reading), reading, scaler.mean[: obs.n_read])
         rows = th.where(goes_on, obs.history.pushed(carry.rows, action, obs.widened(estimate)), obs.widened(first))
         return carry._replace(rows=rows, bias=th.where(goes_on, bias, th.zeros_like(bias)))
 
-    def own_action(self, state: th.Tensor) -> th.Tensor:
-        """The policy's most likely action vector."""
+    def own_action(self, state: th.Tensor, offset: th.Tensor | float = 0.0) -> th.Tensor:
+        """The policy's most likely action vector, moved by an offset. It never makes a masked choice."""
         action, state = self.codec.action, self.policy.front.scaler.converted(state, self.world_model.scaler)
-        return action.to_vector(action.from_vector(action_outputs(self.policy, state)))
+        outputs = action_outputs(self.policy, state)
+        moved = action.to_vector(action.from_vector(outputs)) + offset
+        moved = moved if action.is_continuous else th.where(outputs < IMPOSSIBLE / 2, outputs, moved)
+        return action.to_vector(action.from_vector(moved))
 
     def _act(self, state: th.Tensor, offset: th.Tensor, last: th.Tensor, has_last: th.Tensor) -> th.Tensor:
-        action = self.codec.action.to_vector(self.codec.action.from_vector(self.own_action(state) + offset))
+        action = self.own_action(state, offset)
         if self.max_change is None:
             return action
         return th.where(has_last, action.minimum(last + self.max_change).maximum(last - self.max_change), action)
@@ -176,7 +170,7 @@ class Lookahead(nn.Module):
         path = rollout(advance, act, for_each_sample(state), self.horizon)
         steps = (part.flatten(0, 1) for part in (path.states[:-1], path.actions, path.states[1:]))
         rewards, ends = (part.reshape(self.horizon, -1) for part in self.outcome(*steps))
-        value = self.critic(path.states[-1], self.own_action(path.states[-1]))
+        value = self.critic(path.states[-1])
         return discounted_returns(rewards, ends, value, self.gamma, carry.rows.dtype).reshape(-1, n_samples)
 
     def _improved(self, plan: th.Tensor, noise: th.Tensor, scores: th.Tensor) -> th.Tensor:

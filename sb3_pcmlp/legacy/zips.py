@@ -1,9 +1,6 @@
 """
 From the attributes of an older zip to those of the next format. A step never changes once it is released.
 
-Every format is SB3's zip, with ``format_name`` and ``format_version`` in its data. Buffers are SB3's pickles.
-``tests/fixtures/`` holds files of each format, which must never be rewritten.
-
 PCMLP and, from format 2, PETS:
 
 1. The state dicts are ``policy``, ``policy.optimizer``, ``_planner``, ``world_model``, ``cover`` and ``_bonus``.
@@ -20,11 +17,15 @@ PCMLP and, from format 2, PETS:
    changed. The reservoir's last column also marks steps with no recorded outcome.
 5. ``_snapshots`` holds each part's values under its name, in place of ``_ledger``, ``_notes``, ``_balance_record``,
    ``_goal_record`` and the counters beside them. In goal envs, ``cover`` and ``_bonus`` are half as wide as in format
-   3, unless the agent was first saved in an older format (``cover/former_goal_features.py``).
+   3, unless the agent was first saved in an older format (``cover.py``).
 6. ``_planner`` holds one network, ``newest``, with the weights of its flag; ``policy`` is its running average. Of an
    older file, ``policy`` stays as it is and training goes on from it. Its explorer is dropped, and its ``Q`` critic
-   serves a lookahead until the first update (``former_critic.py``). ``planner="trpo-q"`` becomes ``"trpo-slope"``,
+   serves a lookahead until the first update (``critic.py``). ``planner="trpo-q"`` becomes ``"trpo-slope"``,
    and ``keep_best`` becomes ``averaging``.
+7. The state dict ``_learned`` takes from ``_snapshots`` what the extensions act by. The settings ``hide_noise``,
+   ``follow_changes``, ``imitate_logs``, ``hindsight``, ``adds_history`` and ``shows_gap`` say what used to follow from
+   the classes of the parts. A goal env's ``compute_reward`` is saved without the env. The zip is deflated.
+   ``world_model`` gains ``heads.ramps``.
 
 MBPO:
 
@@ -37,17 +38,25 @@ ExactPCMLP:
    real returns. The episodes of an unfinished iteration are not saved.
 """
 
+import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import cloudpickle
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import nn
 
+from sb3_pcmlp.core import checks
+from sb3_pcmlp.core.codec import UNREAD, Codec, is_image
+from sb3_pcmlp.core.pickling import dumps_detached
 from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.planners import SlopePlanner
 
 Attributes = dict[str, Any]
 
-# Up to format 5, a TRPO planner's state dict had this entry.
-_MARK_OF_TWO_POLICIES = "n_explorers"
 _OPTIONS_OF_TWO_POLICIES = "keep_best", "task_share", "explorer_start"
 _OPTIONS_OF_THE_Q_LEARNER = "n_critics", "critic_activation", "real_share", "max_drift", "ent_coef"
 
@@ -212,6 +221,56 @@ def _from_pcmlp_5(attributes: Attributes) -> None:
         snapshots["problems"] = {"auto_coef": balance["coef"]}
 
 
+def _from_pcmlp_6(attributes: Attributes) -> None:
+    mark_flattened(attributes["observation_space"])
+    _name_switches(attributes)
+    snapshots = attributes["_snapshots"]
+    # `parameters.py` makes tensors of some of these.
+    attributes["_former_snapshots"] = dict(snapshots)
+    experience, inputs, monitor = (snapshots.setdefault(name, {}) for name in ("experience", "inputs", "monitor"))
+    extensions, plants = snapshots.setdefault("extensions", {}), experience.get("plants", {"timeline": [(0, 0)]})
+    snapshots["schedule"] = (
+        snapshots.get("schedule", {}) | snapshots.get("streams", {}) | snapshots.get("task_setup", {})
+    )
+    timeline = plants["timeline"]
+    periods = itertools.pairwise(timeline)
+    experience["set_aside"] = [(start, stop) for (start, number), (stop, _) in periods if number != timeline[-1][1]]
+    experience |= {name: inputs.get(name, []) for name in ("ignored", "inert")}
+    extensions["inputs"], extensions["logs"] = inputs, monitor
+    extensions["plants"] = plants | monitor | {"changes": monitor.get("plant_changes", [])}
+    extensions["limits"] = extensions.get("limits", {}) | {"n_checked": experience.get("n_seen", 0)}
+    if (lookahead := snapshots.get("lookahead", {})).get("former_critic"):
+        critic = {"arrays": lookahead["former_critic"], "activation": lookahead["former_activation"]}
+        extensions["lookahead"] = {"borrowed_critic": critic}
+    if (goals := extensions.get("goals", {})).get("pickled"):
+        with contextlib.suppress(Exception):
+            goals["pickled"] = dumps_detached(cloudpickle.loads(goals["pickled"]))
+
+
+def _name_switches(attributes: Attributes) -> None:
+    dynamics, planner, policy_class = (attributes[name] for name in ("dynamics", "planner", "policy_class"))
+    adapts = str(dynamics).lower() in ("hybrid", "noisy") or getattr(dynamics, "is_stochastic", False)
+    is_stock = policy_class.__module__.startswith(("stable_baselines3", "sb3_pcmlp"))
+    classes = [part for part in (dynamics, planner, attributes["feature_map"]) if isinstance(part, type)]
+    is_ours = is_stock and all(map(checks.is_ours, classes))
+    is_ours &= "features_extractor_class" not in (attributes["policy_kwargs"] or {})
+    obs = Codec(attributes["observation_space"], attributes["action_space"], UNREAD).obs
+    has_gap = obs.has_comparable_goals and is_ours and (planner is SlopePlanner or str(planner).lower() == "trpo-slope")
+    switches = dict.fromkeys(("hide_noise", "follow_changes", "imitate_logs"), adapts)
+    switches |= {"adds_history": adapts and is_ours, "hindsight": has_gap, "shows_gap": has_gap}
+    attributes |= {name: value for name, value in switches.items() if name not in attributes["_given"]}
+    if not (is_stock and attributes["_part_defaults"].get("policy", True)):
+        # Such a policy had SB3's defaults.
+        attributes["_part_defaults"]["policy"] = {"net_arch": None, "activation_fn": nn.Tanh}
+
+
+def mark_flattened(space: spaces.Space) -> None:
+    """Up to 0.3.0, every pixel of a picture that is no image to SB3 was a column."""
+    for part in space.values() if isinstance(space, spaces.Dict) else [space]:
+        if is_image(part) and not is_image_space(part):
+            part.is_flattened = True  # type: ignore[attr-defined]
+
+
 def _from_mbpo_1(attributes: Attributes) -> None:
     _infer_given(attributes, _MBPO_1_DEFAULTS)
 
@@ -226,41 +285,16 @@ _STEPS: dict[tuple[str, int], Callable[[Attributes], None]] = {
     ("PETS", 4): _from_pcmlp_4,
     ("PCMLP", 5): _from_pcmlp_5,
     ("PETS", 5): _from_pcmlp_5,
+    ("PCMLP", 6): _from_pcmlp_6,
+    ("PETS", 6): _from_pcmlp_6,
     ("MBPO", 1): _from_mbpo_1,
 }
 
 
-def migrate(attributes: Attributes, format_name: str, version: int) -> None:
+def upgrade_attributes(attributes: Attributes, format_name: str, version: int) -> None:
     if format_name in ("PCMLP", "PETS") and version <= 2:
         # These formats have no ledger, and the steps that follow write into one.
         attributes["_ledger"] = {"glitches": {}}
     while step := _STEPS.get((format_name, version)):
         step(attributes)
         version += 1
-
-
-def upgraded(parameters: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """The state dicts of any release, with the entries that those of this one, ``own``, have."""
-    parameters = dict(parameters)
-    if (saved := parameters.get("world_model")) is not None and "heads.reward_stats" in saved:
-        # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
-        heads = {key: value for key, value in own["world_model"].items() if key.startswith("residual_heads.")}
-        parameters["world_model"] = heads | saved
-    if is_of_two_policies(parameters) and "_planner" in own:
-        parameters.pop("_planner.newest.optimizer", None)
-        parameters["_planner"] = _one_policy(parameters["_planner"], parameters.get("policy", {}), own["_planner"])
-    return parameters
-
-
-def is_of_two_policies(parameters: Mapping[str, Any]) -> bool:
-    """Whether these are the state dicts of a TRPO planner up to format 5."""
-    saved = parameters.get("_planner")
-    return isinstance(saved, Mapping) and any(key.endswith(_MARK_OF_TWO_POLICIES) for key in saved)
-
-
-def _one_policy(saved: Mapping[str, Any], policy: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """What the two policies' planner had of ``own``'s entries, and the rest as in a planner that is untrained."""
-    newest = {f"newest.{key}": value for key, value in policy.items()}
-    is_reset = ("flag_weights", "bonus_value_scale", "critic.scale", "average.count", "average.checksum")
-    untrained = {key: value * 0 if any(name in key for name in is_reset) else value for key, value in own.items()}
-    return {key: saved.get(key, newest.get(key, value)) for key, value in untrained.items()}

@@ -1,11 +1,10 @@
 """A state observer: it filters noisy readings through the model, and tracks the model's bias."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch as th
 from torch import nn
 
+from sb3_pcmlp.core.error_codes import CODES, is_customary
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.world_model.model import WorldModel
 
@@ -17,18 +16,6 @@ _LARGEST_MISS = 6.0
 _SIGNIFICANT = 3.0
 _LEAST_GAIN = 0.25
 _MOST_MEASURED = 4000
-
-
-class Calibration(NamedTuple):
-    """For each column that the env gives, in its own units."""
-
-    #: The weight of a reading against the model's prediction of it.
-    gain: np.ndarray
-    #: It is 0 for a column that is mostly predicted exactly, such as a set point. That is neither filtered nor biased.
-    largest_miss: np.ndarray
-    #: Readings outside these are implausible.
-    low: np.ndarray
-    high: np.ndarray
 
 
 def steady_gain(correlation: np.ndarray) -> np.ndarray:
@@ -43,8 +30,7 @@ def steady_gain(correlation: np.ndarray) -> np.ndarray:
 
 
 @th.no_grad()
-def calibrate(world_model: WorldModel, steps: Transitions, plausible: tuple[np.ndarray, np.ndarray]) -> Calibration:
-    """:param steps: Real ones, oldest first"""
+def _gain_and_largest_miss(world_model: WorldModel, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
     codec = world_model.codec.obs
     steps = steps.kept(steps.has_outcome & (np.arange(steps.size) >= steps.size - _MOST_MEASURED))
     gain, largest = np.ones(codec.n_read), np.zeros(codec.n_read)
@@ -60,29 +46,53 @@ def calibrate(world_model: WorldModel, steps: Transitions, plausible: tuple[np.n
         products, squares = (misses[1:] * misses[:-1])[follows].sum(axis=0), (misses[1:][follows] ** 2).sum(axis=0)
         correlation = products / np.where(squares > 0, squares, 1.0)
         gain = steady_gain(correlation * (correlation * np.sqrt(follows.sum()) < -_SIGNIFICANT)).clip(min=_LEAST_GAIN)
-    return Calibration(gain, largest, *plausible)
+    return gain, largest
 
 
 class Observer(nn.Module):
     """It works on the env's own columns and in their units, so its memory outlasts a change of the scaling."""
 
+    #: For each column: the weight of a reading against the model's prediction of it.
     gain: th.Tensor
+    #: It is 0 for a column that is mostly predicted exactly, such as a set point. That is neither filtered nor biased.
     largest_miss: th.Tensor
+    #: Readings outside these are error codes.
     low: th.Tensor
     high: th.Tensor
+    is_set_point: th.Tensor
+    is_calibrated: th.Tensor
+    codes: th.Tensor
 
-    def __init__(self, calibration: Calibration) -> None:
+    def __init__(self, n_read: int) -> None:
         super().__init__()
-        for name, values in calibration._asdict().items():
-            self.register_buffer(name, th.tensor(values, dtype=th.float64))
+        for name in ("gain", "largest_miss", "low", "high", "is_set_point"):
+            self.register_buffer(name, th.zeros(n_read, dtype=th.float64))
+        self.register_buffer("is_calibrated", th.zeros(()))
+        self.register_buffer("codes", th.tensor(CODES), persistent=False)
+
+    @property
+    def set_points(self) -> list[int]:
+        """The columns that are hidden from the dynamics."""
+        return (self.is_set_point == 1).nonzero()[:, 0].tolist()
+
+    @set_points.setter
+    def set_points(self, columns: list[int]) -> None:
+        self.is_set_point.zero_()[columns] = 1.0
+
+    def calibrate(self, world_model: WorldModel, steps: Transitions, possible: tuple[np.ndarray, np.ndarray]) -> None:
+        """:param steps: Real ones, oldest first"""
+        measured = *_gain_and_largest_miss(world_model, steps), *possible
+        for buffer, values in zip((self.gain, self.largest_miss, self.low, self.high), measured, strict=True):
+            buffer.copy_(th.as_tensor(values))
+        self.is_calibrated.fill_(1.0)
 
     def is_plausible(self, reading: th.Tensor) -> th.Tensor:
-        """For each value. NaN is not."""
-        return (reading >= self.low) & (reading <= self.high)
+        """Whether each value is no error code. A set point or an emergency may be far from all real steps."""
+        return (reading >= self.low) & (reading <= self.high) & ~is_customary(reading, self.codes)
 
     def forward(self, reading: th.Tensor, predicted: th.Tensor, bias: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """
-        The estimate, and the new bias. The prediction stands in for an implausible reading.
+        The estimate, and the new bias. The prediction stands in for an error code.
 
         :param predicted: From the last estimate and action, with the bias
         """

@@ -1,6 +1,6 @@
 """The critic of 0.2.0's and 0.3.0's default planner. A lookahead that they saved uses it until the agent trains."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch as th
@@ -18,12 +18,16 @@ def saved_critic(planner_state: Any) -> dict[str, Any]:
 
 
 class QCritic(nn.Module):
-    """:param activation: Its name in ``torch.nn.functional``; None for the default of the release that saved it"""
+    """
+    :param act: From states to the policy's action vectors
+    :param activation: Its name in ``torch.nn.functional``; None for the default of the release that saved it
+    """
 
     scale: th.Tensor
 
-    def __init__(self, arrays: Mapping[str, Any], activation: str | None) -> None:
+    def __init__(self, act: Callable, arrays: Mapping[str, Any], activation: str | None = None) -> None:
         super().__init__()
+        self.act = act
         shapes = [array.shape for key, array in arrays.items() if key.startswith("net.weights.")]
         n_members = shapes[0][0]
         with th.random.fork_rng([]):
@@ -32,5 +36,5 @@ class QCritic(nn.Module):
         self.register_buffer("scale", th.zeros(2))
         self.load_state_dict({key: th.as_tensor(arrays[key]) for key in self.state_dict()})
 
-    def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        return self.net(th.cat([state, action], dim=-1)).mean(dim=0)[:, 0] * self.scale[1] + self.scale[0]
+    def forward(self, state: th.Tensor) -> th.Tensor:
+        return self.net(th.cat([state, self.act(state)], dim=-1)).mean(dim=0)[:, 0] * self.scale[1] + self.scale[0]
