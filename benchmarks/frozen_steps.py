@@ -45,6 +45,8 @@ RECIPES = {
     "House": Recipe("pcmlp/House-v0", 2000, 500),
     "FourTanks": Recipe("pcmlp/FourTanks-v0", 4000, 1000, is_log=True),
     "Kiln": Recipe("pcmlp/Kiln-v0", 3000, 1000),
+    "Queues": Recipe("pcmlp/Queues-v0", 3000, 1000),
+    "Store": Recipe("pcmlp/Store-v0", 3000, 1000),
 }
 
 
@@ -105,9 +107,17 @@ def record(recipe: Recipe) -> tuple:
     return env.observation_space, env.action_space, env.steps, branches_of(env.env, env.steps, recipe.n_tested)
 
 
+def other_action(space: Any, taken: Any, random: np.random.Generator) -> Any:
+    if isinstance(space, gym.spaces.Discrete):
+        return (taken + random.integers(1, space.n)) % space.n
+    offset = BRANCH_NOISE * (space.high - space.low) / 2 * random.normal(size=space.shape)
+    offset = np.where((taken + offset < space.low) | (taken + offset > space.high), -offset, offset)
+    return np.clip(taken + offset, space.low, space.high).astype(taken.dtype)
+
+
 def branches_of(env: gym.Env, steps: list[tuple], n_tested: int) -> list[tuple]:
     """Playing an episode again from its seed gives the same state and the same noise, whatever the simulator."""
-    random, low, high = np.random.default_rng(0), env.action_space.low, env.action_space.high
+    random = np.random.default_rng(0)
     ends = np.array([terminated or truncated for *_, terminated, truncated in steps])
     rows = range(len(steps) - n_tested, len(steps) - BRANCH_STEPS)
     branches = []
@@ -116,9 +126,7 @@ def branches_of(env: gym.Env, steps: list[tuple], n_tested: int) -> list[tuple]:
         env.reset(seed=int(first))
         for step in steps[first:row]:
             env.step(step[1])
-        taken, offset = steps[row][1], BRANCH_NOISE * (high - low) / 2 * random.normal(size=low.shape)
-        offset = np.where((taken + offset < low) | (taken + offset > high), -offset, offset)
-        other = np.clip(taken + offset, low, high).astype(taken.dtype)
+        other = other_action(env.action_space, steps[row][1], random)
         actions = [other, *(step[1] for step in steps[row + 1 : row + BRANCH_STEPS])]
         branches.append((int(row), other, [env.step(action)[0] for action in actions]))
     return branches

@@ -31,12 +31,10 @@ import torch as th
 from scipy.stats import gmean, spearmanr
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.imagination.rollout import replayed
 from sb3_pcmlp.interfaces import Dynamics, FitData
-from sb3_pcmlp.world_model.model import WorldModel
 
 RESULTS = Path(__file__).resolve().parents[1] / "logs" / "model.json"
 SEVERAL_STEPS = frozen_steps.BRANCH_STEPS
@@ -67,11 +65,12 @@ class Modeller(PCMLP):
     #: The CPU seconds to have used by the end of the next fit, if its usual gradient steps take less.
     budget = 0.0
 
-    def _plan_iteration(self, is_first: bool) -> dict[str, float]:
+    def _plan_policy(self, is_first: bool) -> dict[str, float]:
         return {}
 
-    def _new_world_model(self, encoder: Encoder) -> WorldModel:
-        world = super()._new_world_model(encoder)
+    def _build_parts(self, *arguments: Any) -> None:
+        super()._build_parts(*arguments)
+        world = self.world_model
         fit = world.dynamics.fit
 
         def timed_fit(data: FitData, n_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
@@ -94,7 +93,6 @@ class Modeller(PCMLP):
             return metrics
 
         world.dynamics.fit, world.task.fit = timed_fit, lambda *_: {}
-        return world
 
 
 def stacked(values: Sequence[Any]) -> Any:

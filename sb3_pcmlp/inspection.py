@@ -48,7 +48,7 @@ def inspect() -> None:
             if isinstance(agent, MBPO):
                 return
         output = args.output or path.with_name("diagnostics.png")
-        plot_diagnostics(agent, args.dims or (0, min(1, agent.world_model.codec.obs.n_read - 1))).savefig(output)
+        plot_diagnostics(agent, args.dims).savefig(output)
         if agent.world_model.codec.obs.encoders and replay.count(agent.replay_buffer):
             _plot_frames(agent).savefig(frames := output.with_stem(f"{output.stem}-frames"))
             print(f"Wrote {frames}")

@@ -54,6 +54,10 @@ class FitData(NamedTuple):
     groups: th.Tensor | None = None
     #: Two float64 rows: the mean and the scale that standardised the observations. They change between fits.
     scaling: th.Tensor | None = None
+    #: For each column that has held only whole numbers, the size of 1 as a ``change``; 0 for the others.
+    unit: th.Tensor | None = None
+    #: The lowest state that each column can have.
+    lowest: th.Tensor | None = None
 
 
 class Dynamics(nn.Module):

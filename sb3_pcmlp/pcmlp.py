@@ -16,6 +16,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import check_for_correct_spaces
 from torch import nn
 
 from sb3_pcmlp.agent import intake, reshaping
@@ -28,6 +29,7 @@ from sb3_pcmlp.agent.schedule import Purpose, TrainingSchedule
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec, Layout, channels_first, is_reset_result
 from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.core.rules import Rule
 from sb3_pcmlp.core.snapshots import Snapshot, restore_parts, snapshot_parts, undone_on_failure
 from sb3_pcmlp.core.threads import fitting_threads
 from sb3_pcmlp.core.timing import PhaseTimer
@@ -50,7 +52,7 @@ from sb3_pcmlp.sb3.callbacks import IterationCallbacks
 from sb3_pcmlp.sb3.settings import FUNCTIONS, PcmlpSettings
 from sb3_pcmlp.world_model.functions import Controller, LostFunction, TaskFunction, placeholder_steps
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 # PC-MLP itself needs none of them.
 EXTENSIONS: dict[str, type[Extension]] = {}
 if importlib.util.find_spec("sb3_pcmlp.extensions"):
@@ -99,10 +101,11 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param follow_changes: Whether older steps are set aside when the env's dynamics change
     :param imitate_logs: Whether the policy starts from the behaviour in a log, or from ``fallback_policy``'s
     :param hindsight: Whether, in a goal env, goals that were reached are planned for too
-    :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"`` or a class, built with
-        ``dynamics_kwargs``
+    :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"``, ``"table"`` or a class,
+        built with ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``
-    :param planner: ``"trpo-slope"``, ``"trpo"``, ``"mppi"``, ``"cem"`` or a class, built with ``planner_kwargs``
+    :param planner: ``"trpo-slope"``, ``"trpo"``, ``"mppi"``, ``"cem"``, ``"table"`` or a class, built with
+        ``planner_kwargs``
     :param learning_rate: The world model's learning rate, or a schedule
     :param batch_size: The world model's batch size
     :param gradient_steps: The world model's gradient steps per update; 0 freezes it, and -1 takes one per real step
@@ -558,10 +561,25 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
             n_envs = checks.integer("n_envs", n_envs)
             return self._problems.model_env(n_envs, has_bonus=bonus and self.bonus_coef > 0)
 
-    def diagnose(self) -> Report:
-        """Report whether learning works, and if not, why. It takes no real step, and does not affect training."""
+    def diagnose(self, baseline: Any = None, env: GymEnv | str | None = None, *, n_episodes: int = 20) -> Report:
+        """
+        Report whether learning works, and if not, why. It does not affect training.
+
+        :param baseline: Your own controller, for the report's ``verdict``: a function of one observation, or anything
+            with SB3's ``predict``. It gets the env's own readings.
+        :param env: Where both play ``n_episodes`` real episodes, on the same seeds. With None, they are compared in the
+            model, and no real step is taken.
+        """
+        if baseline is None and env is not None:
+            raise ValueError("`env` is for a comparison. Give a `baseline` too.")
+        rule = None if baseline is None else Rule(baseline, self.action_space)
+        if env is not None:
+            env, n_episodes = self._wrap_env(env, 0, False), checks.integer("n_episodes", n_episodes, low=2)
+            check_for_correct_spaces(env, self.observation_space, self.action_space)
+        self._copy_wrapper_statistics()
         with self._seeded(Purpose.DIAGNOSE), self._threads():
-            return self._reporter.report(self.settings, self.lr_schedule)
+            report = self._reporter.report(self.settings, self.lr_schedule)
+            return self._reporter.compared(report, self, rule, env, n_episodes) if rule else report
 
     def _warn_of_findings(self, *, is_final: bool = False) -> None:
         with self._seeded(Purpose.DIAGNOSE), self._threads():
@@ -600,11 +618,12 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _build_parts(self, snapshots: Mapping[str, Snapshot], encoders: Mapping[str, FieldEncoder]) -> None:
         """Build all that depends on the shapes of the networks, and give each part its earlier values."""
         settings, env_spaces = self.settings, (self.observation_space, self.action_space)
-        plain = Codec(*env_spaces, Layout(encoders=encoders))
+        plain = Codec(*env_spaces, Layout(encoders=encoders, is_numbered=settings.is_tabular))
         self._extensions = extensions = Extensions(EXTENSIONS, settings, plain, self.policy_class)
         encoders = {key: each for owner in extensions.by_name.values() for key, each in owner.encoders.items()}
         change = None if settings.max_action_change is None else tuple(np.ravel(settings.max_action_change).tolist())
-        self._codec = Codec(*env_spaces, Layout(settings.history, settings.shows_gap, change, encoders))
+        layout = Layout(settings.history, settings.shows_gap, change, encoders, settings.is_tabular)
+        self._codec = Codec(*env_spaces, layout)
         self._experience = Experience(self._codec, self.replay_buffer or self._new_buffer(settings.buffer_size))
         self._parts = parts = build_parts(settings, self.policy_class, self.device, self._experience, self._schedule)
         self.cover, self.world_model, self.policy = parts.cover, parts.world_model, parts.planner.policy
@@ -629,6 +648,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     def _link_policy(self) -> None:
         """``policy.save`` takes the agent along wherever a network alone would act otherwise."""
         is_network = isinstance(self.policy, ActorCriticPolicy) and not self._codec.obs.encoders
+        is_network &= not self.settings.is_tabular
         changes_actions = self._extensions.act_in_predict
         self.policy.owner = None if is_network and not changes_actions else Owner(self, changes_actions)
 

@@ -43,7 +43,7 @@ _MAX_STEPS = 50_000
 _STRETCHES_TRIED, _SIGNALS_SHOWN = 200, 8
 
 
-def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = None) -> Axes:
+def plot_coverage(model: PCMLP, dims: Sequence[int] | None = None, ax: Axes | None = None) -> Axes:
     """
     The visited states, over a heat map of the uncertainty from which the bonus is made.
 
@@ -73,7 +73,11 @@ def plot_coverage(model: PCMLP, dims: Sequence[int] = (0, 1), ax: Axes | None = 
 
 
 def plot_rollouts(
-    model: PCMLP | MBPO, dims: Sequence[int] = (0, 1), n_rollouts: int = 20, length: int = 50, ax: Axes | None = None
+    model: PCMLP | MBPO,
+    dims: Sequence[int] | None = None,
+    n_rollouts: int = 20,
+    length: int = 50,
+    ax: Axes | None = None,
 ) -> Axes:
     """Real trajectories from the replay buffer, and what the model imagines from the same starts and actions."""
     real, imagined = _replay_in_model(model, n_rollouts, length)
@@ -176,7 +180,7 @@ def plot_step_responses(
     return figure
 
 
-def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] = (0, 1)) -> Figure:
+def plot_diagnostics(model: PCMLP | MBPO, dims: Sequence[int] | None = None) -> Figure:
     """
     :func:`plot_coverage`, :func:`plot_rollouts` and :func:`plot_model_error`, side by side.
 
@@ -195,7 +199,8 @@ def _names(model: PCMLP | MBPO) -> list[str]:
     return model._experience.labels.obs if isinstance(model, PCMLP) else model.world_model.codec.obs.names()
 
 
-def _plane(model: PCMLP | MBPO, dims: Sequence[int], ax: Axes | None) -> tuple[Axes, list[int]]:
+def _plane(model: PCMLP | MBPO, dims: Sequence[int] | None, ax: Axes | None) -> tuple[Axes, list[int]]:
+    dims = (0, min(1, model.world_model.codec.obs.n_read - 1)) if dims is None else dims
     if len(dims) != 2:
         raise ValueError(f"`dims` must name two dimensions of the observation, got {dims!r}.")
     dims = [checks.integer("dims", dim, 0, model.world_model.codec.obs.n_read - 1) for dim in dims]

@@ -58,6 +58,10 @@ class VecCoverBonus(VecEnvWrapper):
             )
         super().__init__(venv)
         self._codec = codec = Codec(self.observation_space, self.action_space)
+        if codec.obs.is_numbered:
+            raise ValueError(
+                f"{self.observation_space} has too many values to be one-hot. Use PCMLP, which has a table."
+            )
         self._seed = checks.integer("seed", seed, 0, 2**32 - 1)
         with seeded(_CPU, self._seed):
             size = codec.obs.size + codec.action.size

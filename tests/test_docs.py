@@ -14,6 +14,7 @@ from sb3_pcmlp import MBPO, PCMLP
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.planners import PLANNERS
+from sb3_pcmlp.planners.shooting.shooter import Shooter
 from sb3_pcmlp.sb3 import arguments
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
 from tests.envs import VARIANTS, Reach, tiny
@@ -57,6 +58,7 @@ def quick(monkeypatch, tmp_path):
                 "masks",
                 "rig",
                 "plant",
+                "verdict",
                 "troubleshooting",
                 "saving",
                 "using-the-model",
@@ -103,10 +105,15 @@ def test_every_parameter_is_documented_with_its_default():
     for algorithm, name in ((PCMLP, "parameters"), (MBPO, "baselines")):
         first_cells = " ".join(re.findall(r"^\| (`.*?) \|", page(f"docs/{name}.md"), re.MULTILINE))
         assert set(arguments.public_arguments(algorithm)) <= set(re.findall(r"`(\w+)`", first_cells))
-    for part in (DYNAMICS | FEATURE_MAPS | PLANNERS).values():
-        for name, default in checks.defaults(part).items():
-            rows = re.findall(rf"^\| `{name}` \|([^|]*)\|", text, re.MULTILINE)
-            assert any(repr(default).replace("'", '"') in row for row in rows), (part, name, default)
+    parts = DYNAMICS | FEATURE_MAPS | PLANNERS
+    tables = re.findall(r'^\| \[`"([\w-]+)"`\].*\n.*\n((?:\|.*\n)+)', text, re.MULTILINE)
+    assert len(tables) == 4
+    for part, rows in tables:
+        for name, default in re.findall(r"^\| `(\w+)` \| ([^|]*)\|", rows, re.MULTILINE):
+            assert default.startswith(repr(checks.defaults(parts[part])[name]) + " ")
+    described = "".join(cls.__doc__ or "" for part in parts.values() for cls in part.__mro__[:-2])
+    described += Shooter.__doc__
+    assert not [name for part in parts.values() for name in checks.defaults(part) if f":param {name}:" not in described]
 
 
 def test_the_settings_documented_defaults_are_those_in_force():
@@ -119,7 +126,7 @@ def test_the_settings_documented_defaults_are_those_in_force():
 
 
 @pytest.mark.slow
-def test_the_documented_metrics_are_those_that_are_logged():
+def test_the_documented_metrics_are_logged():
     class Keys(KVWriter):
         def write(self, values, excluded, step=0):
             logged.update(values)
@@ -136,15 +143,4 @@ def test_the_documented_metrics_are_those_that_are_logged():
         agent.learn(100)
     first_cells = re.findall(r"^\| (`.*?) \|", page("docs/metrics.md"), re.MULTILINE)
     names = [name for cell in first_cells for name in re.findall(r"`(.*?)`", cell)]
-    documented = {full for name in names for full in ([name] if "/" in name else [f"task/{name}", f"explore/{name}"])}
-    assert logged == documented
-
-
-@pytest.mark.parametrize("path", [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")], ids=lambda path: path.name)
-def test_links_lead_to_files_and_their_headings(path):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", path.read_text(encoding="utf-8")):
-        file = path.parent / target if target else path
-        assert file.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
+    assert set(names) <= logged

@@ -88,6 +88,17 @@ def test_a_goal_agent_takes_a_cover_of_either_width_and_keeps_it_when_saved(tmp_
     assert agent.learn(20, reset_num_timesteps=False).uncertainty(obs, action).shape == (5,)
 
 
+@pytest.mark.parametrize(("name", "env"), [("table", "FrozenLake-v1"), ("counts", "pcmlp/Queues-v0")])
+def test_a_saved_agent_of_a_discrete_env_answers_as_it_did_and_resumes(name, env):
+    path = FIXTURES / "discrete-format-8" / name
+    saved, agent = np.load(path.with_suffix(".npz")), PCMLP.load(path, gym.make(env))
+    np.testing.assert_array_equal(agent.predict(saved["obs"], deterministic=True)[0], saved["predict"])
+    np.testing.assert_allclose(agent.uncertainty(saved["obs"], saved["action"]), saved["uncertainty"], rtol=1e-3)
+    np.testing.assert_allclose(agent.imagine(saved["obs"], saved["action"])[0], saved["next_obs"], atol=1e-3)
+    with pytest.warns(UserWarning, match="lacks earlier steps"):
+        assert agent.learn(20, reset_num_timesteps=False).num_timesteps == 320
+
+
 @pytest.mark.parametrize("path", MBPO_AGENTS, ids=lambda path: path.parent.name)
 def test_a_released_mbpo_answers_as_it_did_and_resumes(path):
     saved = np.load(path.with_suffix(".npz"))

@@ -8,6 +8,7 @@ from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
+from sb3_pcmlp.cover.counts import CountingCover
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data.adapter import ObservationAdapter
 from sb3_pcmlp.data.experience import Experience
@@ -22,9 +23,12 @@ def build_parts(
     """Untrained ones. They share one encoder, and the order in which they are built decides their initial weights."""
     codec, size = experience.codec, settings.steps_per_iteration
     encoder = Encoder(codec)
-    features = settings.build("feature_map", codec.obs.size + codec.action.size)
-    cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir).to(device)
+    features = None if settings.is_tabular else settings.build("feature_map", codec.obs.size + codec.action.size)
     world_model = settings.build_world_model(codec, encoder).to(device)
+    if features is None:
+        cover: Cover = CountingCover(world_model, settings.cover_reg, size, experience.reservoir).to(device)
+    else:
+        cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir).to(device)
     # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
     horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
     # `ProblemBuilder` sets the coefficient.

@@ -1,16 +1,20 @@
 """``python -m sb3_pcmlp benchmark``."""
 
 import argparse
+import importlib.util
+import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from joblib import cpu_count
 
 from sb3_pcmlp.compare.report import write_report
-from sb3_pcmlp.compare.results import check_can_save
+from sb3_pcmlp.compare.results import check_can_save, run_folder
 from sb3_pcmlp.compare.run import Run
+from sb3_pcmlp.compare.run_folder import discard_checkpoints
 from sb3_pcmlp.compare.suite import OPTIONS, expand
-from sb3_pcmlp.compare.sweep import sweep, unfinished
+from sb3_pcmlp.compare.sweep import reread, sweep, unfinished
 from sb3_pcmlp.compare.warm_up import first_update
 from sb3_pcmlp.presets.yaml_file import read_yaml
 from sb3_pcmlp.zoo.commands import StoreDict
@@ -24,13 +28,16 @@ def benchmark() -> None:
     try:
         if args.jobs < 1:
             raise ValueError(f"--jobs should be 1 or more, not {args.jobs}.")
-        runs = _runs(args)
+        runs, tracking = _runs(args), _tracking(args)
         pending = runs if args.rerun else unfinished(runs, folder)
         folder.mkdir(parents=True, exist_ok=True)
         check_can_save(folder)
+        reread(runs, folder)
+        for run in runs if args.rerun else ():
+            discard_checkpoints(run_folder(folder, run))
         _warn_of_long_warm_ups(pending)
         print(f"{len(pending)} of {len(runs)} runs to do. Results go to {folder}", flush=True)
-        failures = sweep(pending, folder, args.jobs, args.scheduler) if pending else []
+        failures = sweep(pending, folder, args.jobs, args.scheduler, tracking) if pending else []
         tables = write_report(folder)
     except (ValueError, OSError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
@@ -52,7 +59,27 @@ def _runs(args: argparse.Namespace) -> list[Run]:
         return expand(read_yaml(args.suite), overrides, args.envs, args.algos)
     if not (args.algos and args.envs):
         raise ValueError("Give a suite file, or --algos, --envs and --steps.")
-    return expand({"envs": args.envs, "algos": args.algos}, overrides)
+    # A variant's own settings go before those for every algorithm.
+    suite = {"envs": args.envs, "algos": {text: _variant(text) for text in args.algos}}
+    return expand(suite | {"hyperparams": overrides.pop("hyperparams", {})}, overrides)
+
+
+def _variant(text: str) -> dict[str, Any]:
+    """As in ``"pcmlp bonus_coef:0"``."""
+    name, *settings = re.split(r"\s+(?=\w+:)", text.strip())
+    if settings and ":" in name:
+        raise ValueError(f"The rule {name} takes no settings.")
+    hyperparams = _parser().parse_args(["-params", *settings]).hyperparams if settings else {}
+    return {"algo": name, "hyperparams": hyperparams}
+
+
+def _tracking(args: argparse.Namespace) -> dict[str, Any] | None:
+    if not args.track:
+        return None
+    if importlib.util.find_spec("wandb") is None:
+        raise ValueError("--track needs Weights & Biases: pip install wandb")
+    names = {"project": "project_name", "entity": "entity", "group": "group", "tags": "tags"}
+    return {name: getattr(args, f"wandb_{flag}") for name, flag in names.items()}
 
 
 def _warn_of_long_warm_ups(runs: list[Run]) -> None:
@@ -86,7 +113,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Compare algorithms over envs and seeds.", allow_abbrev=False)
     add = parser.add_argument
     add("suite", nargs="?", type=Path, help="a YAML file of envs, algorithms and options; the flags below override it")
-    add("--algos", nargs="+", metavar="NAME", help="algorithms; with a suite, the labels to run")
+    add(
+        "--algos",
+        nargs="+",
+        metavar="NAME",
+        help="such as sac, 'sac gamma:0.9' or my_module:my_rule; or a suite's labels",
+    )
     add("--envs", nargs="+", metavar="ID", help="envs; with a suite, the labels to run")
     add("--steps", type=float, metavar="N", help="the budget of real steps")
     add("--seeds", type=int, metavar="N", help="how many seeds (default: 5)")
@@ -104,4 +136,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--rerun", action="store_true", help="replace finished runs instead of skipping them")
     add("--jobs", type=int, default=cpu_count(), metavar="N", help="runs at once (default: one a core)")
     add("--scheduler", metavar="ADDRESS", help="send the runs to this Dask scheduler")
+    add("--track", action="store_true", help="log each run to Weights & Biases, with the flags of RL Zoo below")
+    add("--wandb-project-name", default="sb3")
+    add("--wandb-entity")
+    add("--wandb-group")
+    add("-tags", "--wandb-tags", nargs="+", default=[])
     return parser

@@ -3,7 +3,7 @@
 import contextlib
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,30 +18,48 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_pcmlp.compare.curve import Evaluation, next_step
 from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.core.codec import ActionCodec
+from sb3_pcmlp.core.rules import Rule
 from sb3_pcmlp.data.collector import reported_success
 from sb3_pcmlp.sb3.masked_envs import playing_on
 
 _MAX_EPISODE_STEPS = 100_000
 
 
-def train_on_grid(run: Run, model: BaseAlgorithm, eval_env: VecEnv) -> tuple[list[Evaluation], bool]:
+def train_on_grid(
+    run: Run,
+    model: BaseAlgorithm,
+    eval_env: VecEnv,
+    earlier: Sequence[Evaluation] = (),
+    note: Callable[[BaseAlgorithm, list[Evaluation]], None] | None = None,
+) -> tuple[list[Evaluation], bool]:
     """Train ``model`` until the run is over. Return its evaluations, and whether any in the budget followed an update.
 
     :param run: The budget, the grid and the threshold.
-    :param model: A new agent, with its env.
+    :param model: An agent with its env: a new one, or the one that had the ``earlier`` evaluations.
     :param eval_env: A separate env with the same wrappers.
+    :param note: Called after each evaluation, with the clocks stopped. Without it, nothing is logged.
     """
-    # SB3's default logger leaves a temporary folder behind.
-    model.set_logger(Logger(None, []))
-    grid = model.env = _EvaluationGrid(run, model, eval_env)
+    if note is None:
+        # SB3's default logger leaves a temporary folder behind.
+        model.set_logger(Logger(None, []))
+    grid = model.env = _EvaluationGrid(run, model, eval_env, earlier, note)
     with contextlib.suppress(_RunOver):
         # Tuned schedules keep the length they were tuned for, also where the budget cuts them short.
-        model.learn(max(run.steps, int(run.hyperparams.get("n_timesteps", 0))))
-        grid.evaluate_if_due()
-        model.learn(run.steps + run.eval_every - grid.steps, reset_num_timesteps=False)
-        grid.evaluate_if_due()
+        for total in (max(run.steps, int(run.hyperparams.get("n_timesteps", 0))), run.steps + run.eval_every):
+            if total > grid.steps:
+                model.learn(total - grid.steps, reset_num_timesteps=grid.steps == 0)
+            grid.evaluate_if_due()
         raise RuntimeError(f"Training ended after {grid.steps} real steps, before the budget of {run.steps}.")
     return grid.curve, grid.updated
+
+
+def rule_on_grid(run: Run, rule: Any, eval_env: VecEnv) -> list[Evaluation]:
+    """Return the evaluations of a user's controller, on the same episodes as the agents'."""
+    curve: list[Evaluation] = []
+    while (step := next_step(run, curve)) is not None:
+        controller = playing_on(eval_env, Rule(rule, eval_env.action_space))
+        curve.append(Evaluation(step, *_scores(run, controller, eval_env, step), 0.0, 0.0))
+    return curve
 
 
 def random_return(run: Run, eval_env: VecEnv) -> float | None:
@@ -63,15 +81,14 @@ class _EvaluationGrid(VecEnvWrapper):
     By then any update due at that point is done, whether the algorithm calls its callbacks before or after updating.
     """
 
-    def __init__(self, run: Run, model: BaseAlgorithm, eval_env: VecEnv):
+    def __init__(self, run: Run, model: BaseAlgorithm, eval_env: VecEnv, earlier: Sequence[Evaluation], note: Any):
         assert model.env is not None
         super().__init__(model.env)
-        self.steps = 0
-        self.updated = False
-        self.curve: list[Evaluation] = []
-        self._run, self._model, self._eval_env = run, model, eval_env
+        self.steps, self.curve = model.num_timesteps if earlier else 0, list(earlier)
+        self.updated = bool(earlier) and model._n_updates > 0
+        self._run, self._model, self._eval_env, self._note = run, model, eval_env, note
         self._due = next_step(run, self.curve)
-        self._clock_origin = _clocks()
+        self._clock_origin = _clocks() - (earlier[-1][-2:] if earlier else 0)
 
     def reset(self) -> VecEnvObs:
         return self.venv.reset()
@@ -92,6 +109,8 @@ class _EvaluationGrid(VecEnvWrapper):
                 scores = self._evaluate(self._due)
             cpu_seconds, wall_seconds = elapsed.round(3).tolist()
             self.curve.append(Evaluation(self._due, *scores, cpu_seconds, wall_seconds))
+            if self._note:
+                self._note(self._model, self.curve)
             self._due = next_step(self._run, self.curve)
             self._clock_origin = _clocks() - elapsed
         if self._due is None:

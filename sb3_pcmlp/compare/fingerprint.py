@@ -36,6 +36,7 @@ def fingerprint(run: Run) -> str | None:
         return None
     entry = spec.entry_point
     modules = [entry.partition(":")[0] if isinstance(entry, str) else entry.__module__, *run.gym_packages]
+    modules += [run.algo.partition(":")[0]] * run.is_rule
     files = _sources([*modules, *_NAMED_MODULE.findall(hyperparams)])
     if run.algo in _OURS or "sb3_pcmlp" in hyperparams:
         files |= {path for path in _PACKAGE.rglob("*.py") if path.parent != Path(__file__).parent}

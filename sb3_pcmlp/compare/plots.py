@@ -4,10 +4,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sb3_pcmlp.compare import aggregates
 from sb3_pcmlp.compare.curve import solved_at
 from sb3_pcmlp.compare.groups import within_budget
 from sb3_pcmlp.compare.results import Result
 from sb3_pcmlp.compare.statistics import estimate
+
+_SINGLE_RUN = "single run"
 
 
 def env_figure(title: str, groups: list[list[Result]]) -> Figure:
@@ -37,20 +40,34 @@ def env_figure(title: str, groups: list[list[Result]]) -> Figure:
 
 def _draw_legend(axes: Axes) -> None:
     """Matplotlib would leave out a label that starts with an underscore, and read one with dollars as a formula."""
-    legend = axes.legend(axes.lines, [""] * len(axes.lines))
-    for text, line in zip(legend.get_texts(), axes.lines, strict=True):
+    legend = axes.legend(lines := [line for line in axes.lines if line.get_gid() != _SINGLE_RUN], [""] * len(lines))
+    for text, line in zip(legend.get_texts(), lines, strict=True):
         text.set(text=line.get_label(), parse_math=False)
 
 
 def draw_returns(axes: Axes, group: list[Result], color: str) -> None:
-    """Draw one group's learning curve with its interval."""
-    curves = [within_budget(result) for result in group]
-    steps = [evaluation.step for evaluation in max(curves, key=len)]
-    # A run that stopped once solved keeps its last return. Dropping it would leave only the worst seeds.
-    returns = [np.pad([point.mean_return for point in curve], (0, len(steps) - len(curve)), "edge") for curve in curves]
-    iqm, low, high = estimate(returns)
+    """Draw one group's learning curve with its interval, as far as all its runs go, and from there each by itself."""
+    curves = [np.array([point[:2] for point in within_budget(result)]) for result in group]
+    n_shared = min(map(len, curves))
+    steps, (iqm, low, high) = curves[0][:n_shared, 0], estimate([curve[:n_shared, 1] for curve in curves])
     axes.plot(steps, iqm, color=color, marker=".", markersize=4, label=group[0].run.label)
     axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
+    # A mean of the runs that go on would be that of the worst seeds, and one with the others' last returns made up.
+    for curve in (curve for curve in curves if len(curve) > n_shared):
+        axes.plot(*curve[n_shared - 1 :].T, color=color, linewidth=0.6, gid=_SINGLE_RUN)
+
+
+def profile_figure(scores: dict[str, np.ndarray]) -> Figure:
+    """Return the performance profiles of normalised scores."""
+    figure, everything = Figure(figsize=(5, 3.8), layout="constrained"), np.concatenate(list(scores.values()))
+    axes, levels = figure.subplots(), np.linspace(min(everything.min(), 0), everything.max(), 101)
+    for index, (label, own) in enumerate(scores.items()):
+        share, low, high = aggregates.stratified(lambda values: aggregates.profile(values, levels), own)
+        axes.plot(levels, share, color=f"C{index}", label=label)
+        axes.fill_between(levels, low, high, color=f"C{index}", alpha=0.2, linewidth=0)
+    axes.set(xlabel="Normalised score", ylabel="Share of runs above it (95% interval)")
+    _draw_legend(axes)
+    return figure
 
 
 def _draw_share_solved(axes: Axes, group: list[Result], cost: str, color: str) -> None:

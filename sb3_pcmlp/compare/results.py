@@ -5,7 +5,7 @@ A folder of results. Several commands may share one, and a kill loses no finishe
 with the curve as a list for each field of ``Evaluation``. Delete a line to have its run done again. A failed run leaves
 ``<env>/<label>/seed100.failed.txt``.
 
-Format 3 added ``fingerprint``.
+Format 3 added ``fingerprint`` and ``resumed_at``.
 """
 
 import re
@@ -38,6 +38,7 @@ class Result:
     :param updated: Whether the agent made an update within the budget.
     :param random_return: The mean return of uniformly random actions. ``None`` if the env fails under them.
     :param fingerprint: A hash of the code and the env that it was made with.
+    :param resumed_at: The step from which it last went on after a kill. Such a run does not repeat exactly.
     """
 
     run: Run
@@ -50,6 +51,7 @@ class Result:
     updated: bool | None = None
     random_return: float | None = None
     fingerprint: str | None = None
+    resumed_at: int | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ def file_name(label: str) -> str:
 def result_path(folder: Path, run: Run) -> Path:
     """Return the address of a run in a folder, which ``load`` takes. No file is written there."""
     return folder / file_name(run.env_label) / file_name(run.label) / f"seed{run.seed}.json"
+
+
+def run_folder(folder: Path, run: Run) -> Path:
+    """Return where a run's agent and log go."""
+    return result_path(folder, run).with_suffix("")
 
 
 def save(folder: Path, outcome: Result | Failure) -> None:

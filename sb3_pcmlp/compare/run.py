@@ -14,7 +14,7 @@ class Run:
     :param env_id: The env's id in Gymnasium.
     :param env_kwargs: Arguments of ``gymnasium.make``.
     :param gym_packages: Modules to import, which register envs.
-    :param algo: The algorithm's name in RL Zoo.
+    :param algo: The algorithm's name in RL Zoo, or a rule's as ``module:name``.
     :param hyperparams: All its settings, as an entry of an RL Zoo YAML file.
     :param source: Where those come from, in words.
     :param steps: The budget of real steps.
@@ -38,6 +38,11 @@ class Run:
     eval_episodes: int
     threshold: float | None
     stop_when_solved: bool
+
+    @property
+    def is_rule(self) -> bool:
+        """Whether ``algo`` names a controller of the user's, which is not trained."""
+        return ":" in self.algo
 
     def __str__(self) -> str:
         return f"{self.label} on {self.env_label}, seed {self.seed}"

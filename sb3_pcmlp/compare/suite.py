@@ -4,6 +4,7 @@ import difflib
 import importlib
 import json
 import math
+import pkgutil
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -89,14 +90,18 @@ def expand(
 def _runs(env_label: str, label: str, options: Options) -> list[Run]:
     if "steps" not in options:
         raise ValueError(f"{label} on {env_label} has no budget. Give --steps, or 'steps' in the suite.")
-    algo = str(options.get("algo", label)).lower()
+    algo = str(options.get("algo", label))
+    algo = algo if (is_rule := ":" in algo) else algo.lower()
     modules, env_id = split_env_id(str(options.get("id", env_label)))
     gym_packages = [*options["gym_packages"], *modules]
-    _require_known([algo], ALGOS, "There is no algorithm")
+    if is_rule:
+        load_rule(algo)
+    else:
+        _require_known([algo], ALGOS, "There is no algorithm")
     threshold = options.get("threshold", _env_spec(env_id, gym_packages).reward_threshold)
     if threshold is None and options["stop_when_solved"]:
         raise ValueError(f"{env_id} has no reward_threshold at which to stop. Give --threshold, or 'threshold'.")
-    hyperparams, source = _settings(algo, env_id, options)
+    hyperparams, source = ({}, "a rule, not trained") if is_rule else _settings(algo, env_id, options)
     shoots = algo == "pets" or str(hyperparams.get("planner")).lower() in ("mppi", "cem")
     first_seed = int(options["first_seed"])
     return [
@@ -118,6 +123,14 @@ def _runs(env_label: str, label: str, options: Options) -> list[Run]:
         )
         for seed in range(first_seed, first_seed + int(options["seeds"]))
     ]
+
+
+def load_rule(name: str) -> Any:
+    """Return the controller that ``module:name`` stands for."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Cannot find the rule {name}: {error}. Write it as my_module:my_rule.") from error
 
 
 def _settings(algo: str, env_id: str, options: Options) -> tuple[Options, str]:

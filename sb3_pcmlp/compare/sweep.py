@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from joblib import Parallel, delayed
@@ -19,6 +19,8 @@ from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.compare.time_left import TimeLeft
 
 _BAR = "{l_bar}{bar}| {n_fmt}/{total_fmt} runs [{elapsed}{postfix}]"
+# These fields of a run say how its curve is read, so a finished run needs no training when they change.
+_OF_THE_REPORT = "source", "threshold"
 _REMEDY = "Choose another folder with --out, or replace the results with --rerun."
 
 
@@ -31,8 +33,10 @@ def unfinished(runs: list[Run], folder: Path) -> list[Run]:
             pending.append(run)
             continue
         old, new = asdict(earlier.run), asdict(run)
-        # Where settings came from makes no difference to a run.
-        differing = [key for key in new if old[key] != new[key] and key != "source"]
+        differing = [key for key in new if old[key] != new[key] and key not in _OF_THE_REPORT]
+        # A run that stopped once it was solved has no curve for a higher threshold.
+        is_cut_short = earlier.curve[-1].step < run.steps and not solved_at(run, earlier.curve)
+        differing += ["threshold"] * (run.threshold != earlier.run.threshold and is_cut_short)
         if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in differing]:
             raise ValueError(f"In {folder}, {run} was made with other settings: {'; '.join(changes)}. {_REMEDY}")
         if earlier.fingerprint not in (None, fingerprint(run)):
@@ -40,20 +44,34 @@ def unfinished(runs: list[Run], folder: Path) -> list[Run]:
     return pending
 
 
-def sweep(runs: list[Run], folder: Path, jobs: int, scheduler: str | None) -> list[Failure]:
+def reread(runs: list[Run], folder: Path) -> None:
+    """Give the finished runs their present threshold, and likewise the other seeds of their rows."""
+    thresholds = {(run.env_label, run.label): run.threshold for run in runs}
+    for result in results.load_all(folder):
+        run = replace(
+            result.run, threshold=thresholds.get((result.run.env_label, result.run.label), result.run.threshold)
+        )
+        if run != result.run and (result.curve[-1].step >= run.steps or solved_at(run, result.curve)):
+            results.save(folder, replace(result, run=run))
+
+
+def sweep(
+    runs: list[Run], folder: Path, jobs: int, scheduler: str | None, tracking: dict | None = None
+) -> list[Failure]:
     """Carry out runs, save each outcome as it arrives, and return the failures.
 
     :param runs: The runs.
     :param folder: Where this process writes the results.
     :param jobs: How many runs go at once on this machine.
     :param scheduler: The address of a Dask scheduler whose workers take the runs instead.
+    :param tracking: The arguments of ``wandb.init``, if it is to be used.
     """
     failures = []
     with (
         tqdm(total=len(runs), unit="run", smoothing=0, bar_format=None if scheduler else _BAR) as bar,
-        cluster.submit(runs, scheduler)
+        cluster.submit(runs, scheduler, folder, tracking)
         if scheduler
-        else contextlib.nullcontext(_run_here(runs, jobs, bar)) as outcomes,
+        else contextlib.nullcontext(_run_here(runs, folder, jobs, tracking, bar)) as outcomes,
     ):
         for outcome in outcomes:
             bar.update()
@@ -64,7 +82,7 @@ def sweep(runs: list[Run], folder: Path, jobs: int, scheduler: str | None) -> li
     return failures
 
 
-def _run_here(runs: list[Run], jobs: int, bar: tqdm) -> Iterator[Result | Failure]:
+def _run_here(runs: list[Run], folder: Path, jobs: int, tracking: dict | None, bar: tqdm) -> Iterator[Result | Failure]:
     # Seed by seed, so that the pace of every algorithm is soon known.
     runs = sorted(runs, key=lambda run: run.seed)
     time_left = TimeLeft(runs, jobs)
@@ -78,7 +96,9 @@ def _run_here(runs: list[Run], jobs: int, bar: tqdm) -> Iterator[Result | Failur
                 # A log file would get a line for each refresh.
                 bar.set_postfix_str(f"about {tqdm.format_interval(seconds)} left", refresh=sys.stderr.isatty())
 
-        outcome = run_in_new_process(encode(runs[index]), report=report)
+        outcome = run_in_new_process(
+            encode(runs[index]), results.run_folder(folder, runs[index]), tracking, report=report
+        )
         time_left.finish(index, time.monotonic() - start)
         return outcome
 

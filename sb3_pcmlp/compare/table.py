@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_pcmlp.compare import aggregates
 from sb3_pcmlp.compare.curve import passes
 from sb3_pcmlp.compare.groups import by_env, spent_to_solve, within_budget
 from sb3_pcmlp.compare.markdown_text import inline, list_item
@@ -17,13 +18,36 @@ _LEGEND = (
     "Figures are interquartile means over seeds, with 95% bootstrap intervals. A run is solved at the first of two "
     "passes in a row. ≥ marks a figure that counts unsolved runs at what they spent."
 )
+_SCORES = (
+    "A score is (return - random) / (best - random), where best is the best algorithm's mean. If random actions do as "
+    "well, the worst run takes their place. Only algorithms that ran on every env are scored."
+)
+Table = list[dict[str, str]]
 
 
 def markdown(folder: Path) -> str:
     """Return the tables of ``folder``, with their legend and what the results were measured with."""
     results = load_all(folder)
     notes = [_LEGEND, measured_with([vars(result) for result in results])] if results else []
-    return "\n\n".join([env_tables(folder), *notes]) + "\n"
+    across = [part for title, rows in across_envs(results).items() for part in (f"**{title}**", table(rows), _SCORES)]
+    return "\n\n".join([env_tables(folder), *across, *notes]) + "\n"
+
+
+def across_envs(results: list[Result]) -> dict[str, Table]:
+    """Return the table of normalised scores, under its title. There is none for a single env."""
+    envs, scores = aggregates.normalised_scores(results)
+    if len(envs) < 2 or not scores:
+        return {}
+
+    def text(statistic: Any, *arrays: np.ndarray) -> str:
+        return _interval([f"{value:.2f}" for value in aggregates.stratified(statistic, *arrays)], len(arrays[0]))
+
+    rows = []
+    for label, own in scores.items():
+        rows.append({"Algorithm": label, "Seeds": str(len(own)), "Normalised IQM": text(aggregates.iqm, own)})
+        for other, others in scores.items():
+            rows[-1][f"Chance to beat {other}"] = "" if other == label else text(aggregates.improvement, own, others)
+    return {f"All {len(envs)} envs": rows}
 
 
 def env_tables(folder: Path) -> str:
@@ -100,9 +124,14 @@ def number_text(value: float | np.ndarray) -> str:
     return f"{value:,.0f}" if np.abs(value) >= 100 else f"{value:.3g}"
 
 
-def table(rows: list[dict[str, str]]) -> str:
-    """Return a Markdown table with every column that any row has. Cells are plain text."""
-    columns = list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
+def columns_of(rows: Table) -> list[str]:
+    """Return every column that any row has."""
+    return list(dict.fromkeys(column for row in sorted(rows, key=len, reverse=True) for column in row))
+
+
+def table(rows: Table) -> str:
+    """Return a Markdown table. Cells are plain text."""
+    columns = columns_of(rows)
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
     return "\n".join("| " + " | ".join(map(inline, line)) + " |" for line in lines)
 

@@ -17,6 +17,8 @@ _TIMING = ("n_steps", "batch_size", "learning_starts", "train_freq", "gradient_s
 
 def first_update(run: Run) -> int:
     """Return the real steps before a run's first update. Where it waits for whole episodes, that is a lower bound."""
+    if run.is_rule:
+        return 0
     timing = _timing(run.algo, run.hyperparams)
     n_envs, warm_up = timing.get("n_envs", 1), timing.get("learning_starts", 0)
     if issubclass(ALGOS[run.algo], OnPolicyAlgorithm):

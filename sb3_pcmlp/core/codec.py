@@ -204,6 +204,20 @@ class _CodedField(_Field):
         return rows.astype(np.float32)
 
 
+class _NumberedField(_Field):
+    """A ``Discrete`` observation as one column that holds its number, for a table to look up."""
+
+    is_whole, categories = True, None
+
+    def __init__(self, space: spaces.Discrete) -> None:
+        self.space, self.shape, self.encoded_shape, self.columns = space, (), (1,), slice(0, 1)
+        self._range = np.array([space.n]), np.array([space.start])
+
+    def encode(self, batch: Any) -> np.ndarray:
+        _indices("observation", rows := super().encode(batch), *self._range)
+        return rows
+
+
 class Layout(NamedTuple):
     """Which derived columns there are, and the limit on actions that rests on them."""
 
@@ -214,6 +228,8 @@ class Layout(NamedTuple):
     max_change: tuple[float, ...] | None = None
     #: By key, what turns each image into a code. With None, images are refused.
     encoders: Mapping[str, FieldEncoder] | None = None
+    #: Whether a ``Discrete`` observation is held as its number, and not one-hot. A very large one always is.
+    is_numbered: bool = False
 
 
 PLAIN = Layout()
@@ -233,9 +249,12 @@ class ObservationCodec:
         self.is_dict = isinstance(space, spaces.Dict)
         self.fields: dict[str, _Field] = {}
         self.size = 0
+        self.is_numbered = isinstance(space, spaces.Discrete) and (layout.is_numbered or space.n > MAX_OBSERVATION_SIZE)
         for key, subspace in sorted(space.items()) if isinstance(space, spaces.Dict) else [("", space)]:
             if layout.encoders is not None and is_image(subspace):
                 self.fields[key] = _CodedField(subspace, self.size, layout.encoders.get(key))
+            elif self.is_numbered and isinstance(subspace, spaces.Discrete):
+                self.fields[key] = _NumberedField(subspace)
             else:
                 self.fields[key] = _Field(subspace, self.size)
             self.size = self.fields[key].columns.stop
@@ -277,6 +296,8 @@ class ObservationCodec:
                 (field.space.low.ravel(), field.space.high.ravel()) if isinstance(field.space, spaces.Box) else (0, 1)
             )
             self.low[field.columns], self.high[field.columns] = bounds
+        if isinstance(self.space, spaces.Discrete) and self.is_numbered:
+            self.low[0], self.high[0] = self.space.start, self.space.start + self.space.n - 1
         self.is_goal = np.zeros(self.size, dtype=bool)
         if self.has_goal:
             self.is_goal[goals[1].columns] = True

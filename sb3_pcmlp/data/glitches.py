@@ -157,7 +157,8 @@ class Glitches(Stateful):
         distance, width = np.maximum(low - readings, readings - high), high - low
         is_stray = (readings < lowest) | (readings > highest) | (distance > width / 2)
         is_stray |= np.isnan(low) & ((readings < 0) | (readings >= HUGE))
-        return (_is_customary(readings) & is_stray) | (is_wild & (distance > _ROOM * width))
+        is_code = (_is_customary(readings) & is_stray) | (is_wild & (distance > _ROOM * width))
+        return is_code & (not self._obs.is_numbered)
 
     def possible_range(self) -> tuple[np.ndarray, np.ndarray]:
         """The space, and its width again on each side. With no bounds, or if the env leaves them, 1,000 widths."""
@@ -221,7 +222,7 @@ class Glitches(Stateful):
 
     def _is_outside(self, readings: np.ndarray, room: float) -> np.ndarray:
         low, high = self._limits(room)
-        return (readings < low) | (readings > high)
+        return ((readings < low) | (readings > high)) & (not self._obs.is_numbered)
 
     def _is_bad(self, readings: np.ndarray) -> np.ndarray:
         return self._is_outside(readings, _ROOM) | self.is_error_code(readings)

@@ -68,6 +68,5 @@ def _meaning(codec: Codec) -> tuple[Any, ...]:
     actions = codec.action.space
     if isinstance(actions, spaces.Box):
         actions = spaces.Box(actions.low.astype(np.float32), actions.high.astype(np.float32))
-    return {
-        key: (field.shape, field.categories and field.encoded_shape) for key, field in codec.obs.fields.items()
-    }, actions
+    fields = Codec(codec.obs.space, codec.action.space, UNREAD).obs.fields
+    return {key: (field.shape, field.categories and field.encoded_shape) for key, field in fields.items()}, actions

@@ -146,10 +146,11 @@ def stretch_marks(steps: Transitions) -> np.ndarray:
     Cut the steps into short stretches, and give each step a number by which to know its stretch again.
 
     The cuts depend on the steps' own values, so they stay where they are when more steps are added. A step that is
-    there twice gets the same number both times.
+    there twice gets the same number both times. One that is there more often has recurred, as in a queue.
     """
     own = marks(np.hstack([steps.obs, steps.action]))
     numbers, cuts = np.divmod(own, _STRETCH_LENGTH)
     is_first = (cuts == 0) | np.append(True, ~steps.continues[:-1])
-    _, firsts, twins = np.unique(own, return_index=True, return_inverse=True)
-    return numbers[is_first][np.cumsum(is_first) - 1][firsts[twins]]
+    _, firsts, twins, counts = np.unique(own, return_index=True, return_inverse=True, return_counts=True)
+    rows = np.where(counts[twins] == 2, firsts[twins], np.arange(steps.size))
+    return numbers[is_first][np.cumsum(is_first) - 1][rows]

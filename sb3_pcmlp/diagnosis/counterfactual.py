@@ -57,8 +57,14 @@ def effect_errors(world_model: WorldModel, steps: Transitions, n_draws: int) -> 
 
 
 @th.no_grad()
-def expected_gain(world_model: WorldModel, steps: Transitions, controller: Controller) -> Gain | None:
-    """None where there are no stretches to replay, or the readings are categories, to which no miss can be added."""
+def expected_gain(
+    world_model: WorldModel, steps: Transitions, controller: Controller, baseline: Controller | None = None
+) -> Gain | None:
+    """
+    None where there are no stretches to replay, or the readings are categories, to which no miss can be added.
+
+    :param baseline: What it is compared with; by default the real steps' own actions
+    """
     steps = steps.with_outcomes().relinked()
     if world_model.codec.obs.has_discrete or steps.size < _N_STRETCHES:
         return None
@@ -71,11 +77,20 @@ def expected_gain(world_model: WorldModel, steps: Transitions, controller: Contr
     rows = steps.stretches(starts, horizon)[0]
     # Each stretch is replayed twice: in the model, and in one whose errors the real steps do not rule out.
     errors = effect_errors(world_model, steps, _N_STRETCHES)
-    imagined = _replay(world_model, steps, np.tile(rows, 2), controller, th.cat([th.zeros_like(errors), errors]))
-    real = _rewards(
-        world_model, *(th.as_tensor(part[rows.ravel()]) for part in (steps.obs, steps.action, steps.next_obs))
-    )
-    gains, others = imagined.reshape(2, -1) - real[0].reshape(rows.shape).mean(axis=0)
+    errors = th.cat([th.zeros_like(errors), errors])
+    if baseline:
+        # A controller with a state starts cold in mid-episode, so the first steps count for neither.
+        own, other = (
+            _replay(world_model, steps, np.tile(rows, 2), act, errors, horizon // 3) for act in (controller, baseline)
+        )
+    else:
+        own, fields = (
+            _replay(world_model, steps, np.tile(rows, 2), controller, errors),
+            (steps.obs, steps.action, steps.next_obs),
+        )
+        real = _rewards(world_model, *(th.as_tensor(part[rows.ravel()]) for part in fields))[0]
+        other = np.tile(real.reshape(rows.shape).mean(axis=0), 2)
+    gains, others = (own - other).reshape(2, -1)
     if not np.isfinite([gains, others]).all():
         return None
     n_independent, mean = min(_N_STRETCHES, steps.size / horizon), float(gains.mean())
@@ -85,20 +100,26 @@ def expected_gain(world_model: WorldModel, steps: Transitions, controller: Contr
 
 
 def _replay(
-    world_model: WorldModel, steps: Transitions, rows: np.ndarray, controller: Controller, errors: th.Tensor
+    world_model: WorldModel,
+    steps: Transitions,
+    rows: np.ndarray,
+    controller: Controller,
+    errors: th.Tensor,
+    skipped: int = 0,
 ) -> np.ndarray:
     """The mean reward per step of each stretch, up to where it would have terminated."""
     codec, scaler, misses = world_model.codec.obs, world_model.scaler, _misses(world_model, steps)
     obs, logged = (th.as_tensor(part, device=misses.device) for part in (steps.obs[rows[0]], steps.action))
     low, high = scaler.unscale(world_model.trusted_bounds)[:, : codec.n_read]
     totals, counts, is_running = np.zeros(len(obs)), np.zeros(len(obs)), np.ones(len(obs), dtype=bool)
-    for now in rows:
+    for time, now in enumerate(rows):
         action = world_model.codec.limited(obs, controller(obs))
         unforeseen = misses[now] + ((action - logged[now]).to(errors)[:, None] @ errors)[:, 0]
         readings = (_predicted(world_model, obs, action) + unforeseen).clamp(low, high)
         next_obs = codec.history.pushed(obs, action, codec.widened(readings))
         rewards, terminated = _rewards(world_model, obs, action, next_obs)
-        totals, counts = totals + np.where(is_running, rewards, 0.0), counts + is_running
+        is_counted = is_running & ((time >= skipped) | terminated)
+        totals, counts = totals + np.where(is_counted, rewards, 0.0), counts + is_counted
         obs, is_running = next_obs, is_running & ~terminated
     return totals / counts
 

@@ -1,27 +1,28 @@
-"""Reward per step, real and expected: the answer to "can I deploy this?" for a plant that is never reset."""
+"""Reward per step, real and expected, for a plant that is never reset."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy import stats
 
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.returns import Source, StepRewards
 from sb3_pcmlp.diagnosis.counterfactual import Controller, expected_gain
-from sb3_pcmlp.diagnosis.report import Interval
+from sb3_pcmlp.diagnosis.report import UNKNOWN, Interval
 from sb3_pcmlp.world_model.model import WorldModel
 
 _SOURCES = {"log": Source.LOG, "fallback": Source.FALLBACK, "policy": Source.TASK}
 # The policy changes, so only its latest blocks of steps count.
 _POLICY_BLOCKS = 10
-# Student's t at 97.5%, by degrees of freedom. Beyond these it is about 2.
-_T_VALUES = {1: 12.7, 2: 4.3, 3: 3.2, 4: 2.8, 5: 2.6, 6: 2.4, 7: 2.4, 8: 2.3, 9: 2.3}
 
 
 class PerStep(NamedTuple):
     rewards: dict[str, Interval]
     #: For each of them, what it was measured over.
     horizons: dict[str, str]
+    #: Of ``predict`` over the log, if all real steps are a log's.
+    gain: Interval = UNKNOWN
 
 
 def mean_of_blocks(blocks: list[tuple[float, int]]) -> Interval:
@@ -31,7 +32,7 @@ def mean_of_blocks(blocks: list[tuple[float, int]]) -> Interval:
     if n_blocks < 2:
         return Interval(-math.inf, mean, math.inf)
     error = math.sqrt(((totals - mean * counts) ** 2).sum() * n_blocks / (n_blocks - 1)) / float(counts.sum())
-    doubt = _T_VALUES.get(n_blocks - 1, 2.0) * error
+    doubt = float(stats.t.ppf(0.975, n_blocks - 1)) * error
     return Interval(mean - doubt, mean, mean + doubt)
 
 
@@ -56,10 +57,7 @@ def reward_per_step(experience: Experience, world_model: WorldModel, controller:
         is_of_log = experience.is_all_logged and "log" in found.rewards
         real = found.rewards["log"].mean if is_of_log else float(np.average(paid, weights=weights))
         found.rewards["expected"] = Interval(*(real + bound for bound in gain.interval))
-        low, mean, high = gain.interval
-        verdict = "better" if low > 0 else "worse" if high < 0 else "no gain is shown"
-        found.horizons["expected"] = (
-            f"imagined stretches of {gain.horizon} steps\n"
-            f"Gain over {'the log' if is_of_log else 'all real steps'}: {mean:.3g} ({low:.3g} to {high:.3g}): {verdict}"
-        )
+        found.horizons["expected"] = f"imagined stretches of {gain.horizon} steps"
+        if is_of_log:
+            return PerStep(found.rewards, found.horizons | {"gain": "the log"}, gain.interval)
     return found

@@ -7,7 +7,7 @@ import numpy as np
 
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.glitches import REWARD
-from sb3_pcmlp.data.returns import Source
+from sb3_pcmlp.data.returns import Progress, Source
 from sb3_pcmlp.data.transitions import telling_share
 from sb3_pcmlp.diagnosis.forecast import Errors
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
@@ -87,7 +87,7 @@ def about_learning(
         )
     has_gained, comparison = _has_gained(experience)
     ratios = monitor.error_ratios or ([errors.ratio] if errors else [])
-    if ratios and min(ratios) > _POOR_RATIO and not has_gained:
+    if ratios and min(ratios) > _POOR_RATIO and not (has_gained or settings.is_tabular):
         yield Finding(
             "poor_model",
             f"On new steps the model's error is {ratios[-1]:.0%} of that of a naive guess (no change, or the median). "
@@ -102,8 +102,14 @@ def about_learning(
             f"{real:.4g}: the policy exploits the model's errors. Learn for longer, give `reward_fn` if you know it, "
             "or raise `gradient_steps`.",
         )
-    # The newest policy may have found something that no real episode has tried yet.
     progress = returns.progress()
+    if progress and _has_collapsed(progress, expected) and not settings.reward_free:
+        yield Finding(
+            "collapse",
+            f"The model expects a return of {expected.mean:.4g} of `predict`, though training episodes have earned "
+            f"{progress.best:.4g}. Learn for longer, or go back to a checkpoint, such as `EvalCallback`'s best.",
+        )
+    # The newest policy may have found something that no real episode has tried yet.
     likely = (expected.low + expected.mean) / 2
     is_hopeful = progress and likely > max(progress.baseline, progress.recent) and not is_overestimated
     if has_gained is False and not (is_silent or is_hopeful):
@@ -112,6 +118,12 @@ def about_learning(
             f"The trained policy is not clearly better than an untrained one: {comparison}. Learn for longer, and "
             "check that actions affect the reward, and that the observation holds what is needed to choose them.",
         )
+
+
+def _has_collapsed(progress: Progress, expected: Interval) -> bool:
+    """Whether ``predict`` has lost over half of what real episodes had surely gained."""
+    halfway = (progress.baseline + min(progress.best, progress.best_lower_bound)) / 2
+    return progress.has_gained and expected.mean + progress.noise < halfway
 
 
 def _has_gained(experience: Experience) -> tuple[bool | None, str]:

@@ -87,9 +87,9 @@ class LearningMonitor(Stateful):
         """The latest held-out errors. After a single fit there are none, so a new model is fitted on most steps."""
         if self.error_fields is not None:
             return Errors(*self.error_fields)
-        steps = self.experience.steps()
+        steps, is_table = self.experience.steps(), self.experience.codec.obs.is_numbered
         is_held_out = np.arange(steps.size) >= steps.size - min(_HELD_OUT_SHARE * steps.size, _MOST_MEASURED)
-        if not self.world_model.is_fitted or is_held_out.sum() < _FEWEST_MEASURED:
+        if not self.world_model.is_fitted or is_held_out.sum() < _FEWEST_MEASURED or is_table:
             return None
         model = self.world_model.copied()
         for name, parameter in model.named_parameters():

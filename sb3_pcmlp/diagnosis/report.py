@@ -44,6 +44,9 @@ class Interval(NamedTuple):
     high: float
 
 
+UNKNOWN = Interval(math.nan, math.nan, math.nan)
+
+
 class ColumnError(NamedTuple):
     """Mean absolute errors in the env's units, on real steps that the model had not been fitted on."""
 
@@ -78,8 +81,15 @@ class Report:
     #: With 95% intervals, as far as known: of the real steps of the ``"log"``, the ``"fallback"`` and the ``"policy"``,
     #: and what is ``"expected"`` of ``predict`` under the noise and the disturbances that the real steps met.
     reward_per_step: dict[str, Interval] = field(default_factory=dict)
+    #: With a 95% interval, how much more ``predict`` earns in a step than the baseline or, with none, than the log.
+    gain: Interval = UNKNOWN
     #: What each of those, and the expected return, was measured over.
     _horizons: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @property
+    def verdict(self) -> str:
+        """``"better"`` or ``"worse"`` if all of :attr:`gain` says so, and else ``"unknown"``."""
+        return "better" if self.gain.low > 0 else "worse" if self.gain.high < 0 else "unknown"
 
     def __str__(self) -> str:
         low, mean, high = self.expected_return
@@ -87,6 +97,9 @@ class Report:
         lines += [f"Real return, {name}: {value:.4g}, over whole episodes" for name, value in self.real_returns.items()]
         for name, (low, mean, high) in self.reward_per_step.items():
             lines.append(f"Reward per step, {name}: {mean:.4g} ({low:.4g} to {high:.4g}){self._over(name)}")
+        if "gain" in self._horizons:
+            low, mean, high = self.gain
+            lines.append(f"Gain over {self._horizons['gain']}: {mean:.3g} ({low:.3g} to {high:.3g}): {self.verdict}")
         lines += [self._episodes(), *self.notes]
         if self.errors:
             width = max(map(len, self.errors))

@@ -1,27 +1,30 @@
 """Telling the user whether PCMLP is learning."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch as th
 from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_pcmlp.core.rules import Rule
 from sb3_pcmlp.core.snapshots import Stateful
-from sb3_pcmlp.diagnosis import findings
+from sb3_pcmlp.data import collector
+from sb3_pcmlp.diagnosis import comparison, findings
+from sb3_pcmlp.diagnosis.counterfactual import Controller
 from sb3_pcmlp.diagnosis.deployment import reward_per_step
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
-from sb3_pcmlp.diagnosis.report import Finding, Remarks, Report, by_column
-from sb3_pcmlp.imagination.rollout import Actor
+from sb3_pcmlp.diagnosis.report import UNKNOWN, Finding, Remarks, Report, by_column
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.sb3.settings import PcmlpSettings
-from sb3_pcmlp.world_model.model import WorldModel
 
 # Sparse rewards take some finding. So a warning of what more steps might cure waits for the end of a long `learn`, or
 # for this many steps and episodes' lengths. It is looked for again each time that the steps have grown by this factor.
 _PATIENCE, _PATIENCE_IN_EPISODES, _RECHECK_GROWTH = 8000, 20, 1.5
 # A policy that plans at every step is slow to try.
 _FEW_EPISODES = 8
+# In an env with no `TimeLimit`, a real episode is stopped after this many steps, or after as many as any has taken.
+_LONGEST_UNLIMITED = 1000
 
 
 class Reporter(Stateful):
@@ -52,17 +55,16 @@ class Reporter(Stateful):
             if actor := self._planner.actor():
                 imagined = monitor.imagined_returns(actor)
             elif is_thorough:
-                imagined = monitor.imagined_returns(_predicting_actor(self._planner.policy, world_model), _FEW_EPISODES)
+                act = self._controller()
+                imagined = monitor.imagined_returns(lambda _, s: (act(world_model.scaler.unscale(s)),), _FEW_EPISODES)
         expected = monitor.expected_return(imagined, errors)
         remarks, controller = self.remarks(), None
         if world_model.is_fitted:
             remarks.findings.extend(
                 findings.about_learning(experience, world_model, monitor, settings, errors, expected)
             )
-        if is_thorough and world_model.is_fitted and (actor := self._planner.actor()):
-            controller = (
-                remarks.controller() if remarks.controller else lambda obs: actor(0, world_model.scaler(obs))[0]
-            )
+        if is_thorough and world_model.is_fitted and self._planner.actor():
+            controller = self._controller()
         per_step = reward_per_step(experience, world_model, controller)
         horizon = f"up to {monitor.episode_length()} steps" + ", without the lookahead" * bool(settings.lookahead)
         return Report(
@@ -70,8 +72,29 @@ class Reporter(Stateful):
             remarks.notes,
             *experience.latest_episodes(),
             reward_per_step=per_step.rewards,
+            gain=per_step.gain,
             _horizons=per_step.horizons | {"expected_return": horizon},
         )
+
+    def compared(self, report: Report, agent: Any, baseline: Rule, env: VecEnv | None, n_episodes: int) -> Report:
+        """With the gain of the ``agent`` over a baseline: on real episodes, or with no ``env`` in the model."""
+        monitor, gain, where = self._monitor, UNKNOWN, "in the model"
+        if env is not None:
+            own, where = comparison.OnRawReadings(agent, agent.policy.front), "on real episodes"
+            longest = collector.time_limit(env) or max(_LONGEST_UNLIMITED, monitor.experience.clock.longest)
+            gain = comparison.on_real_episodes(own, baseline, env, n_episodes, longest)
+        elif monitor.world_model.is_fitted:
+            gain = comparison.in_the_model(monitor, self._controller, baseline)
+        return replace(report, gain=gain, _horizons=report._horizons | {"gain": f"the baseline, {where}"})
+
+    def _controller(self) -> Controller:
+        """What ``predict`` does, for one run in the model."""
+        policy, scaler = self._planner.policy, self._monitor.world_model.scaler
+        if make := self.remarks().controller:
+            return make()
+        if actor := self._planner.actor():
+            return lambda obs: actor(0, scaler(obs))[0]
+        return comparison.acting(comparison.OnRawReadings(policy, policy.front), policy.front.codec)
 
     def findings_to_warn_of(self, settings: PcmlpSettings, lr_schedule: Schedule, *, is_final: bool) -> list[Finding]:
         """
@@ -89,17 +112,3 @@ class Reporter(Stateful):
 
     def mark_warned(self, kind: str) -> None:
         self.warned.append(kind)
-
-
-def _predicting_actor(policy: Any, world_model: WorldModel) -> Actor:
-    """Any planner's policy, by way of its ``predict``."""
-    codec, front, memory = world_model.codec, policy.front, None
-
-    def act(time: int, state: th.Tensor) -> tuple[th.Tensor]:
-        nonlocal memory
-        rows = (world_model.scaler.unscale(state)[:, : codec.obs.n_read] - front.wrapper_mean) / front.wrapper_std
-        obs, is_first = codec.obs.decode(rows.cpu().numpy()), np.full(len(rows), time == 0)
-        actions, memory = policy.predict(obs, memory, is_first, deterministic=True)
-        return (codec.action.to_vector(th.as_tensor(codec.action.from_env(np.asarray(actions)))).to(state),)
-
-    return act

@@ -11,6 +11,8 @@ from sb3_pcmlp.core.codec import PLAIN
 from sb3_pcmlp.core.nets import StackedMlp
 from sb3_pcmlp.legacy.zips import mark_flattened
 from sb3_pcmlp.world_model.chance_heads import ChanceHeads
+from sb3_pcmlp.world_model.dynamics.chance import Chance
+from sb3_pcmlp.world_model.dynamics.hybrid import HybridEnsemble
 from sb3_pcmlp.world_model.task import Task
 
 
@@ -43,6 +45,9 @@ def _repaired(policy: Any) -> Any:
         vars(net).update({"is_normalized": False, "has_shortcut": False} | vars(net))
     for heads in (module for module in world.modules() if isinstance(module, ChanceHeads)):
         heads._buffers.setdefault("ramps", heads.reward_stats.new_zeros(2, 2 * heads._state_size))
+    world._buffers.setdefault("is_whole", 0 * world.change_scale)
+    if isinstance(world.dynamics, HybridEnsemble) and not hasattr(world.dynamics, "chance"):
+        world.dynamics.chance = Chance(len(world.change_scale)).to(world.change_scale.device)
     # The oldest have no router, and a map may have been saved with tensors on the wrong device.
     vars(policy).update({"_router": None} | vars(policy) | {"_routed": {}, "save": functools.partial(_save, policy)})
     return policy

@@ -3,6 +3,7 @@
 from sb3_pcmlp.planners.base import Planner
 from sb3_pcmlp.planners.shooting.cem import CemPlanner
 from sb3_pcmlp.planners.shooting.mppi import MppiPlanner
+from sb3_pcmlp.planners.table import TablePlanner
 from sb3_pcmlp.planners.trpo.planner import TrpoPlanner
 from sb3_pcmlp.planners.trpo.slope_planner import SlopePlanner
 
@@ -11,4 +12,5 @@ PLANNERS: dict[str, type[Planner]] = {
     "trpo": TrpoPlanner,
     "mppi": MppiPlanner,
     "cem": CemPlanner,
+    "table": TablePlanner,
 }

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from gymnasium import spaces
 from torch import nn
 
 from sb3_pcmlp.core import checks
@@ -40,6 +41,15 @@ _SHORTEST_HORIZON, _LONGEST_HORIZON, _HORIZON_SHARE = 100, 200, 0.2
 # With these, the agent keeps to the paper's way. A class of the user's own changes no such default.
 _PAPERS_DYNAMICS, _PAPERS_PLANNERS = ("ensemble", "gaussian", "knr"), ("trpo", "mppi", "cem")
 _HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 6e-3, 1e-2
+_FOR_A_TABLE = {"dynamics": "table", "planner": "table", "steps_per_iteration": 50, "effort_steps": 0}
+_FOR_A_TABLE |= {"gamma": 0.99, "recent_share": 0.0, "gradient_steps": 1, "learning_rate": 1.0}
+# A user who gives one of these wants networks.
+_OF_NETWORKS = (
+    *("dynamics_kwargs", "planner_kwargs", "feature_map_kwargs", "policy_kwargs", "gradient_steps", "learning_rate"),
+    *("history", "lookahead", "action_change_cost", "follow_changes", "hide_noise"),
+)
+_MOST_PAIRS = 2**24
+TABLE_LIMITS = f"Discrete observations and actions, in at most {_MOST_PAIRS:,} pairs"
 
 
 class Choices(NamedTuple):
@@ -48,8 +58,15 @@ class Choices(NamedTuple):
     parts: dict[str, dict[str, Any]]
 
 
-def choose(arguments: Mapping[str, Any], codec: Codec, time_limit: int | None) -> Choices:
+def choose(arguments: Mapping[str, Any], codec: Codec, time_limit: int | None, has_stock_policy: bool) -> Choices:
     """:param arguments: None stands for "not given" """
+    parts_given = [arguments["dynamics"], arguments["planner"]]
+    asks_for_networks = any(arguments[name] for name in _OF_NETWORKS) or arguments["feature_map"] not in (None, "rff")
+    asks_for_networks |= arguments["gradient_steps"] == 0
+    if "table" in parts_given or (
+        parts_given == [None, None] and has_stock_policy and fits_a_table(codec) and not asks_for_networks
+    ):
+        return Choices(dict.fromkeys(CHOSEN, False) | _FOR_A_TABLE, {})
     values: dict[str, Any] = {}
     classes: dict[str, type] = {}
     parts: dict[str, dict[str, Any]] = {}
@@ -79,6 +96,13 @@ def choose(arguments: Mapping[str, Any], codec: Codec, time_limit: int | None) -
     is_fixed = arguments["gradient_steps"] is not None or "n_updates" in _keys(arguments["planner_kwargs"])
     values["effort_steps"] = 0 if is_fixed else values["steps_per_iteration"]
     return Choices(values, parts)
+
+
+def fits_a_table(codec: Codec) -> bool:
+    observations, actions = codec.obs.space, codec.action.space
+    if not (isinstance(observations, spaces.Discrete) and isinstance(actions, spaces.Discrete)):
+        return False
+    return observations.n > 1 and int(observations.n) * int(actions.n) <= _MOST_PAIRS
 
 
 def _keys(options: Any) -> set[str]:

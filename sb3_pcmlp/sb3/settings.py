@@ -16,7 +16,7 @@ from stable_baselines3.common.noise import ActionNoise, VectorizedActionNoise
 from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFrequencyUnit
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.codec import MAX_OBSERVATION_SIZE, Codec
 from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.core.history import MAX_HISTORY
@@ -24,11 +24,13 @@ from sb3_pcmlp.cover.bonus import UNGUIDED_COEF
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.planners import PLANNERS
 from sb3_pcmlp.planners.trpo.policy_options import policy_defaults
-from sb3_pcmlp.sb3.choices import CHOSEN, choose
+from sb3_pcmlp.policies import is_stock
+from sb3_pcmlp.sb3.choices import CHOSEN, TABLE_LIMITS, choose, fits_a_table
 from sb3_pcmlp.world_model import functions
 from sb3_pcmlp.world_model.dynamics import DYNAMICS
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.model import WorldModel
+from sb3_pcmlp.world_model.table import TableModel
 
 #: The arguments that choose a part by name. Each has its options in ``<argument>_kwargs``.
 PARTS: dict[str, Mapping[str, type]] = {"dynamics": DYNAMICS, "feature_map": FEATURE_MAPS, "planner": PLANNERS}
@@ -39,6 +41,7 @@ PartDefaults = dict[str, dict[str, Any]]
 NEED_LAST_ACTION = "action_change_cost", "max_action_change"
 #: Those that hold a function of the user's.
 FUNCTIONS = "reward_fn", "termination_fn", "constraint_fn", "fallback_policy", "action_mask_fn"
+_OF_NO_USE_TO_A_TABLE = "history", "lookahead", "action_change_cost", "policy_kwargs", "follow_changes", "hide_noise"
 MAX_LOOKAHEAD = 64
 DEFAULT_STEPS_PER_ITERATION = 500
 # Planning takes seconds, so with fewer real steps than this between plans a run takes hours.
@@ -161,7 +164,7 @@ class Settings(Mapping[str, Any]):
         """
         values = cls.defaults()
         if any(arguments[name] is None for name in cls.chosen):
-            choices = choose(arguments, setup.codec, setup.time_limit)
+            choices = choose(arguments, setup.codec, setup.time_limit, is_stock(setup.policy_class))
             values |= choices.values
             for key, departures in choices.parts.items():
                 part_defaults.setdefault(key, dict(departures))
@@ -183,6 +186,7 @@ class Settings(Mapping[str, Any]):
         """Check and settle the values that depend on each other or on the env."""
         if values["action_noise"] is not None:
             values["action_noise"] = _fitted_noise(values["action_noise"], setup)
+        _check_table(values, setup.codec, may_be_used=bool(cls.chosen))
         checks.policy_layers(values["policy_kwargs"].get("net_arch"))
         if "buffer_size" not in given and any(field.is_coded for field in setup.codec.obs.fields.values()):
             values["buffer_size"] = min(values["buffer_size"], _IMAGE_BUFFER_BYTES // replay.step_bytes(setup.codec))
@@ -210,8 +214,9 @@ class Settings(Mapping[str, Any]):
         """Construct the part that the setting ``name`` chooses."""
         return checks.build_part(name, self[name], self[f"{name}_kwargs"], PARTS[name], *args)
 
-    def build_world_model(self, codec: Codec, scaler: Scaler) -> WorldModel:
-        return WorldModel(codec, scaler, self.build("dynamics", codec.obs.size, codec.action.size))
+    def build_world_model(self, codec: Codec, scaler: Scaler) -> Any:
+        model_class = TableModel if codec.obs.is_numbered else WorldModel
+        return model_class(codec, scaler, self.build("dynamics", codec.obs.size, codec.action.size))
 
     @classmethod
     @cache
@@ -275,6 +280,10 @@ class PcmlpSettings(Settings):
     chosen: ClassVar[tuple[str, ...]] = CHOSEN
 
     @property
+    def is_tabular(self) -> bool:
+        return self.planner == "table"
+
+    @property
     def needs_last_action(self) -> bool:
         return any(self[name] for name in NEED_LAST_ACTION)
 
@@ -299,11 +308,31 @@ class PcmlpSettings(Settings):
         if values["steps_per_iteration"] < FEW_STEPS and not values["effort_steps"]:
             _warn_of_few_steps(values["steps_per_iteration"])
         planner_class = checks.part_class("planner", values["planner"], PLANNERS)
-        if issubclass(planner_class, tuple(PLANNERS.values())) and values["planner_kwargs"].get("terminal_value", True):
+        has_network = issubclass(planner_class, tuple(PLANNERS.values())) and values["planner"] != "table"
+        if has_network and values["planner_kwargs"].get("terminal_value", True):
             defaults = policy_defaults(setup.policy_class, values["policy_kwargs"])
             # A user's class has no defaults of ours.
             part_defaults["policy"] = defaults and defaults | part_defaults.get("policy", {})
             values["policy_kwargs"] = part_defaults["policy"] | values["policy_kwargs"]
+
+
+def _check_table(values: Mapping[str, Any], codec: Codec, *, may_be_used: bool) -> None:
+    is_table = [values.get(name) == "table" for name in ("dynamics", "planner")]
+    if codec.obs.is_numbered and codec.obs.high[0] - codec.obs.low[0] >= MAX_OBSERVATION_SIZE and not all(is_table):
+        raise ValueError(
+            f"Networks take a Discrete observation of at most {MAX_OBSERVATION_SIZE} values. A table takes more, with "
+            f"PCMLP's defaults and {TABLE_LIMITS}."
+        )
+    if any(is_table) and not (all(is_table) and may_be_used and fits_a_table(codec)):
+        raise ValueError(
+            f"A table is both PCMLP's `dynamics` and its `planner`, and needs {TABLE_LIMITS}. To change between a "
+            "table and networks, load the replay buffer into a new agent."
+        )
+    unused = [name for name in _OF_NO_USE_TO_A_TABLE if values.get(name)]
+    unused += ["gradient_steps=0"] * (not values["gradient_steps"])
+    unused += ["feature_map"] * (values.get("feature_map") != "rff")
+    if all(is_table) and unused:
+        raise ValueError(f"A table has no use for {unused}. Remove that, or make an agent with `dynamics='hybrid'`.")
 
 
 def _check_limits(values: Mapping[str, Any], codec: Codec) -> None:

@@ -21,6 +21,8 @@ from sb3_pcmlp.world_model.task import Mode, Task
 _STATE_ROOM = 1.0
 # In the units of states: by this much, rounding may put a real state outside its space.
 _BOUND_ROUNDING = 1e-3
+# The same in the env's units, for a count.
+_COUNT_ROUNDING = 0.05
 #: A fit on much new data at once, such as a log or a warm-up, gets the gradient steps of at most this many fits.
 MAX_FITS_AT_ONCE = 10
 
@@ -36,6 +38,8 @@ class WorldModel(nn.Module, Simulator):
     is_physical: th.Tensor
     is_regressed: th.Tensor
     is_fitted: th.Tensor
+    #: The columns that have held only whole numbers. A model of a random env keeps them whole.
+    is_whole: th.Tensor
 
     def __init__(self, codec: Codec, scaler: Scaler, dynamics: Dynamics) -> None:
         super().__init__()
@@ -51,6 +55,7 @@ class WorldModel(nn.Module, Simulator):
         self.register_buffer("space_bounds", th.zeros(2, codec.obs.size))
         self.register_buffer("trusted_bounds", th.zeros(2, codec.obs.size))
         self.register_buffer("is_fitted", th.zeros(()))
+        self.register_buffer("is_whole", th.zeros(codec.obs.size))
         # The goal is hidden from the dynamics, which would only overfit to it.
         self.register_buffer("is_physical", _is_physical(codec), persistent=False)
         found = variables(codec.obs) if dynamics.is_stochastic else []
@@ -85,6 +90,7 @@ class WorldModel(nn.Module, Simulator):
         has_outcome = th.as_tensor(steps.has_outcome, device=state.device)
         rows = has_outcome if 0 < known.size < steps.size else slice(None)
         self._measure(th.cat([state, next_state]), difference[rows])
+        self._find_counts(np.concatenate([steps.obs, steps.next_obs]))
         self.is_fitted.fill_(1.0)
         if gradient_steps == 0:
             return {}
@@ -118,9 +124,9 @@ class WorldModel(nn.Module, Simulator):
         continues = th.as_tensor(steps.continues, device=state.device) & (not self.codec.obs.history.length)
         scale = self.change_scale * self.is_regressed
         groups, change = th.as_tensor(stretch_marks(steps), device=state.device), self._as_change(difference)
-        data = FitData(
-            state * self.is_physical, action, change, scale, continues, weights, groups, self.scaler.statistics()
-        )
+        statistics, unit = self.scaler.statistics(), self._as_change(self.scaler.difference(self.is_whole))
+        data = FitData(state * self.is_physical, action, change, scale, continues, weights, groups, statistics)
+        data = data._replace(unit=unit, lowest=self.space_bounds[0])
         metrics = self.dynamics.fit(data, *effort) if self.is_regressed.any() else {}
         if self.categories:
             self.categories.fit(th.cat([data.state, action], dim=1), steps.next_obs, weights, *effort)
@@ -272,6 +278,9 @@ class WorldModel(nn.Module, Simulator):
         next_state = possible.nan_to_num().clamp(*(self.trusted_bounds if is_held else self.space_bounds))
         escape = th.linalg.vector_norm((next_state - possible).detach(), dim=1)
         next_state = th.where(scale > 0, next_state, state)
+        if draws and self.is_whole.any():
+            rounded = self.scaler(self.scaler.unscale(next_state.detach()).round())
+            next_state = with_slope_of(next_state, th.where(self.is_whole > 0, rounded, next_state.detach()))
         if self.codec.obs.has_discrete:
             rows = self.scaler.unscale(next_state)
             if self.categories:
@@ -293,6 +302,15 @@ class WorldModel(nn.Module, Simulator):
         room = _STATE_ROOM * (highest - lowest)
         self.trusted_bounds.copy_(th.stack([lowest - room, highest + room]))
         self.trusted_bounds[:, self.codec.obs.n_read :] = self.space_bounds[:, self.codec.obs.n_read :]
+
+    def _find_counts(self, obs: np.ndarray) -> None:
+        is_whole = th.as_tensor((obs == obs.round()).all(axis=0) & self.dynamics.is_stochastic).to(self.is_whole)
+        self.is_whole.copy_(is_whole * self.is_regressed * (self.change_scale > 0))
+        # A count stops at the last whole number within its bounds; and at 0, if it has been there and never below.
+        low, high = self.scaler.restore(self.space_bounds)
+        low = np.where(obs.min(axis=0) == 0, 0, np.ceil(low - _COUNT_ROUNDING))
+        bounds = self.scaler(np.stack([low, np.floor(high + _COUNT_ROUNDING)]))
+        self.space_bounds.copy_(th.where(self.is_whole > 0, bounds, self.space_bounds))
 
 
 def _is_physical(codec: Codec) -> th.Tensor:

@@ -1,17 +1,23 @@
 """RL Zoo's experiment manager, extended to find and parse the settings of this package's algorithms."""
 
 import argparse
+import functools
 from collections import OrderedDict
+from pathlib import Path
 from pprint import pprint
+from types import SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 from gymnasium import spaces
 from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import ALGOS
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_pcmlp.presets import PRESET_NAMES, preset_file
+from sb3_pcmlp.zoo import checkpoints
 from sb3_pcmlp.zoo.algorithms import ALGORITHMS
 from sb3_pcmlp.zoo.settings import (
     as_typed,
@@ -25,6 +31,8 @@ from sb3_pcmlp.zoo.settings import (
 
 class Manager(ExperimentManager):
     """Reads the settings of this package's algorithms. RL Zoo's own algorithms go through unchanged."""
+
+    _checkpoints: checkpoints.WholeCheckpoints | None = None
 
     def __init__(self, args: argparse.Namespace, algo: str, *others: Any, **kwargs: Any):
         if algo in ALGORITHMS and not kwargs.get("config"):
@@ -52,14 +60,48 @@ class Manager(ExperimentManager):
             pprint(saved)
         return with_proper_types(hyperparams), saved
 
-    def learn(self, model: BaseAlgorithm) -> None:
+    def create_callbacks(self) -> None:
+        """Our algorithms' real steps are dear, so they always leave a checkpoint to go on from."""
+        if self.algo not in ALGORITHMS or self.optimize_hyperparameters:
+            return super().create_callbacks()
+        interval, self.save_freq = self.save_freq, -1
+        super().create_callbacks()
+        save_freq = max((interval if interval > 0 else checkpoints.DEFAULT_INTERVAL) // self.n_envs, 1)
+        self._checkpoints = checkpoints.WholeCheckpoints(save_freq, self.save_path, keeps_all=interval > 0)
+        return self.callbacks.append(self._checkpoints)
+
+    def _companion(self, kind: str) -> Path | None:
+        path = checkpoints.companion(self.trained_agent, kind) if self.algo in ALGORITHMS else None
+        return path if path and path.exists() else None
+
+    def _maybe_normalize(self, env: VecEnv, eval_env: bool) -> VecEnv:
+        if not (path := self._companion("vecnormalize")):
+            return super()._maybe_normalize(env, eval_env)
+        wrapper = VecNormalize.load(str(path), env)
+        wrapper.training, wrapper.norm_reward = not eval_env, wrapper.norm_reward and not eval_env
+        return wrapper
+
+    def learn(self, model: Any) -> None:
         """Train. An error saves the run first, as Ctrl-C does: our algorithms stop before they store a bad step."""
+        trained: Any = model
+        if self.algo in ALGORITHMS and (buffer := checkpoints.companion(self.trained_agent, "replay_buffer")):
+            # From a checkpoint, the run keeps its step count, takes new episodes, and ends where it would have.
+            if buffer.exists():
+                model.load_replay_buffer(buffer)
+            model.env.seed(self.seed + model.num_timesteps)
+            self.n_timesteps = max(self.n_timesteps - model.num_timesteps, 0)
+            trained = SimpleNamespace(learn=functools.partial(model.learn, reset_num_timesteps=False), env=model.env)
         try:
-            super().learn(model)
+            super().learn(trained)
         except Exception:
             if self.algo in ALGORITHMS:
                 self.save_trained_model(model)
             raise
+
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
+        super().save_trained_model(model)
+        if self._checkpoints and model.num_timesteps >= model._total_timesteps:
+            self._checkpoints.discard()
 
     def _read_yaml_settings(self) -> dict[str, Any]:
         print(f"Loading hyperparameters from: {self.config}")
@@ -102,6 +144,11 @@ def build_agent(
     kwargs = manager._preprocess_action_noise(kwargs, {}, env)
     kwargs["policy"] = _policy_for(env, kwargs["policy"])
     return ALGOS[algo](env=env, seed=seed, device="cpu", **kwargs), eval_env
+
+
+def build_plain_env(env_id: str, env_kwargs: dict[str, Any], n_envs: int) -> VecEnv:
+    """Return an evaluation env as :func:`build_agent` does for an algorithm with no wrappers."""
+    return make_vec_env(lambda: gym.make(env_id, **env_kwargs), n_envs)
 
 
 def _policy_for(env: VecEnv, policy: Any) -> Any:

@@ -1,6 +1,8 @@
 import pytest
 import torch as th
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from sb3_pcmlp import PCMLP
 from sb3_pcmlp.compare import results
 from sb3_pcmlp.compare.suite import expand
 from tests.compare.samples import make_result
@@ -107,3 +109,44 @@ def test_a_run_keeps_to_masks_spares_the_users_notes_and_goes_stale_with_its_cod
 
     constants.write_text("LENGTH = 50")
     assert benchmark_command(*flags) == 2 and "stale" in capsys.readouterr().err
+
+
+TOY = ["--envs", "tests.compare.toy_envs:GlobalNoise-v0", "--seeds", 1, "--steps", 100, "--eval-every", 50]
+TINY = "pcmlp gradient_steps:5 steps_per_iteration:25 planner_kwargs:dict(n_updates=1,n_envs=16)"
+
+
+@pytest.mark.slow
+def test_rules_and_variants_are_rows_and_each_run_keeps_its_agent_and_logs(benchmark_command, tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path))
+    arguments, folder = [*TOY, "--algos", TINY, "tests.compare.toy_envs:push"], tmp_path / "logs" / "benchmark"
+    assert benchmark_command(*arguments, "--track", "-params", "gradient_steps:9", "gamma:0.9") == 0
+    agent, rule = results.load_all(folder)
+    assert -9 < rule.curve[-1].mean_return < -6 and rule.curve[-1].cpu_seconds == 0
+
+    kept = results.run_folder(folder, agent.run)
+    model = PCMLP.load(kept / "agent.zip")
+    assert (model.num_timesteps, model.gradient_steps, model.gamma) == (100, 5, 0.9)
+    log = EventAccumulator(str(kept)).Reload()
+    assert [event.step for event in log.Scalars("eval/mean_reward")] == [50, 100] and log.Scalars("task/std")
+    assert b"cover_reg" in log.PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    (tracked,) = kept.glob("wandb/offline-run-*/*.wandb")
+    assert b"eval/mean_reward" in tracked.read_bytes() and not list(kept.glob("checkpoint*"))
+
+    monkeypatch.setattr("sb3_pcmlp.compare.cli.sweep", None)
+    assert benchmark_command(*arguments, "-params", "gradient_steps:9", "gamma:0.9", "--threshold", -99) == 0
+    assert (folder / "results.md").read_text(encoding="utf-8").count("| -99 | 1/1 |") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", [TINY, "ppo n_steps:25 batch_size:25 normalize:True"])
+def test_a_killed_run_goes_on_from_its_checkpoint(benchmark_command, tmp_path, algo):
+    # Each process dies at its env's 71st step, so only one that goes on from step 50 can finish.
+    faulty = ["--env-kwargs", "fault:'die'", "n_sound_steps:70", "--envs", "tests.compare.toy_envs:Toy-v0"]
+    assert "1 of 1 runs failed" in benchmark_command(*TOY, *faulty, "--algos", algo)
+    assert benchmark_command(*TOY, *faulty, "--algos", algo) == 0
+    (result,) = results.load_all(tmp_path / "logs" / "benchmark")
+    assert [point.step for point in result.curve] == [50, 100] and result.updated and result.resumed_at == 50
+    assert result.curve[0].cpu_seconds < result.curve[1].cpu_seconds

@@ -68,10 +68,11 @@ def test_runs_with_other_settings_are_not_pooled(tmp_path):
     assert [(row["Seeds"], row["Final return"]) for row in table] == [("2", "1 [1, 1]"), ("1", "2")]
 
 
-def test_the_plot_keeps_runs_that_stopped_early():
+def test_the_plot_makes_up_no_return_for_a_run_that_stopped_early():
     figure = env_figure("Toy-v0", [seeds([8, 8], [0, 0, 0, 2], stop_when_solved=True)])
     returns, by_steps, by_seconds = (axes.lines[0].get_xydata().tolist() for axes in figure.axes)
-    assert returns == [[100, 4], [200, 4], [300, 4], [400, 5]]
+    assert returns == [[100, 4], [200, 4]]
+    assert figure.axes[0].lines[1].get_xydata().tolist() == [[200, 0], [300, 0], [400, 2]]
     assert by_steps == [[0, 0], [100, 0.5], [400, 0.5]]
     assert by_seconds == [[0, 0], [2, 0.5], [8, 0.5]]
 

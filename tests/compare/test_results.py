@@ -102,6 +102,11 @@ def test_a_folder_of_format_2_gives_the_same_table_with_no_new_run(benchmark_com
     assert table == (FORMAT_2 / "results" / "results.md").read_bytes() and b"ppo on Toy-v0, of commit 46d74af" in stale
 
 
+def test_a_folder_of_format_3_opens():
+    (result,) = results.load_all(FORMAT_1.with_name("results-format-3") / "results")
+    assert [point.mean_return for point in result.curve] == [5, 5] and len(result.fingerprint) == 16
+
+
 def test_a_folder_of_format_1_resumes(old_folder):
     runs = expand(read_yaml(FORMAT_1 / "suite.yml"), {})
     (failed,) = unfinished(runs, old_folder)

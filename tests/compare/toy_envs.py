@@ -72,3 +72,8 @@ gym.register("Lottery-v0", Lottery, max_episode_steps=5)
 gym.register("Toy-v0", Toy, max_episode_steps=5, reward_threshold=5.0)
 gym.register("GlobalNoise-v0", GlobalNoise, max_episode_steps=5)
 gym.register("Endless-v0", Toy)
+
+
+def push(obs):
+    """A rule. On ``GlobalNoise-v0`` it earns a negative return."""
+    return -1.0

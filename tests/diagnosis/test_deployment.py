@@ -34,7 +34,7 @@ def test_the_interval_holds_the_true_gain_over_the_log(agent):
     report = agent.diagnose()
     own, old = (logged(Lag(), 900, controller)[2].mean() for controller in (predicting(agent), Integrating()))
     low, _, high = np.array(report.reward_per_step["expected"]) - report.reward_per_step["log"].mean
-    assert 0 < low < own - old < high
+    assert 0 < low < own - old < high and (report.verdict, report.gain.low) == ("better", pytest.approx(low))
     assert "over 899 real steps" in str(report) and "stretches of 120 steps" in str(report)
     assert list(report.errors) == ["level", "target"] and "narrow_log" not in dict(report.findings)
 

@@ -260,3 +260,9 @@ def test_a_lesson_is_kept_only_if_it_leaves_less_road(road_after, is_kept, monke
     weights = policy.action_net.weight.clone()
     steering.steer(policy, routed_task(agent), agent._codec)
     assert th.equal(policy.action_net.weight, weights) != is_kept
+
+
+def test_a_single_slow_column_gets_no_map():
+    place = th.linspace(0, 40, 4000).sin()[:, None].repeat(1, 2)
+    place[:, 1] = th.linspace(0, 40, 4000).cos()
+    assert RouteMap.of(place[:-1], place[1:]) and not RouteMap.of(place[:-1, :1], place[1:, :1])

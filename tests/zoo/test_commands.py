@@ -93,3 +93,18 @@ def test_the_commands_keep_to_an_envs_masks(command):
     assert "episode_reward=5.00" in command("train", *run, "-n", 50, "--eval-freq", 50, *params(TINY))
     assert "Mean reward: 5.00 +/- 0.00" in command("enjoy", *run, "--no-render", "-n", 15)
     assert ALGOS["pcmlp"] is PCMLP
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_from_its_checkpoint_with_its_step_count(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_pcmlp.zoo.checkpoints.DEFAULT_INTERVAL", 50)
+    train = ["train", "--algo", "pcmlp", "--env", TOY, "-n", 200, *params(TINY | {"normalize": True})]
+    with pytest.raises(RuntimeError, match="burnt out"):
+        command(*train, "--env-kwargs", "fault:'raise'", "n_sound_steps:120")
+    (checkpoint,) = tmp_path.glob("logs/pcmlp/*/rl_model_*.zip")
+    assert checkpoint.name == "rl_model_100_steps.zip"
+    command(*train, "--trained-agent", checkpoint, "--save-replay-buffer")
+    model = PCMLP.load("logs/pcmlp/Toy-v0_2/Toy-v0.zip")
+    model.load_replay_buffer("logs/pcmlp/Toy-v0_2/replay_buffer.pkl")
+    assert model.num_timesteps == model.replay_buffer.size() == 200
+    assert not list(tmp_path.glob("logs/pcmlp/Toy-v0_2/rl_model*"))

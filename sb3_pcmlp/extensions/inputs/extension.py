@@ -24,7 +24,7 @@ class Inputs(Extension):
 
     @classmethod
     def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
-        return cls() if settings.chosen else None
+        return cls() if settings.chosen and not settings.is_tabular else None
 
     @property
     def verdict(self) -> Verdict:

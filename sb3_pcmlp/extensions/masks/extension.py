@@ -106,10 +106,10 @@ class Masks(Extension):
                 stacklevel=2,
             )
         self.has_met_masks = True
-        if self._function is None:
+        if self._function is None and not self.parts.settings.is_tabular:
             self.examples += zip(rows.copy(), masks, strict=True)
             del self.examples[: -self._capacity]
-        elif not self.parts.world_model.is_fitted:
+        elif self._function and not self.parts.world_model.is_fitted:
             self._try_function(rows, masks)
 
     def _computed_masks(self, rows: np.ndarray) -> np.ndarray:

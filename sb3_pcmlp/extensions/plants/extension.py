@@ -9,11 +9,13 @@ import numpy as np
 import torch as th
 
 from sb3_pcmlp.agent.extension import Columns, Extension
+from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.data.experience import reservoir_ages
 from sb3_pcmlp.data.reservoir import thin
 from sb3_pcmlp.data.transitions import Transitions, rare_outcome_weights
 from sb3_pcmlp.diagnosis.report import Remarks
 from sb3_pcmlp.extensions.plants.change import errors_on_familiar, match_former_plant
+from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 # Each takes as much room in the agent's zip as the cover and the model do. Earlier plants are forgotten.
 _MOST_REMEMBERED = 3
@@ -49,6 +51,10 @@ class PlantChanges(Extension):
         self.familiar_errors: list[float] = []
         #: For each change to report: the time, the error before and after, and whether old steps were put aside.
         self.changes: list[tuple[int, float, float, bool]] = []
+
+    @classmethod
+    def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
+        return None if settings.is_tabular else cls()
 
     def columns(self, columns: Columns, proceed: Callable[[Columns], Columns]) -> Columns:
         """A change has to be known before the steps are searched for a history that would explain it."""

@@ -2,7 +2,7 @@
 A map of where real steps have led, over the columns of the state that take many steps to change.
 
 Those columns, which move both ways but never far in one step, are the *place*. Landmarks are spread over the real
-places, a few steps apart. There is no map if the place has no column or too many, or if its landmarks do not join up.
+places, a few steps apart. There is no map if the place has one column or too many, or if its landmarks do not join up.
 """
 
 import torch as th
@@ -53,7 +53,8 @@ class RouteMap:
         least, most = (next_state - state).aminmax(dim=0)
         longest = th.maximum(most, -least)
         is_place = (least < 0) & (most > 0) & (longest <= _LONGEST_STEP)
-        if not 0 < is_place.sum() <= _MAX_PLACE_COLUMNS:
+        # A line has no way round anything, and an angle that keeps turning would lead the explorer on for ever.
+        if not 0 < is_place.sum() <= _MAX_PLACE_COLUMNS or len(_without_repeats(state, is_place)) < 2:
             return None
         routes = cls(state, longest * is_place)
         return routes if routes.distances.isfinite().float().mean() >= _CONNECTED_SHARE else None

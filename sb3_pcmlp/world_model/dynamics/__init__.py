@@ -6,6 +6,7 @@ from sb3_pcmlp.world_model.dynamics.gaussian import GaussianEnsemble
 from sb3_pcmlp.world_model.dynamics.hybrid import HybridEnsemble
 from sb3_pcmlp.world_model.dynamics.knr import Knr
 from sb3_pcmlp.world_model.dynamics.noisy import NoisyEnsemble
+from sb3_pcmlp.world_model.dynamics.table import Table
 
 DYNAMICS: dict[str, type[Dynamics]] = {
     "hybrid": HybridEnsemble,
@@ -13,4 +14,5 @@ DYNAMICS: dict[str, type[Dynamics]] = {
     "gaussian": GaussianEnsemble,
     "noisy": NoisyEnsemble,
     "knr": Knr,
+    "table": Table,
 }

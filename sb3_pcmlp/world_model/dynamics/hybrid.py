@@ -10,14 +10,21 @@ from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.nets import StackedMlp, draw_batches, fastest_dtype, minimize, take
 from sb3_pcmlp.core.waves import Waves
 from sb3_pcmlp.interfaces import Dynamics, FitData
+from sb3_pcmlp.world_model.dynamics.chance import Chance
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
 
 # Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
+# The noise of random columns is drawn from the misses on at most this many of them.
+_MOST_MISSES = 4096
 # The networks' weight against least squares is chosen among this many values from 0 to 1.
 _N_BLENDS = 3
 # Decay works as a prior, whose weight falls with the number of steps. Without it, networks learn the steps by heart.
 _DECAY_TIMES_STEPS, _MOST_DECAY = 300.0, 0.3
+# Chance is the easiest to learn by heart. This much more decay goes with it, if every column is random.
+_DECAY_BY_CHANCE = 1.0
+# In typical changes, about the error in a column that is mostly chance.
+_USUAL_NOISE = 0.5
 # What relying on an input adds to the loss. It keeps the networks off those that explain nothing.
 _INPUT_COST = 1e-3
 # These costs are slow to compute, so they are charged for this many gradient steps at once.
@@ -81,6 +88,7 @@ class HybridEnsemble(Dynamics):
     Each imagined step follows a single network, so planning cannot count on what only one of them predicts. A network's
     expected error is drawn as Gaussian noise, unless it is tiny. The *doubt* is that error less its 10th percentile,
     which is put down to noise, plus the networks' disagreement. So noise that occurs only in places counts as doubt.
+    Noise that is far from Gaussian is left to :class:`~sb3_pcmlp.world_model.dynamics.chance.Chance`.
 
     The sines and cosines have learned frequencies, which lets the networks find the period of an unbounded angle.
 
@@ -113,6 +121,7 @@ class HybridEnsemble(Dynamics):
         n_members, widths = checks.integer("n_members", n_members, high=64), checks.layer_widths("net_arch", net_arch)
         self.net = _Networks(n_members, state_size, action_size, widths, checks.integer("n_waves", n_waves, 0, 1024))
         self.linear = LeastSquares(state_size + action_size, state_size)
+        self.chance = Chance(state_size)
         for name in ("blend", "error_factor", "least_noise", "most_noise"):
             self.register_buffer(name, th.zeros(state_size))
         # Only `fit` needs gradients.
@@ -127,11 +136,13 @@ class HybridEnsemble(Dynamics):
         changes, log_errors = self.net.changes_and_errors(inputs)
         # Each step follows a random member, so that a planner cannot count on what only one of them predicts.
         own = changes.take_along_dim(th.randint(len(changes), (1, len(state), 1), device=state.device), dim=0)[0]
-        error = _error_size(log_errors.mean(dim=0)) * self.error_factor
+        size = _error_size(log_errors.mean(dim=0))
+        error = size * self.error_factor
         # Far from the data the expected error means little, but there the networks disagree.
         doubt = th.hypot((error - self.least_noise).relu(), 2 * (own - changes.mean(dim=0)))
         change = self.linear(inputs).lerp(own, self.blend)
-        return th.addcmul(change, error.minimum(self.most_noise), th.randn_like(change)), doubt
+        gaussian = error.minimum(self.most_noise) * th.randn_like(change)
+        return change + self.chance(state, change, size.detach(), gaussian), doubt
 
     def draw(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """Each row follows the same network in every call. Errors that changed from step to step would cancel."""
@@ -143,8 +154,8 @@ class HybridEnsemble(Dynamics):
         own, log_error = (part.transpose(0, 1).flatten(0, 1)[: len(inputs)] for part in outputs)
         # What held-out steps add to the expected error is ignorance, for which the networks' differences stand.
         factor = self.error_factor.clamp(max=_STD_PER_MEAN_ERROR)
-        noise = (_error_size(log_error.detach()) * factor).minimum(self.most_noise)
-        return th.addcmul(self.linear(inputs).lerp(own, self.blend), noise, th.randn_like(noise))
+        change, size = self.linear(inputs).lerp(own, self.blend), _error_size(log_error.detach())
+        return change + self.chance(state, change, size, (size * factor).minimum(self.most_noise) * th.randn_like(size))
 
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
         inputs, net = th.cat([data.state, data.action], dim=-1), self.net
@@ -153,8 +164,17 @@ class HybridEnsemble(Dynamics):
         net.waves.place(data.change_scale)
         ids = th.arange(len(inputs), device=inputs.device) if data.groups is None else data.groups
         is_held_out = (ids - th.arange(net.n_members, device=ids.device)[:, None]) % _N_FOLDS == 0
-        loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
-        self._calibrate(inputs, data.change, *_tested(is_held_out & (data.probability > 0), ids))
+        tested, members = _tested(is_held_out & (data.probability > 0), ids)
+        self.chance.note_counts(data)
+        # A column that turns out to be random has to be fitted again, by its squared error.
+        while True:
+            loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
+            calibrated = self._calibrate(inputs, data.change, tested[-_MOST_TESTED:], members[-_MOST_TESTED:])
+            if not self.chance.review(calibrated[0] * (data.change_scale > 0), calibrated[1]):
+                break
+        if self.chance.is_random.any():
+            change, size = self._held_out(inputs, tested, members)
+            self.chance.fit(self.linear(inputs[tested]).lerp(change, self.blend), size, data.change[tested])
         return {"dynamics_loss": loss}
 
     def _train(
@@ -164,6 +184,8 @@ class HybridEnsemble(Dynamics):
         # Columns that never change, or that the world model works out by itself, are left out of the loss.
         is_learned = (data.change_scale > 0).float()
         column_weights = is_learned / is_learned.sum().clamp(min=1).sqrt()
+        is_robust, has_chance = 1 - self.chance.is_random, bool(self.chance.is_random.any())
+        robust_weights = column_weights * is_robust
         input_costs = inputs.new_full(net.weights[0].shape[2:], _WAVE_COST / math.sqrt(len(inputs)))
         input_costs[: inputs.shape[1]] = _INPUT_COST
 
@@ -172,7 +194,11 @@ class HybridEnsemble(Dynamics):
             miss = (change - take(data.change, rows)) * is_learned
             distance = miss.abs()
             # Absolute errors keep a column at rest if it mostly is. The norm favours the columns that are furthest off.
-            loss = (distance @ column_weights + th.linalg.vector_norm(miss, dim=-1)).sum() / 2
+            loss = ((distance @ robust_weights).sum() + th.linalg.vector_norm(miss * is_robust, dim=-1).sum()) / 2
+            if has_chance:
+                # Weighed by their precision, steps at which nothing can happen are learned exactly.
+                precision = _USUAL_NOISE / _error_size(log_error.detach()).clamp(min=_USUAL_NOISE / 5)
+                loss = loss + (precision * miss.square() @ (column_weights - robust_weights)).sum() / 2
             # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
             slope = (1 - (distance.detach() + _LEAST_ERROR) / _error_size(log_error.detach())).clamp(min=-10)
             size_loss = ((log_error - log_error.detach()) * slope @ column_weights).sum()
@@ -182,24 +208,38 @@ class HybridEnsemble(Dynamics):
         # Not quite 0, so that a network has steps to draw even if they are all in its fold.
         probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
         batches = map(th.stack, zip(*(draw_batches(row, n_steps, (size,)) for row in probabilities), strict=True))
-        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
+        random_share = float(self.chance.is_random @ is_learned / is_learned.sum().clamp(min=1))
+        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) + _DECAY_BY_CHANCE * random_share
+        decay = decay if self.weight_decay is None else self.weight_decay
         losses = map(loss_on, range(n_steps), batches)
         loss = minimize(net, losses, n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains])
         return loss / net.n_members
 
-    def _calibrate(self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, members: th.Tensor) -> None:
-        """Fit least squares. Judge it on these rows, and judge each row's network, which has not been fitted on it."""
-        linear, real = self.linear.fit(inputs, change, rows), change[rows]
-        own = members, th.arange(len(rows), device=rows.device)
-        predicted, log_error = (outputs[own] for outputs in self.net.changes_and_errors(inputs[rows]))
-        self.blend.copy_(least_sufficient_blend(linear - real, predicted - real))
-        error = _error_size(log_error)
-        real_error = (linear.lerp(predicted, self.blend) - real).abs().mean(dim=0)
-        self.error_factor.copy_(_STD_PER_MEAN_ERROR * real_error / error.mean(dim=0))
-        error = error * self.error_factor
+    def _calibrate(
+        self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, members: th.Tensor
+    ) -> tuple[th.Tensor, th.Tensor]:
+        """
+        Fit least squares. Judge it on these rows, and judge each row's network, which has not been fitted on it.
+
+        :return: The misses on those rows, and the errors that were expected there
+        """
+        power = 1 + self.chance.is_random
+        linear, real = self.linear.fit(inputs, change, rows, power), change[rows]
+        predicted, size = self._held_out(inputs, rows, members)
+        self.blend.copy_(least_sufficient_blend(linear - real, predicted - real, power))
+        misses = real - linear.lerp(predicted, self.blend)
+        self.error_factor.copy_(_STD_PER_MEAN_ERROR * misses.abs().mean(dim=0) / size.mean(dim=0))
+        error = size * self.error_factor
         self.least_noise.copy_(error.quantile(_NOISE_QUANTILE, dim=0))
         # Noise is capped, since far from the data an explorer would count on it to get somewhere new.
         self.most_noise.copy_(error.amax(dim=0) * (error.square().mean(dim=0).sqrt() > _LEAST_NOISE))
+        return misses, size
+
+    def _held_out(self, inputs: th.Tensor, rows: th.Tensor, members: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The change and the error that each row's network predicts."""
+        own = members, th.arange(len(rows), device=rows.device)
+        change, log_error = (outputs[own] for outputs in self.net.changes_and_errors(inputs[rows]))
+        return change, _error_size(log_error)
 
 
 def _tested(is_held_out: th.Tensor, groups: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -207,7 +247,7 @@ def _tested(is_held_out: th.Tensor, groups: th.Tensor) -> tuple[th.Tensor, th.Te
     # A lone step may be from the reservoir, and have been fitted in an earlier iteration as part of another group.
     is_in_stretch = groups == groups.roll(1)
     for candidates in (is_held_out & is_in_stretch, is_held_out):
-        rows, members = candidates.T.nonzero()[-_MOST_TESTED:].unbind(1)
+        rows, members = candidates.T.nonzero()[-_MOST_MISSES:].unbind(1)
         if len(rows) > 1:
             return rows, members
     # With very few steps none is held out, and those that were fitted have to do.
@@ -215,16 +255,19 @@ def _tested(is_held_out: th.Tensor, groups: th.Tensor) -> tuple[th.Tensor, th.Te
     return rows, th.zeros_like(rows)
 
 
-def least_sufficient_blend(simple_misses: th.Tensor, other_misses: th.Tensor) -> th.Tensor:
+def least_sufficient_blend(simple_misses: th.Tensor, other_misses: th.Tensor, power: th.Tensor | int = 1) -> th.Tensor:
     """
-    For each column, the least weight of the other model whose absolute error is within one standard error of the best.
+    For each column, the least weight of the other model whose error is within one standard error of the best.
 
     This is the one-standard-error rule: what the steps cannot tell apart goes to the simple model.
+
+    :param power: 1 for the absolute error. A random column has 2, for the squared one, and just gets the best weight:
+        there chance would hide any difference.
     """
     blends = th.linspace(0, 1, _N_BLENDS, device=simple_misses.device)
-    errors = simple_misses.lerp(other_misses, blends[:, None, None]).abs()
+    errors = simple_misses.lerp(other_misses, blends[:, None, None]).abs() ** power
     excess = errors - errors.take_along_dim(errors.mean(dim=1, keepdim=True).argmin(dim=0, keepdim=True), dim=0)
-    is_sufficient = excess.mean(dim=1) <= excess.std(dim=1) / math.sqrt(excess.shape[1])
+    is_sufficient = excess.mean(dim=1) <= (2 - power) * excess.std(dim=1) / math.sqrt(excess.shape[1])
     return blends[is_sufficient.int().argmax(dim=0)]
 
 

@@ -23,6 +23,7 @@ class Knr(Dynamics):
     :param solver: ``"ridge"`` for the closed form, or ``"sgd"`` for Lemma 16's averaged projected SGD, which takes
         one step on each of ``gradient_steps * batch_size`` samples
     :param feature_map: ``"rff"``, ``"random_net"`` or a class. It is the model's own, not the cover's.
+    :param feature_map_kwargs: Its options
     :param reg: Ridge regression's regulariser
     :param norm_bound: F: the radius of the ball that SGD projects ``W`` on
     :param step_size: SGD's; None takes the lemma's

@@ -1,0 +1,153 @@
+"""
+Is ``predict`` better than the user's own controller? Both play the same episodes, real or imagined.
+
+The *gain* is the difference of their returns, over the longer of their mean lengths. So it is in reward per step, and
+an episode that ends early still counts against whoever loses by that.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium.spaces import Box
+from scipy import stats
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+
+from sb3_pcmlp.core.codec import Codec
+from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.data.adapter import ObservationAdapter
+from sb3_pcmlp.diagnosis import counterfactual
+from sb3_pcmlp.diagnosis.counterfactual import Controller
+from sb3_pcmlp.diagnosis.monitor import LearningMonitor
+from sb3_pcmlp.diagnosis.report import UNKNOWN, Interval
+from sb3_pcmlp.sb3.masked_envs import playing_on
+
+_N_IMAGINED, _LONGEST = 128, 1000
+# An imagined episode follows one network of the ensemble, which is chosen by its row.
+_N_GROUPS = 4
+# With fewer real episodes than this, the env is taken for a plant that is never reset.
+_FEWEST_STARTS = 5
+# The agent is judged in the very model that it has planned in. These shares are put down to that: of the gain, and of
+# what no real episode has shown.
+_OWN_DOUBT, _UNPROVEN_DOUBT = 0.3, 0.5
+# A model is never sure of a difference below this many standard deviations of the rewards.
+_LEAST_DOUBT = 0.02
+
+
+def on_real_episodes(agent: Any, baseline: Any, env: VecEnv, n_episodes: int, longest: int) -> Interval:
+    """
+    With Student's 95% interval over the pairs of episodes. Both take the env's own readings.
+
+    :param longest: An episode that has not ended is stopped after this many steps
+    """
+    env = env.venv if isinstance(env, VecNormalize) else env
+    seeds = np.random.randint(2**30, size=-(-n_episodes // env.num_envs)).tolist()
+    played = [[_play(playing_on(env, each), env, seed, longest) for seed in seeds] for each in (agent, baseline)]
+    gains = _gains(*(np.hstack(episodes) for episodes in played))
+    doubt = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
+    return Interval(*(float(gains.mean() + sign * doubt) for sign in (-1, 0, 1)))
+
+
+def _play(controller: Any, env: VecEnv, seed: int, longest: int) -> np.ndarray:
+    """Rows: the return and the length of each env's first episode."""
+    env.seed(seed)
+    obs, state, starts = env.reset(), None, np.ones(env.num_envs, dtype=bool)
+    totals, is_running = np.zeros((2, env.num_envs)), starts.copy()
+    # An env may draw from the global generator.
+    with seeded(th.device("cpu"), seed):
+        while is_running.any() and totals[1].max() < longest:
+            action, state = controller.predict(obs, state, starts, deterministic=True)
+            obs, rewards, starts, _ = env.step(action)
+            totals += np.stack([rewards, np.ones_like(rewards)]) * is_running
+            is_running &= ~starts
+    return totals
+
+
+def _gains(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return (own[0] - other[0]) / max(own[1].mean(), other[1].mean())
+
+
+def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseline: Any) -> Interval:
+    """:param own: Makes the agent's controller, for one run"""
+    experience, world_model = monitor.experience, monitor.world_model
+    if experience.codec.obs.encoders:
+        raise ValueError("The model does not imagine images, so a baseline cannot act in it. Give `env` too.")
+    steps, starts = experience.steps(), experience.reservoir.read_episode_starts()
+    # Set points change by themselves, which only the real steps show.
+    has_set_points = not (experience.codec.obs.has_goal or world_model.is_physical.all())
+    is_plant = (len(starts) < _FEWEST_STARTS or has_set_points) and experience.codec.action.is_continuous
+    other = acting(baseline, experience.codec)
+    if is_plant and (gain := counterfactual.expected_gain(world_model, steps, own(), other)):
+        return gain.interval
+    starts = starts if len(starts) else steps.obs
+    obs, seed = th.as_tensor(starts[np.random.randint(len(starts), size=_N_IMAGINED)]), np.random.randint(2**30)
+    length = min(monitor.episode_length(), _LONGEST)
+    played = [_imagine(monitor, act, obs, length, seed) for act in (own(), other)]
+    gains, longer = _gains(*played), max(each[1].mean() for each in played)
+    if not np.isfinite(gains).all():
+        return UNKNOWN
+    mean, by_network = float(gains.mean()), gains.reshape(-1, _N_GROUPS).mean(axis=0)
+    doubts = 2 * stats.sem(gains), 2 * by_network.std(ddof=1), _OWN_DOUBT * mean
+    doubt = math.hypot(*doubts, _LEAST_DOUBT * world_model.task_rewards(steps).std())
+    # The policy has sought out the model's errors. So what it earns beyond real episodes is partly put down to them.
+    shown = max(monitor.real_returns().values(), default=length * world_model.task_rewards(steps).mean())
+    unproven = max(played[0][0].mean() - shown, 0.0) / longer
+    return Interval(float(mean - doubt - _UNPROVEN_DOUBT * unproven), mean, mean + doubt)
+
+
+@th.no_grad()
+def _imagine(monitor: LearningMonitor, act: Controller, obs: th.Tensor, length: int, seed: int) -> np.ndarray:
+    """As :func:`_play`, without the costs that only planning pays."""
+    world_model, device = monitor.world_model, monitor.world_model.change_scale.device
+    obs, totals, is_running = obs.to(device), np.zeros((2, len(obs))), np.ones(len(obs))
+    for time in range(length):
+        state, action = world_model.scaler(obs), act(obs).to(device)
+        with seeded(device, seed, time):
+            next_state, drift = world_model.draw(state, action)
+        if world_model.codec.obs.is_numbered:
+            # A table knows nothing of an action that it has not seen.
+            totals[0] += np.where(drift.isinf().cpu().numpy() & (is_running > 0.5), np.nan, 0.0)
+        ends = obs.cpu().numpy(), world_model.moved(obs.cpu().numpy(), state, next_state)
+        rewards = world_model.outcome(state, action, next_state, ends)[0].cpu().numpy()
+        totals += np.stack([rewards, np.ones_like(rewards)]) * is_running
+        is_running = is_running * (1 - world_model.expected_outcome(state, action, next_state)[1].cpu().numpy())
+        obs = th.as_tensor(ends[1], device=device)
+        if is_running.max() < 1e-3:
+            break
+    return totals
+
+
+def acting(predictor: Any, codec: Codec) -> Controller:
+    """Anything with SB3's ``predict`` on the env's own readings, for one run in the model."""
+    state, is_first = None, True
+
+    def act(rows: th.Tensor) -> th.Tensor:
+        nonlocal state, is_first
+        obs, starts = codec.obs.decode(rows.cpu().numpy()), np.full(len(rows), is_first)
+        (actions, state), is_first = predictor.predict(obs, state, starts, deterministic=True), False
+        return codec.action.to_vector(th.as_tensor(codec.action.from_env(np.asarray(actions)))).to(rows.device)
+
+    return act
+
+
+class OnRawReadings:
+    """An agent or a policy of ours that takes the env's own readings, even if it was trained under ``VecNormalize``."""
+
+    takes_masks = True
+
+    def __init__(self, predictor: Any, front: ObservationAdapter) -> None:
+        self._predictor, self._front = predictor, front
+
+    def predict(self, obs: Any, *args: Any, **kwargs: Any) -> Any:
+        front, codec = self._front, self._front.codec.obs
+        if front.has_wrapper:
+            rows = front.from_raw(th.as_tensor(codec.encode(obs)[:, : codec.n_read]).to(front.wrapper_std))
+            values = ((rows[:, : codec.n_read] - front.wrapper_mean) / front.wrapper_std).cpu().numpy()
+            # The wrapper normalises only a Box, and leaves it as floats.
+            boxes = {key: f for key, f in codec.fields.items() if isinstance(f.space, Box) and not f.is_coded}
+            obs = codec.join(
+                codec.split(obs) | {key: values[:, f.columns].reshape(-1, *f.shape) for key, f in boxes.items()}
+            )
+        return self._predictor.predict(obs, *args, **kwargs)

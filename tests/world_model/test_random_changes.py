@@ -1,0 +1,73 @@
+"""On frozen steps, imagined changes have the mean and the spread of known distributions."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+
+from sb3_pcmlp import PCMLP
+from sb3_pcmlp.tasks.operations import SERVICE_RATES
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
+N_STEPS = 4000
+NOISES = {
+    "skewed": lambda random, n: random.exponential(1, n),
+    "rare": lambda random, n: 5.0 * (random.random(n) < 0.05) + 0.01 * random.normal(size=n),
+    "two peaks": lambda random, n: random.choice([-1.0, 1.0], n) + 0.1 * random.normal(size=n),
+    "Gaussian": lambda random, n: random.normal(size=n),
+}
+
+
+def fitted(env_spaces, obs, action, next_obs, **options):
+    options |= {"planner_kwargs": {"n_updates": 0}, "gradient_steps": 60, "history": 0, "hide_noise": False, "seed": 0}
+    agent, never = PCMLP.from_spaces(*env_spaces, **options), np.zeros(len(obs), bool)
+    agent.add_transitions(obs, action, 0 * obs[:, 0], next_obs, never, ~never)
+    return agent.update()
+
+
+def imagined_changes(agent, obs, action):
+    model, rows = agent.world_model, np.tile(np.asarray(obs, float), (20_000, 1))
+    vectors = model.codec.action.to_vector(th.tensor([action] * len(rows)))
+    return model.scaler.restore(model.draw(model.scaler(rows), vectors)[0]) - rows
+
+
+def test_skewed_rare_and_peaked_noise():
+    random = np.random.default_rng(0)
+    obs, action = random.normal(size=(N_STEPS, 4)), random.uniform(-1, 1, (N_STEPS, 1))
+    noise = np.column_stack([draw(random, 100_000) for draw in NOISES.values()])
+    env_spaces = spaces.Box(-np.inf, np.inf, (4,)), spaces.Box(-1, 1, (1,))
+    changes = imagined_changes(fitted(env_spaces, obs, action, obs + action + noise[:N_STEPS]), np.zeros(4), 0.0)
+    np.testing.assert_allclose(changes.mean(axis=0), noise.mean(axis=0), atol=0.12)
+    np.testing.assert_allclose(changes.std(axis=0), noise.std(axis=0), rtol=0.4)
+    # A Gaussian of the same mean and spread would give 0.16, 0.39 and 0.38.
+    assert np.mean(changes[:, 0] < 0) < 0.08 and np.mean(abs(changes[:, 1] - 0.25) > 1) < 0.1
+    assert np.mean(abs(changes[:, 2]) < 0.5) < 0.05
+
+
+def test_counts_stay_within_bounds_that_are_not_whole():
+    obs, next_obs = np.random.default_rng(0).integers(6, size=(2, 500, 1)).astype(float)
+    agent = fitted((spaces.Box(-0.5, 5.5, (1,)), spaces.Discrete(2)), obs, np.zeros(500, int), next_obs)
+    assert np.unique(imagined_changes(agent, [0], 0).round(3)).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("dynamics", ["hybrid", "ensemble"], ids=["default", "control"])
+def test_queues_keep_their_rates_and_stay_counts(dynamics):
+    env, steps = gym.make("pcmlp/Queues-v0", max_episode_steps=25), []
+    obs = env.reset(seed=0)[0]
+    for action in np.random.default_rng(0).choice(4, N_STEPS, p=SERVICE_RATES / SERVICE_RATES.sum()):
+        next_obs, _, _, is_over, _ = env.step(action)
+        steps.append((obs, action, next_obs))
+        obs = env.reset()[0] if is_over else next_obs
+    agent = fitted(
+        (env.observation_space, env.action_space), *map(np.array, zip(*steps, strict=True)), dynamics=dynamics
+    )
+    jobs, waiting = np.array([1, 2, 0, 1]), np.array([2, 2, 0, 1])
+    # A server finishes at least k jobs with probability p to the k.
+    p = SERVICE_RATES / (1 + SERVICE_RATES)
+    mean, changes = waiting - jobs - p * (1 - p**waiting) / (1 - p), imagined_changes(agent, jobs, 0)
+    assert np.allclose(changes.mean(axis=0), mean, atol=0.1) == (dynamics == "hybrid")
+    if dynamics == "hybrid":
+        np.testing.assert_allclose(agent.imagine(jobs[None], np.array([0]))[0][0] - jobs, mean, atol=0.1)
+        assert np.allclose(changes, changes.round(), atol=1e-4) and (jobs + changes).min() > -1e-4
+        np.testing.assert_allclose(changes.std(axis=0), [0.72, 0.59, 0, 0.29], atol=0.17)
