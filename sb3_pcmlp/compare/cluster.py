@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from joblib import parallel_config
-
 from sb3_pcmlp.compare.process import encode, run_in_new_process
 from sb3_pcmlp.compare.results import Failure, Result, run_folder
 from sb3_pcmlp.compare.run import Run
@@ -30,13 +28,6 @@ def submit(
         yield (
             _outcome(future, futures.pop(future), address, folder) for future in as_completed(futures, loop=client.loop)
         )
-
-
-@contextlib.contextmanager
-def connect(address: str) -> Iterator[Any]:
-    """Yield joblib's backend for the Dask scheduler at ``address``. Unlike ``submit``, it cannot stop a run."""
-    with _client(address) as client, parallel_config("dask", client=client) as config:
-        yield config["backend"]
 
 
 def _client(address: str) -> Any:

@@ -579,7 +579,3 @@ class Codec:
         last, has_last = self.obs.history.last_action(rows)
         actions, last, change = self.action.to_vector(actions), last.float(), change.to(actions.device)
         return th.where(has_last[:, None], actions.minimum(last + change).maximum(last - change), actions)
-
-    @property
-    def is_discrete(self) -> bool:
-        return not self.action.is_continuous and all(field.is_whole for field in self.obs.fields.values())

@@ -99,15 +99,9 @@ def step_bytes(codec: Codec) -> int:
 
 
 def holding(steps: ReplayRows, codec: Codec, device: th.device) -> ReplayBuffer:
-    """A buffer that is full with just these steps. It is filled at once, where ``add`` takes one step at a time."""
+    """A buffer that is full with just these steps."""
     buffer = plain_class(codec)(len(steps.reward), codec.obs.space, codec.action.space, device=device)
-    for name, source in zip(_ARRAY_NAMES, steps, strict=False):
-        target = getattr(buffer, name)
-        assert source is not None
-        pairs = [(target[key], source[key]) for key in target] if isinstance(target, dict) else [(target, source)]
-        for array, values in pairs:
-            array[:] = values.reshape(array.shape)
-    buffer.full = True
+    write(buffer, steps)
     return buffer
 
 
@@ -321,12 +315,15 @@ def add(buffer: ReplayBuffer, row: ReplayRows, infos: list[dict[str, Any]]) -> N
     """Append one step for each env."""
     position = buffer.pos
     buffer.add(row.obs, row.next_obs, row.action, row.reward, row.done, infos)
-    for name, values in zip(_EXTRA_NAMES, (row.rig, row.lacks_outcome), strict=True):
-        if hasattr(buffer, name):
-            getattr(buffer, name)[position] = 0 if values is None else values
-        elif values is not None and values.any():
+    _put_extras(buffer, position, row)
+
+
+def _put_extras(buffer: ReplayBuffer, rows: Any, steps: ReplayRows) -> None:
+    for name, values in zip(_EXTRA_NAMES, (steps.rig, steps.lacks_outcome), strict=True):
+        if not hasattr(buffer, name) and values is not None and values.any():
             setattr(buffer, name, np.zeros((buffer.buffer_size, buffer.n_envs), values.dtype))
-            getattr(buffer, name)[position] = values
+        if hasattr(buffer, name):
+            getattr(buffer, name)[rows] = 0 if values is None else values
 
 
 def write(buffer: ReplayBuffer, steps: ReplayRows) -> None:
@@ -335,9 +332,20 @@ def write(buffer: ReplayBuffer, steps: ReplayRows) -> None:
     n_rows = -(-n_steps // buffer.n_envs)
     numbers = np.arange(n_rows * buffer.n_envs).reshape(buffer.n_envs, n_rows).T
     rigs = np.where(numbers < n_steps, 0 if steps.rig is None else steps.rig[numbers % n_steps], _FILLER)
-    for rows, rig in zip(numbers, rigs.astype(np.int32), strict=True):
-        row = steps.map(operator.itemgetter(rows % n_steps))._replace(rig=rig)
-        add(buffer, row, [{"TimeLimit.truncated": bool(timeout)} for timeout in row.timeout])
+    steps = steps.map(operator.itemgetter(numbers % max(n_steps, 1)))._replace(rig=rigs.astype(np.int32))
+    if type(buffer) not in (ReplayBuffer, DictReplayBuffer):
+        # A class of the user's own may keep more for each step.
+        for row in (steps.map(operator.itemgetter(age)) for age in range(n_rows)):
+            add(buffer, row, [{"TimeLimit.truncated": bool(timeout)} for timeout in row.timeout])
+        return
+    rows, end = (buffer.pos + np.arange(n_rows)) % buffer.buffer_size, buffer.pos + n_rows
+    for target, source in zip(_arrays(buffer)[: len(_ARRAY_NAMES)], steps, strict=False):
+        assert source is not None and target is not None
+        pairs = [(target[key], source[key]) for key in target] if isinstance(target, dict) else [(target, source)]
+        for array, values in pairs:
+            array[rows] = values.reshape(n_rows, *array.shape[1:])
+    _put_extras(buffer, rows, steps)
+    buffer.pos, buffer.full = end % buffer.buffer_size, buffer.full or end >= buffer.buffer_size
 
 
 @contextmanager

@@ -15,10 +15,8 @@ import dask
 import psutil
 import pytest
 from distributed import Client
-from joblib import Parallel, delayed
 
 from sb3_pcmlp.compare import results
-from sb3_pcmlp.compare.cluster import connect
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 TOY = ["--algos", "ppo", "--envs", "Toy-v0", "--gym-packages", "tests.compare.toy_envs", "--steps", 20]
@@ -128,8 +126,6 @@ def test_ctrl_c_stops_the_runs_and_the_sweep_resumes(benchmark_command, tmp_path
 
         assert benchmark_command(*sweep, "--seeds", 1) == 0
         assert [result.run.seed for result in results.load_all(tmp_path / "out")] == [100]
-        with connect(address) as backend:
-            assert Parallel(backend=backend)([delayed(abs)(-2)]) == [2]
 
 
 @pytest.mark.parametrize("missing", ["scheduler", "dask"])
