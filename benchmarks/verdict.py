@@ -35,10 +35,14 @@ ONLINE: dict[str, tuple[tuple[int, ...], Rules]] = {
         (500, 2000),
         {"shortest delay": shortest_delay, "shortest queue": np.argmin, "the fastest server": lambda obs: 0},
     ),
-    "Pendulum-v1": ((200, 750), {"swing up": swing_up, "no torque": lambda obs: 0.0}),
+    "Pendulum-v1": ((200, 750), {"swing up": swing_up, "no torque": lambda obs: 0.0, "damping": lambda obs: -obs[2]}),
     "CartPole-v1": (
         (100, 750),
-        {"PD": lambda obs: int(obs[2] + obs[3] / 2 > 0), "by the angle": lambda obs: int(obs[2] > 0)},
+        {
+            "PD": lambda obs: int(obs[2] + obs[3] / 2 > 0),
+            "by the angle": lambda obs: int(obs[2] > 0),
+            "left": lambda obs: 0,
+        },
     ),
     "pcmlp/Kiln-v0": ((500, 1500), {"cautious": lambda obs: kiln_controller(obs[None]), "constant": lambda obs: 15}),
     "FrozenLake-v1": ((300, 2000), {"down": lambda obs: 1, "best": lambda obs: int("0333002031000210"[obs])}),

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import scipy
 import torch as th
 from gymnasium.spaces import Box
-from scipy import stats
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_pcmlp.core.codec import Codec
@@ -34,6 +34,9 @@ _FEWEST_STARTS = 5
 _OWN_DOUBT, _UNPROVEN_DOUBT = 0.3, 0.5
 # A model is never sure of a difference below this many standard deviations of the rewards.
 _LEAST_DOUBT = 0.02
+# With counts, it is this many more over the root of the number of steps. The networks share the luck of those steps, so
+# their disagreement does not show it, and a queue adds up a small error in a rate.
+_DOUBT_BY_CHANCE = 20.0
 
 
 def on_real_episodes(agent: Any, baseline: Any, env: VecEnv, n_episodes: int, longest: int) -> Interval:
@@ -46,7 +49,7 @@ def on_real_episodes(agent: Any, baseline: Any, env: VecEnv, n_episodes: int, lo
     seeds = np.random.randint(2**30, size=-(-n_episodes // env.num_envs)).tolist()
     played = [[_play(playing_on(env, each), env, seed, longest) for seed in seeds] for each in (agent, baseline)]
     gains = _gains(*(np.hstack(episodes) for episodes in played))
-    doubt = stats.t.ppf(0.975, len(gains) - 1) * stats.sem(gains)
+    doubt = scipy.stats.t.ppf(0.975, len(gains) - 1) * scipy.stats.sem(gains)
     return Interval(*(float(gains.mean() + sign * doubt) for sign in (-1, 0, 1)))
 
 
@@ -89,8 +92,9 @@ def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseli
     if not np.isfinite(gains).all():
         return UNKNOWN
     mean, by_network = float(gains.mean()), gains.reshape(-1, _N_GROUPS).mean(axis=0)
-    doubts = 2 * stats.sem(gains), 2 * by_network.std(ddof=1), _OWN_DOUBT * mean
-    doubt = math.hypot(*doubts, _LEAST_DOUBT * world_model.task_rewards(steps).std())
+    doubts = 2 * scipy.stats.sem(gains), 2 * by_network.std(ddof=1), _OWN_DOUBT * mean
+    by_chance = _DOUBT_BY_CHANCE / math.sqrt(experience.n_seen) * bool(world_model.is_whole.any())
+    doubt = math.hypot(*doubts, (_LEAST_DOUBT + by_chance) * world_model.task_rewards(steps).std())
     # The policy has sought out the model's errors. So what it earns beyond real episodes is partly put down to them.
     shown = max(monitor.real_returns().values(), default=length * world_model.task_rewards(steps).mean())
     unproven = max(played[0][0].mean() - shown, 0.0) / longer

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from sb3_pcmlp.data.experience import Experience
 from sb3_pcmlp.data.returns import Source, StepRewards
@@ -32,7 +32,7 @@ def mean_of_blocks(blocks: list[tuple[float, int]]) -> Interval:
     if n_blocks < 2:
         return Interval(-math.inf, mean, math.inf)
     error = math.sqrt(((totals - mean * counts) ** 2).sum() * n_blocks / (n_blocks - 1)) / float(counts.sum())
-    doubt = float(stats.t.ppf(0.975, n_blocks - 1)) * error
+    doubt = float(scipy.stats.t.ppf(0.975, n_blocks - 1)) * error
     return Interval(mean - doubt, mean, mean + doubt)
 
 

@@ -61,6 +61,14 @@ def _upgraded(parameters: Parameters, own: Parameters) -> Parameters:
         parameters["_learned"] = {key: value * (".net." in key) for key, value in own["_learned"].items()}
         clipping = {key: 0 * value for key, value in own["policy"].items() if key.endswith("front.wrapper_clip")}
         parameters["policy"] = clipping | parameters["policy"]
+    if "features_extractor.rows" in own["policy"] and "_learned" in parameters:
+        # Some tables of format 8 hold extensions' weights for a column for each state. None of those was ever fitted.
+        wider = {
+            key: value
+            for key, value in own["_learned"].items()
+            if value.shape != parameters["_learned"].get(key, value).shape
+        }
+        parameters["_learned"] = parameters["_learned"] | wider
     if is_of_two_policies(parameters) and "_planner" in own:
         parameters.pop("_planner.newest.optimizer", None)
         parameters["_planner"] = _one_policy(parameters["_planner"], parameters.get("policy", {}), own["_planner"])

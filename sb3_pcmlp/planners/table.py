@@ -3,9 +3,9 @@
 from typing import Any
 
 import numpy as np
+import scipy
 import torch as th
 from gymnasium import spaces
-from scipy import sparse, stats
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_pcmlp.data.adapter import Memory
@@ -115,7 +115,7 @@ class TablePlanner(Planner):
         # By action first, which makes the maximum over them fast.
         order = np.arange(len(visits)).reshape(-1, n_actions).T.ravel()
         goes_on = gamma * shares * (1 - ends), (places, np.searchsorted(seen, following))
-        transitions, paid = sparse.csr_array(goes_on, shape=(len(visits), len(seen)))[order], paid[order]
+        transitions, paid = scipy.sparse.csr_array(goes_on, shape=(len(visits), len(seen)))[order], paid[order]
         values = rows[seen, -1].double().cpu().numpy()
         for _ in range(max(n_sweeps, 1)):
             action_values = (paid + transitions @ values).reshape(n_actions, -1)
@@ -123,6 +123,6 @@ class TablePlanner(Planner):
             if np.abs(values - before).max() < _TOLERANCE * problem.reward_scale:
                 break
         # Equal values share a rank, and so are drawn equally often.
-        ranks = stats.rankdata(-action_values, method="dense", axis=0) - 1
+        ranks = scipy.stats.rankdata(-action_values, method="dense", axis=0) - 1
         rows[seen] = th.as_tensor(np.vstack([-_LOGIT_STEP * ranks, values]).T).to(rows)
         policy.value_scale[1] = 1.0
