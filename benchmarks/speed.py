@@ -1,50 +1,55 @@
 """
 Speed and growth, as ratios within one run.
 
-Run ``python benchmarks/speed.py [planner threads busy flops growth mppi compiled clock]`` on an otherwise idle
-machine. It updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, ``compiled`` a C++ compiler, and
-``clock`` a clone with its history.
+Run ``python benchmarks/speed.py [planner step threads flops growth width mppi]`` on an otherwise idle machine. It
+updates ``benchmarks/results/speed.json``. ``mppi`` needs ``pytorch-mppi``, and ``step`` a clone with its history.
 """
 
 import copy
 import json
-import os
+import multiprocessing
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import psutil
 import torch as th
 from sb3_contrib import TRPO
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 from torch.utils.flop_counter import FlopCounterMode
 
 from sb3_pcmlp import PCMLP
-from sb3_pcmlp.compare.groups import spent_to_solve
-from sb3_pcmlp.compare.results import load_all
+from sb3_pcmlp.compare.provenance import peak_memory_mib
+from sb3_pcmlp.core import threads as thread_limit
+from sb3_pcmlp.core.nets import fastest_dtype
+from sb3_pcmlp.data.replay import step_bytes
 from sb3_pcmlp.presets import load_preset
 
 ENV_ID = "MountainCarContinuous-v0"
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
-#: Version 0.1.0.
-RELEASE = "879ff4c"
-#: Of the baselines that solve most seeds in the suite ``classic``, the one that takes the least CPU time.
-QUICKEST = {
-    "Acrobot-v1": "ppo",
-    "CartPole-v1": "trpo",
-    "MountainCar-v0": "ppo",
-    "MountainCarContinuous-v0": "trpo",
-    "Pendulum-v1": "ppo",
-}
-CLOCK_SEEDS = 2
+#: Version 0.3.0.
+RELEASE = "74db8e3"
+BODIES = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "sb3_pcmlp.tasks.dmc:dmc/walker-walk-v0"
+# Prints the CPU milliseconds of a real step, once the random steps and the first updates are over.
+_TIMED_STEPS = """
+import sys, time, torch, sb3_pcmlp
+torch.set_num_threads(1)
+agent = sb3_pcmlp.PCMLP("MlpPolicy", sys.argv[1], seed=0, device="cpu").learn(2000)
+start = time.process_time()
+agent.learn(1500, reset_num_timesteps=False)
+print((time.process_time() - start) / 1.5)
+"""
 
 
 def median_ms(candidates: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
@@ -86,114 +91,126 @@ def planner() -> dict[str, float]:
     return times | {f"speedup_{name}": times[f"{name}_ms"] / times["ours_ms"] for name in ("defaults", "equal")}
 
 
-def _iteration(env_id: str) -> Callable[[], object]:
-    """The same second iteration on the defaults, whenever it is called. The copy that it runs on takes a hundredth."""
-    agent = PCMLP("MlpPolicy", env_id, seed=0, device="cpu")
-    n_steps = agent.settings.steps_per_iteration
-    agent.learn(n_steps)
-    return lambda: copy.deepcopy(agent).learn(n_steps, reset_num_timesteps=False)
+def step() -> dict[str, float]:
+    """The CPU time of a real step, against that of 0.3.0."""
+    figures = {}
+    with tempfile.TemporaryDirectory() as released:
+        subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, released], check=True)
+        subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=released, check=True)
+        for env_id in BODIES:
+            command, name = [sys.executable, "-c", _TIMED_STEPS, env_id], env_id.rpartition("/")[2]
+            ours, theirs = (float(subprocess.check_output(command, cwd=tree)) for tree in (ROOT, released))
+            figures |= {f"{name}_ms": ours, f"{name}_over_released": ours / theirs}
+    return figures
 
 
-def threads(env_ids: Sequence[str] = (ENV_ID, "Pendulum-v1", "HalfCheetah-v5")) -> dict[str, float]:
-    """An iteration on two threads against one."""
-    ratios = {}
-    for env_id in env_ids:
-        iteration = _iteration(env_id)
+def _warmed_up(env: Any, n_steps: int = 1500, **options: Any) -> PCMLP:
+    """An agent on the defaults that has had its first update. To save time, that was a short one."""
+    agent = PCMLP("MlpPolicy", env, seed=0, effort=0.05, **options).learn(n_steps)
+    agent.effort = 1.0
+    return agent
 
-        def run_on(n_threads: int, iteration: Callable[[], object] = iteration) -> None:
-            th.set_num_threads(n_threads)
+
+def _iteration(agent: PCMLP) -> Callable[[], object]:
+    """The same next iteration, whenever it is called. Copying the agent takes a hundredth of its time."""
+    return lambda: copy.deepcopy(agent).learn(agent.settings.steps_per_iteration, reset_num_timesteps=False)
+
+
+def threads() -> dict[str, float]:
+    """An iteration on two threads over one: as the agent runs it, and with both threads forced on every operation."""
+    iteration = _iteration(_warmed_up("HalfCheetah-v5", buffer_size=10_000))
+
+    def run_on(n_threads: int, widest: int) -> None:
+        th.set_num_threads(n_threads)
+        with mock.patch.object(thread_limit, "_WIDEST_FOR_ONE_THREAD", widest):
             iteration()
-            th.set_num_threads(1)
+        th.set_num_threads(1)
 
-        times = median_ms({"one": partial(run_on, 1), "two": partial(run_on, 2)}, 3)
-        ratios[env_id] = times["two_ms"] / times["one_ms"]
-    return ratios
-
-
-def busy() -> dict[str, float]:
-    """The same on two cores, beside a process that keeps one of them busy."""
-    own, cores = psutil.Process(), psutil.Process().cpu_affinity()
-    own.cpu_affinity(cores[:2])
-    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
-        try:
-            return threads([ENV_ID])
-        finally:
-            other.kill()
-            own.cpu_affinity(cores)
+    usual = thread_limit._WIDEST_FOR_ONE_THREAD
+    runs = {"one": partial(run_on, 1, usual), "two": partial(run_on, 2, usual), "forced": partial(run_on, 2, 0)}
+    times = median_ms(runs, 2)
+    return {f"{name}_over_one": times[f"{name}_ms"] / times["one_ms"] for name in ("two", "forced")}
 
 
 def flops() -> dict[str, float]:
-    """The matrix products of an iteration in GFLOP/s, over those of one large product."""
-    large, figures = th.randn(2048, 2048), {}
-    for env_id in ("Pendulum-v1", "HalfCheetah-v5"):
-        iteration = _iteration(env_id)
+    """The matrix products of a fit and of planning in GFLOP/s, over those of one large product in either type."""
+    agent, dtypes = _warmed_up("HalfCheetah-v5"), {"float32": th.float32, "fastest": fastest_dtype(th.device("cpu"))}
+    work = {"fit": partial(agent._fit_model, 50, agent.batch_size), "planning": partial(agent._plan_policy, False)}
+    work |= {name: partial(th.mm, *th.randn(2, 1024, 1024, dtype=dtype)) for name, dtype in dtypes.items()}
+    times, rates = median_ms(work, 3), {}
+    for name, function in work.items():
         with FlopCounterMode(display=False) as counter:
-            iteration()
-        times = median_ms({"iteration": iteration, "mm": lambda: large @ large}, 3)
-        ours, peak = counter.get_total_flops() / times["iteration_ms"], 2 * len(large) ** 3 / times["mm_ms"]
-        figures |= {f"{env_id}_gflops": ours / 1e6, f"{env_id}_over_mm": ours / peak}
-    return figures
+            function()
+        rates[name] = counter.get_total_flops() / times[f"{name}_ms"] / 1e6
+    shares = {f"{name}_over_{dtype}": rates[name] / rates[dtype] for name in ("fit", "planning") for dtype in dtypes}
+    return {f"{name}_gflops": rate for name, rate in rates.items()} | shares
 
 
-def compiled() -> dict[str, float]:
-    """``torch.compile`` on an imagined step, with an empty cache."""
-    agent = PCMLP("MlpPolicy", ENV_ID, seed=0, device="cpu").learn(500)
-    state, action = th.randn(256, 2), th.randn(256, 1)
-    steps = {"rollout": lambda: agent._parts.exploring.step(state, action)}
-    figures = {}
-    with tempfile.TemporaryDirectory() as cache, th.no_grad():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        for name, step in steps.items():
-            quick, start = th.compile(step), time.perf_counter()
-            quick()
-            figures[f"{name}_start_up_s"] = time.perf_counter() - start
-            times = median_ms({"plain": step, "compiled": quick}, 300)
-            figures[f"{name}_plain_ms"] = times["plain_ms"]
-            figures[f"{name}_compiled_over_plain"] = times["compiled_ms"] / times["plain_ms"]
-    return figures
+class Springs(gym.Env):
+    """A linear plant of any size."""
+
+    def __init__(self, size: int) -> None:
+        self.observation_space, self.action_space = (
+            gym.spaces.Box(-np.inf, np.inf, (size,)),
+            gym.spaces.Box(-1, 1, (4,)),
+        )
+        self.gains = np.random.default_rng(0).normal(size=(size, 4))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.state = self.np_random.normal(size=len(self.gains))
+        return self.state.astype(np.float32), {}
+
+    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.state = 0.95 * np.roll(self.state, 1) + 0.1 * self.gains @ action
+        return self.state.astype(np.float32), -float(np.mean(self.state**2)), False, False, {}
 
 
-def clock() -> dict[str, float]:
-    """Mean CPU seconds to solve each classic task: of this version, of 0.1.0, and of the quickest baseline."""
-    figures = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        subprocess.run(["git", "clone", "--quiet", "--no-checkout", ROOT, f"{scratch}/released"], check=True)
-        subprocess.run(["git", "checkout", "--quiet", RELEASE], cwd=f"{scratch}/released", check=True)
-        for env_id, baseline in QUICKEST.items():
-            contenders = {"ours": (ROOT, "pcmlp"), "released": (f"{scratch}/released", "pcmlp")}
-            for name, (tree, algo) in (contenders | {"baseline": (ROOT, baseline)}).items():
-                out = Path(scratch, f"{env_id}-{name}")
-                command = [sys.executable, "-m", "sb3_pcmlp", "benchmark", "benchmarks/suites/classic.yml"]
-                options = ["--envs", env_id, "--algos", algo, "--seeds", str(CLOCK_SEEDS), "--out", str(out)]
-                subprocess.run(command + options, cwd=tree, check=True, capture_output=True)
-                seconds, is_unsolved = spent_to_solve(load_all(out), "cpu_seconds")
-                figures[f"{env_id}_{name}_s"] = statistics.mean(seconds)
-                figures[f"{env_id}_{name}_unsolved"] = int(is_unsolved.sum())
-    ours, released = (sum(figures[f"{env_id}_{name}_s"] for env_id in QUICKEST) for name in ("ours", "released"))
-    return figures | {"ours_over_released": ours / released}
+def _cost_of_springs(size: int, n_envs: int) -> tuple[float, int]:
+    """The CPU seconds of an iteration, and the peak memory of the process."""
+    th.set_num_threads(1)
+    env = make_vec_env(lambda: gym.wrappers.TimeLimit(Springs(size), 100), n_envs)
+    agent, start = _warmed_up(env, 2500), time.process_time()
+    agent.learn(agent.settings.steps_per_iteration, reset_num_timesteps=False)
+    return time.process_time() - start, peak_memory_mib()
+
+
+def width() -> dict[str, float]:
+    """Ten times the observation's size, and ten times the envs. Each case has a process of its own."""
+    cases = {"small": (30, 5), "wide": (300, 5), "many": (30, 50)}
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        small, *others = pool.starmap(_cost_of_springs, cases.values(), chunksize=1)
+    return {
+        f"{name}_{measure}_over_small": cost[index] / small[index]
+        for name, cost in zip(list(cases)[1:], others, strict=True)
+        for index, measure in enumerate(["time", "memory"])
+    }
 
 
 def log_steps(agent: PCMLP, n_steps: int) -> None:
     """Add true steps of the mountain car from random states."""
     rng = np.random.default_rng(n_steps)
-    for _ in range(n_steps // 50_000):
-        obs, action = rng.uniform([-1.1, -0.06], [0.3, 0.06], (50_000, 2)), rng.uniform(-1, 1, (50_000, 1))
-        speed = obs[:, 1] + 0.0015 * action[:, 0] - 0.0025 * np.cos(3 * obs[:, 0])
-        never = np.zeros(len(obs), dtype=bool)
-        agent.add_transitions(obs, action, -0.1 * action[:, 0] ** 2, np.c_[obs[:, 0] + speed, speed], never, never)
-    agent.plan(n_updates=0)
+    obs, action = rng.uniform([-1.1, -0.06], [0.3, 0.06], (n_steps, 2)), rng.uniform(-1, 1, (n_steps, 1))
+    speed = obs[:, 1] + 0.0015 * action[:, 0] - 0.0025 * np.cos(3 * obs[:, 0])
+    never = np.zeros(len(obs), dtype=bool)
+    agent.add_transitions(obs, action, -0.1 * action[:, 0] ** 2, np.c_[obs[:, 0] + speed, speed], never, never)
 
 
 def growth() -> dict[str, float]:
-    """An iteration with 50,000 and with 500,000 stored steps, and the memory once a buffer of 500,000 is full."""
-    small, large = (PCMLP("MlpPolicy", ENV_ID, buffer_size=n, seed=0, device="cpu") for n in (50_000, 500_000))
-    log_steps(small, 50_000)
-    log_steps(large, 500_000)
-    times = median_ms({"small": lambda: small.learn(500), "large": lambda: large.learn(500)}, 3)
-    when_full = psutil.Process().memory_info().rss / 2**20
-    log_steps(large, 500_000)
-    large.learn(1000)
-    memory = {"mib_when_full": when_full, "mib_after_as_many_again": psutil.Process().memory_info().rss / 2**20}
+    """An iteration with 200,000 stored steps over one with 20,000, and the memory that each further step then takes."""
+    agents, sizes = {}, {"small": 20_000, "large": 200_000}
+    for name, n_steps in sizes.items():
+        agents[name] = agent = PCMLP("MlpPolicy", ENV_ID, effort=0.01, seed=0)
+        log_steps(agent, n_steps)
+        agent.learn(250).effort = 1.0
+    times = median_ms({name: partial(agent.learn, 250) for name, agent in agents.items()}, 3)
+    before = psutil.Process().memory_info().rss
+    for _ in range(40):
+        log_steps(agents["large"], sizes["small"])
+    agents["large"].effort = 0.01
+    agents["large"].learn(250)
+    memory = {"bytes_a_step": (psutil.Process().memory_info().rss - before) / (40 * sizes["small"])}
+    memory["bytes_a_step_in_the_buffer"] = step_bytes(agents["large"].world_model.codec)
     return times | {"large_over_small": times["large_ms"] / times["small_ms"]} | memory
 
 
@@ -224,7 +241,7 @@ def mppi() -> dict[str, float]:
 
 if __name__ == "__main__":
     th.set_num_threads(1)
-    functions = planner, threads, busy, flops, growth, mppi, compiled, clock
+    functions = planner, step, threads, flops, growth, width, mppi
     benchmarks = {function.__name__: function for function in functions}
     for name in sys.argv[1:] or benchmarks:
         result = {key: round(value, 2) for key, value in benchmarks[name]().items()}

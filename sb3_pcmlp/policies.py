@@ -21,8 +21,8 @@ from torch import nn
 
 from sb3_pcmlp.core import checks, files
 from sb3_pcmlp.core.codec import Codec, Layout, is_reset_result
-from sb3_pcmlp.core.encoder import Encoder, fold
 from sb3_pcmlp.core.extractors import AnyKeyExtractor
+from sb3_pcmlp.core.scaler import Scaler, fold
 from sb3_pcmlp.data.adapter import ObservationAdapter, PolicyInput
 
 #: Added to a logit, it makes that choice impossible. Unlike infinity, it leaves entropies and gradients finite.
@@ -72,7 +72,7 @@ def load_policy(path: str, device: th.device | str = "auto") -> Any:
     env_spaces: tuple[spaces.Space, spaces.Space] = saved["data"].pop("env_spaces")
     codec = Codec(*env_spaces, Layout(*saved["data"].pop("layout")))
     policy = env_facing(saved["data"].pop("network_class"))(**saved["data"])
-    policy.attach(ObservationAdapter(codec, Encoder(codec)))
+    policy.attach(ObservationAdapter(codec, Scaler(codec.obs.size)))
     policy.load_state_dict(saved["state_dict"])
     return policy.to(device)
 

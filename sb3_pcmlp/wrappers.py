@@ -10,9 +10,9 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepR
 from sb3_pcmlp import legacy
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.cover.bonus import Bonus, reward_scale
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import collector, transitions
@@ -68,7 +68,7 @@ class VecCoverBonus(VecEnvWrapper):
             features = checks.build_part("feature_map", feature_map, feature_map_kwargs or {}, FEATURE_MAPS, size)
         reg = checks.number("cover_reg", cover_reg, exclusive=True)
         batch_size = checks.integer("steps_per_iteration", steps_per_iteration)
-        self._cover = Cover(codec, Encoder(codec), features, reg, batch_size)
+        self._cover = Cover(codec, Scaler(codec.obs.size), features, reg, batch_size)
         cap = None if bonus_cap is None else checks.number("bonus_cap", bonus_cap, exclusive=True)
         coef, is_unit_free = checks.number("bonus_coef", bonus_coef), checks.flag("normalize_bonus", normalize_bonus)
         self._bonus = Bonus(self._cover, coef, cap, is_unit_free)

@@ -6,7 +6,7 @@ import torch as th
 from sb3_pcmlp.agent.extension import Parts
 from sb3_pcmlp.agent.schedule import TrainingSchedule
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Encoder
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.cover.bonus import Bonus, BonusSimulator
 from sb3_pcmlp.cover.counts import CountingCover
 from sb3_pcmlp.cover.covariance import Cover
@@ -20,21 +20,21 @@ from sb3_pcmlp.sb3.settings import PcmlpSettings
 def build_parts(
     settings: PcmlpSettings, policy_class: type, device: th.device, experience: Experience, schedule: TrainingSchedule
 ) -> Parts:
-    """Untrained ones. They share one encoder, and the order in which they are built decides their initial weights."""
+    """Untrained ones. They share one scaler, and the order in which they are built decides their initial weights."""
     codec, size = experience.codec, settings.steps_per_iteration
-    encoder = Encoder(codec)
+    scaler = Scaler(codec.obs.size)
     features = None if settings.is_tabular else settings.build("feature_map", codec.obs.size + codec.action.size)
-    world_model = settings.build_world_model(codec, encoder).to(device)
+    world_model = settings.build_world_model(codec, scaler).to(device)
     if features is None:
         cover: Cover = CountingCover(world_model, settings.cover_reg, size, experience.reservoir).to(device)
     else:
-        cover = Cover(codec, encoder, features, settings.cover_reg, size, experience.reservoir).to(device)
+        cover = Cover(codec, scaler, features, settings.cover_reg, size, experience.reservoir).to(device)
     # The paper caps the bonus at the horizon, which discounting makes 1 / (1 - γ).
     horizon = None if settings.normalize_bonus or settings.gamma == 1 else 1 / (1 - settings.gamma)
     # `ProblemBuilder` sets the coefficient.
     bonus = Bonus(cover, 0.0, settings.bonus_cap or horizon, settings.normalize_bonus)
     exploring = BonusSimulator(world_model, bonus, settings.reward_free)
-    front, options = ObservationAdapter(codec, encoder).to(device), dict(settings.policy_kwargs)
+    front, options = ObservationAdapter(codec, scaler).to(device), dict(settings.policy_kwargs)
     context = PlannerContext(
         front, policy_class, options, settings.gamma, size, device, world_model, exploring, experience
     )

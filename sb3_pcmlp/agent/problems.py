@@ -7,7 +7,7 @@ from sb3_pcmlp.agent.extension import Job, Parts
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.cover.bonus import UNGUIDED_COEF, auto_coef, bonus_scale, reward_scale
 from sb3_pcmlp.imagination.episodes import Episodes, Problem
-from sb3_pcmlp.imagination.starts import draw_rows, favouring_rewards, with_frontier
+from sb3_pcmlp.imagination.starts import draw_rows, favouring_rewards
 from sb3_pcmlp.imagination.vec_env import ModelEnv
 
 
@@ -35,8 +35,7 @@ class ProblemBuilder(Stateful):
         task = Problem(world_model, starts, reward_scale(world_model.task_rewards(held), weights), effort)
         if not has_bonus:
             return Job(task, None, steps, probability)
-        starts = with_frontier(starts, parts.cover, parts.exploring.bonus.dominance)
-        exploration = task._replace(simulator=parts.exploring, starts=starts, explores=True)
+        exploration = task._replace(simulator=parts.exploring, explores=True)
         if parts.exploring.reward_free:
             exploration = exploration._replace(reward_scale=1.0)
         return Job(task, exploration, steps, probability)

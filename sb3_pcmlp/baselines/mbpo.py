@@ -29,9 +29,9 @@ from stable_baselines3.sac.policies import SACPolicy
 from sb3_pcmlp.baselines import branches
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import PLAIN, Codec
-from sb3_pcmlp.core.encoder import Encoder
 from sb3_pcmlp.core.extractors import AnyKeyExtractor, is_module_name
 from sb3_pcmlp.core.files import Location
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.data import collector, logged, replay
 from sb3_pcmlp.interfaces import Dynamics
 from sb3_pcmlp.sb3 import arguments
@@ -168,7 +168,7 @@ class MBPO(ModelBasedAlgorithm[MbpoSettings], SAC):
             self.policy_kwargs = {"features_extractor_class": AnyKeyExtractor} | self.policy_kwargs
         super()._setup_model()
         dynamics = settings.build("dynamics", codec.obs.size, codec.action.size)
-        self.world_model = WorldModel(codec, Encoder(codec), dynamics).to(self.device)
+        self.world_model = WorldModel(codec, Scaler(codec.obs.size), dynamics).to(self.device)
         self._imagined: deque[ReplayBuffer] = deque(maxlen=-(-settings.rollout_lifetime // settings.model_train_freq))
         self._next_fit = 0
         self._bind()

@@ -10,7 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.pcmlp import PCMLP
 from sb3_pcmlp.sb3.settings import PartDefaults, PcmlpSettings, Setup, function, setting

@@ -10,7 +10,7 @@ from torch import nn
 
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.data.reservoir import Reservoir, thin
 from sb3_pcmlp.data.transitions import Transitions, concatenate, rare_outcome_weights
 from sb3_pcmlp.interfaces import FeatureMap

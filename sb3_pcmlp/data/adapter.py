@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.data.reservoir import Reservoir
 
 #: What a policy carries from one step to the next, as in the ``state`` of ``predict``.

@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.data import collector
 from sb3_pcmlp.data.experience import Experience

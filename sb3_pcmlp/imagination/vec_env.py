@@ -10,8 +10,8 @@ import torch as th
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.imagination.episodes import Episodes
 
 

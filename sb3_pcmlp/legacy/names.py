@@ -12,6 +12,7 @@ _MOVED = {
     "bonus": ["cover.bonus"],
     "codec": ["core.codec"],
     "collection": ["data.outside_use"],
+    "core.encoder": ["core.scaler"],
     "core.fast_net": ["core.nets"],
     "cover": ["cover.covariance"],
     "data.front": ["data.adapter"],
@@ -38,7 +39,7 @@ _MOVED = {
     "route_map": ["extensions.routes.map"],
     "routing": ["extensions.routes.router"],
     "sb3.frozen": ["sb3.settings"],
-    "scaler": ["core.encoder"],
+    "scaler": ["core.scaler"],
     "task_functions": ["world_model.functions"],
     "world_model": ["world_model.model"],
     "world_model.goal_reward": ["extensions.goals.reward"],
@@ -46,6 +47,7 @@ _MOVED = {
 }
 _RENAMED = {
     "_CountedReset": "CountedReset",
+    "Encoder": "Scaler",
     "FastMlp": "StackedMlp",
     "Front": "ObservationAdapter",
     "QTrpoPlanner": "SlopePlanner",

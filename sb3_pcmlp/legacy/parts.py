@@ -9,7 +9,7 @@ from sb3_pcmlp.legacy.parameters import is_of_two_policies
 
 _LARGE_NOISY_MODEL = {"net_arch": (160, 160, 160), "weight_decay": None, "has_shortcut": True}
 _SMALL_NOISY_MODEL = {"net_arch": (96, 96), "weight_decay": 0.01, "has_shortcut": False}
-_HYBRID_MODEL = {"n_members": 2, "net_arch": (96, 96, 96)}
+_HYBRID_MODEL = {"n_members": 2, "net_arch": (96, 96, 96), "n_waves": 48}
 _SMALL_POLICY = {"net_arch": [64, 64]}
 _LARGE_POLICY = {"net_arch": {"pi": [128, 128], "vf": [32]}}
 

@@ -30,7 +30,7 @@ _DEFAULT_PARTS = {"planner": "trpo-slope", "dynamics": "hybrid"}
 _FOR_THE_DEFAULT_PLANNER = {"steps_per_iteration": 250, "recent_share": 0.25, "gradient_steps": 150}
 _FOR_OTHER_PLANNERS = {"steps_per_iteration": 500, "recent_share": 0.0, "gradient_steps": 300}
 # A slope is only as good as the model that it is taken through.
-_HYBRID_GRADIENT_STEPS = 600
+_HYBRID_GRADIENT_STEPS = 220
 # The default planner's value network only follows the critic, so it can be small.
 _POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}, "activation_fn": nn.LeakyReLU}
 # Goals are mostly a few dozen steps away, and a short horizon lets the critic tell those steps apart.
@@ -40,7 +40,7 @@ _GAMMA_WITH_GOALS = 0.96
 _SHORTEST_HORIZON, _LONGEST_HORIZON, _HORIZON_SHARE = 100, 200, 0.2
 # With these, the agent keeps to the paper's way. A class of the user's own changes no such default.
 _PAPERS_DYNAMICS, _PAPERS_PLANNERS = ("ensemble", "gaussian", "knr"), ("trpo", "mppi", "cem")
-_HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 6e-3, 1e-2
+_HYBRID_LEARNING_RATE, _OTHER_LEARNING_RATE = 1.5e-2, 1e-2
 _FOR_A_TABLE = {"dynamics": "table", "planner": "table", "steps_per_iteration": 50, "effort_steps": 0}
 _FOR_A_TABLE |= {"gamma": 0.99, "recent_share": 0.0, "gradient_steps": 1, "learning_rate": 1.0}
 # A user who gives one of these wants networks.

@@ -17,9 +17,9 @@ from stable_baselines3.common.type_aliases import Schedule, TrainFreq, TrainFreq
 
 from sb3_pcmlp.core import checks
 from sb3_pcmlp.core.codec import MAX_OBSERVATION_SIZE, Codec
-from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.features import FEATURE_MAPS
 from sb3_pcmlp.core.history import MAX_HISTORY
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.cover.bonus import UNGUIDED_COEF
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.planners import PLANNERS

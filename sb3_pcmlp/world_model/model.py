@@ -7,8 +7,8 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import STATE_LIMIT, Scaler
 from sb3_pcmlp.core.nets import with_slope_of
+from sb3_pcmlp.core.scaler import STATE_LIMIT, Scaler
 from sb3_pcmlp.data.transitions import Transitions, stretch_marks
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
 from sb3_pcmlp.world_model.categories import Categories, variables
@@ -23,6 +23,8 @@ _STATE_ROOM = 1.0
 _BOUND_ROUNDING = 1e-3
 # The same in the env's units, for a count.
 _COUNT_ROUNDING = 0.05
+# Bounds the temporaries, which would otherwise cost page faults.
+_CHUNK_ROWS = 512
 #: A fit on much new data at once, such as a log or a warm-up, gets the gradient steps of at most this many fits.
 MAX_FITS_AT_ONCE = 10
 
@@ -203,7 +205,7 @@ class WorldModel(nn.Module, Simulator):
         """The mean next observation, the reward and the termination, for flat observations and action vectors."""
         state = self.scaler(obs)
         actions = th.as_tensor(action, device=state.device)
-        next_state = self.mean_next_state(state, actions)
+        next_state = th.cat(list(map(self.mean_next_state, state.split(_CHUNK_ROWS), actions.split(_CHUNK_ROWS))))
         next_obs = self.moved(obs, state, next_state)
         reward, terminated = self.outcome(state, actions, next_state, (obs, next_obs))
         return next_obs, reward.cpu().numpy(), terminated.cpu().numpy()

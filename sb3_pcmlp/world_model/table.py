@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.interfaces import Dynamics
 from sb3_pcmlp.world_model.dynamics.table import Table
 from sb3_pcmlp.world_model.heads import Heads

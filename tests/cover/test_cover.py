@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.features import FEATURE_MAPS, RandomFourierFeatures
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.cover.bonus import Bonus
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import transitions

@@ -11,7 +11,7 @@ from stable_baselines3.common.noise import NormalActionNoise
 
 from sb3_pcmlp import PCMLP, MlpPolicy
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.export import export_policy
 from sb3_pcmlp.extensions.limits.fallback import Imitation
 from sb3_pcmlp.extensions.limits.statelessness import is_stateless

@@ -134,6 +134,15 @@ def test_the_slope_of_a_discrete_choice_is_its_advantage(sizes):
     th.testing.assert_close(slopes, expected.expand_as(slopes), atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("illegal", [-1e4, -np.inf])
+def test_lagging_logits_are_pulled_up_and_illegal_ones_are_left_alone(illegal):
+    # With two others, a lag of ln(2 / 0.15) is free. Each 1.5 beyond it adds 2 to the slope, before centring.
+    lag = np.log(2 / 0.15) + 1.5
+    logits = th.tensor([[0.0, -1.0, -lag, illegal], [illegal, 5.0, illegal, illegal]]).float()
+    slopes = slope._within_reach(th.tensor([[1.0, 0.0, 0.0, 9.0]] * 2), logits, logits > -5e3)
+    th.testing.assert_close(slopes, th.tensor([[0.0, -1.0, 1.0, 0.0], [0.0, 0.0, 0.0, 0.0]]))
+
+
 def test_a_return_stops_at_a_termination_and_takes_the_value_at_a_truncation():
     rewards, values = th.ones(3, 3), th.full((3, 3), 10.0)
     terminated, truncated = th.zeros(3, 3), th.zeros(3, 3, dtype=th.bool)

@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP, LearningWarning, MultiInputPolicy
+from sb3_pcmlp.extensions.inputs import probe
 from sb3_pcmlp.planners import SlopePlanner
 from sb3_pcmlp.world_model.dynamics import HybridEnsemble
 from tests.envs import AnySpaces, Reach, Slider, kinds, logged, tiny
@@ -94,6 +95,15 @@ def test_with_history_off_the_cause_is_named():
 def test_a_clean_env_is_left_as_it_is(env_id):
     agent, warned = probed(gym.make(env_id))
     assert (agent.settings.history, agent._experience.inert, warned) == (0, [], [])
+
+
+def test_the_probes_network_without_a_history_can_learn_a_curve():
+    """Else it would lose to those with one, and the curve would be taken for a hidden state."""
+    th.manual_seed(0)
+    inputs = np.random.default_rng(0).uniform(-1.7, 1.7, (1000, 100)).astype(np.float32)
+    cubic = inputs[:, :1] ** 3 - 1.7 * inputs[:, :1]
+    errors = probe._held_out_errors(inputs, cubic, np.arange(100)[None] < 3, np.arange(1000) % 4 == 3)
+    assert errors.item() < 0.1 * np.abs(cubic).mean()
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import numpy as np
 import torch as th
 
 from sb3_pcmlp.core.codec import ObservationCodec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.moves import moves
 

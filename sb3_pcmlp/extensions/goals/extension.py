@@ -17,7 +17,7 @@ from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
 from sb3_pcmlp.extensions.goals.reward import GoalReward, pickle_compute_reward
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.imagination.episodes import Problem
-from sb3_pcmlp.imagination.starts import draw_rows, with_frontier
+from sb3_pcmlp.imagination.starts import draw_rows
 from sb3_pcmlp.sb3.settings import PcmlpSettings
 
 # Only the first steps tell whether `achieved_goal` is an object, since a skilled policy moves one all the time.
@@ -86,9 +86,7 @@ class Goals(Extension):
         starts = world_model.scaler(rows)
 
         def posed(problem: Problem) -> Problem:
-            cover, bonus = self.parts.cover, self.parts.exploring.bonus
-            own = with_frontier(starts, cover, bonus.dominance) if problem.explores else starts
-            problem = problem._replace(starts=own)
+            problem = problem._replace(starts=starts)
             return self._near_contact(problem, job.steps) if self._has_hindsight else problem
 
         return proceed(job.with_problems(posed))

@@ -157,7 +157,8 @@ def _held_out_errors(inputs: np.ndarray, targets: np.ndarray, masks: np.ndarray,
     """For each of the input ``masks``, the mean absolute error in each target."""
     table, wanted, seen = th.as_tensor(inputs), th.as_tensor(targets), th.as_tensor(masks).float()[:, None]
     net = StackedMlp(len(masks), [table.shape[1], *_HIDDEN_WIDTHS, wanted.shape[1]])
-    net.weights[0].mul_(0.5)
+    # Each is scaled for the inputs that it sees. Else one with no history would start almost linear, and look worse.
+    net.weights[0].mul_(seen * (table.shape[1] / seen.sum(dim=2, keepdim=True)).sqrt())
 
     def loss_on(rows: th.Tensor) -> th.Tensor:
         misses = th.nn.functional.smooth_l1_loss(

@@ -4,7 +4,7 @@ import numpy as np
 import torch as th
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.encoder import Scaler
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.core.snapshots import Stateful
 from sb3_pcmlp.imagination.rollout import Actor
 from sb3_pcmlp.world_model.functions import Controller

@@ -8,9 +8,9 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core.codec import ActionCodec, Codec
-from sb3_pcmlp.core.encoder import Scaler
 from sb3_pcmlp.core.nets import StackedMlp, minimize, take
 from sb3_pcmlp.core.randomness import seeded
+from sb3_pcmlp.core.scaler import Scaler
 from sb3_pcmlp.extensions.masks import checks
 
 _HIDDEN_WIDTHS = (96, 96)

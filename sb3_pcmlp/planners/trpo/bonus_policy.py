@@ -50,7 +50,7 @@ class BonusPolicy(nn.Module):
         """Give the network's observations. During the block, its first layers get the flags too."""
         handles = [
             layer.register_forward_hook(
-                lambda _layer, _inputs, outputs, w=weights: outputs + _spread(inputs, outputs) * w
+                lambda _layer, _inputs, outputs, w=weights: outputs.addcmul(_spread(inputs, outputs), w)
             )
             for layer, weights in zip(first_layers(self.network), self.flag_weights, strict=True)
         ]

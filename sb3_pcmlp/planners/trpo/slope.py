@@ -29,14 +29,13 @@ _TASK_NOISE = 0.4
 _LONGEST_SLOPE = 3.0
 # What a mean action's excess over its bounds costs, against slopes of unit size.
 _PULL = 2.0
-# Logits are held within this bound, as means are within 1, so that no discrete action is ever ruled out for good.
-_LOGIT_BOUND = 3.0
-# For TRPO's trust region, logits count as having this noise.
-_LOGIT_NOISE = 1.5
-# At each state, at most this many other discrete choices are tried, each for this many model steps.
-_MOST_TRIED, _TRIED_STEPS = 7, 2
-# About how many choices are tried in an update, over all states.
-_N_TRIALS = 2048
+# A soft floor: all other discrete choices together stay about this likely, relative to the best one.
+_LEAST_ODDS = 0.15
+# For TRPO's trust region, logits count as having this noise. Twice this counts as 1 of a mean action's excess.
+_LOGIT_NOISE = 0.75
+# At each state, at most this many other discrete choices are tried. The trials share this many model steps,
+# with at most this many each. By then the policy has made up for a choice, so the critic's errors cancel.
+_MOST_TRIED, _TRIED_STEPS, _LONGEST_TRIAL = 7, 24, 6
 
 
 class SlopePolicy(BonusPolicy):
@@ -96,7 +95,7 @@ class SlopeTRPO(FastTRPO):
     def imagine(self, episodes: Episodes, n_steps: int) -> Imagined:
         """Take steps in the model. One backward pass gives the slopes of all of them."""
         action, nudges = self._action, []
-        shares = th.where(episodes.flags > 0, 1.0, _TASK_NOISE if len(episodes.problems) > 1 else 1.0)[:, None]
+        shares = _noise_shares(episodes, episodes.flags)
 
         def act(_time: int, state: th.Tensor) -> tuple[th.Tensor, ...]:
             outputs = self.policy.outputs(with_flag(state, episodes.flags))
@@ -126,42 +125,44 @@ class SlopeTRPO(FastTRPO):
         inputs = with_flag(path.states[:-1].detach(), episodes.flags)
         return Imagined(inputs, outputs, path.actions.detach(), returns.detach(), slopes)
 
-    def _drawn(self, outputs: th.Tensor, noise_share: th.Tensor | float = 1.0) -> th.Tensor:
+    def _drawn(self, outputs: th.Tensor, noise_share: th.Tensor) -> th.Tensor:
         """Actions in policy form, before any clipping."""
         if self._action.is_continuous:
             return th.addcmul(outputs, self.policy.noise * noise_share, th.randn_like(outputs))
         # The largest logit plus Gumbel noise is a draw from the softmax.
-        return self._action.from_vector(outputs - th.empty_like(outputs).exponential_().log())
+        return self._action.from_vector(outputs - noise_share * th.empty_like(outputs).exponential_().log())
 
     @th.no_grad()
     def try_other_actions(self, episodes: Episodes, imagined: Imagined) -> Imagined:
-        """Some of these steps, with slopes from the returns of other first actions on the same random numbers."""
+        """One step of each episode, with slopes from the returns of other first actions on the same random numbers."""
         sizes = [] if self._action.categories is None else self._action.categories[0].tolist()
         n_others = min(sum(sizes) - len(sizes), _MOST_TRIED) if sizes else 1
-        times = th.randperm(len(imagined.inputs))[: max(round(_N_TRIALS / (n_others + 1) / episodes.n_envs), 1)]
-        imagined = Imagined._make(part if part is None else part[times] for part in imagined)
-        # By env first, so that the rows of each problem stay together.
-        inputs, outputs, drawn = (part.transpose(0, 1).flatten(0, 1) for part in imagined[:3])
-        score = partial(self._trial_return, episodes, inputs, int(th.randint(2**31, ())))
+        time, n_steps = th.randint(len(imagined.inputs), (1,)), min(_TRIED_STEPS // (n_others + 1), _LONGEST_TRIAL)
+        imagined = Imagined._make(part if part is None else part[time] for part in imagined)
+        inputs, outputs, drawn = (part[0] for part in imagined[:3])
+        score = partial(self._trial_return, episodes, inputs, n_steps, int(th.randint(2**31, ())))
         if sizes:
             slopes = choice_advantages(score, outputs, drawn, sizes, n_others)
         else:
             nudge = self.policy.noise * th.randn_like(outputs)
             forth, back = (score(self._action.to_vector(outputs + sign * nudge)) for sign in (1, -1))
             slopes = (forth - back)[:, None] * nudge
-        return imagined._replace(slopes=slopes.view(episodes.n_envs, len(times), -1).transpose(0, 1))
+        return imagined._replace(slopes=slopes[None])
 
-    def _trial_return(self, episodes: Episodes, inputs: th.Tensor, seed: int, first: th.Tensor) -> th.Tensor:
+    def _trial_return(
+        self, episodes: Episodes, inputs: th.Tensor, n_steps: int, seed: int, first: th.Tensor
+    ) -> th.Tensor:
         """Of taking the ``first`` action vectors, and then following the policy."""
         flags = inputs[:, -1]
 
         def act(time: int, state: th.Tensor) -> tuple[th.Tensor]:
-            return (
-                self._action.to_vector(self._drawn(self.policy.outputs(with_flag(state, flags)))) if time else first,
-            )
+            if not time:
+                return (first,)
+            outputs = self.policy.outputs(with_flag(state, flags))
+            return (self._action.to_vector(self._drawn(outputs, _noise_shares(episodes, flags))),)
 
         with seeded(self.device, seed):
-            path = rollout(episodes.simulate, act, inputs[:, :-1], _TRIED_STEPS)
+            path = rollout(episodes.simulate, act, inputs[:, :-1], n_steps)
         value = self.critic(with_flag(path.states[-1], flags))
         for reward, end_probability in zip(path.effects[0].flip(0), path.effects[1].flip(0), strict=True):
             value = reward + self.gamma * value * (1 - end_probability)
@@ -172,9 +173,13 @@ class SlopeTRPO(FastTRPO):
         assert imagined.slopes is not None
         slopes = episodes.by_problem(_evened, imagined.slopes).flatten(0, 1)
         inputs, outputs = imagined.inputs.flatten(0, 1), imagined.outputs.flatten(0, 1)
-        outputs = outputs.masked_fill(outputs < IMPOSSIBLE / 2, 0.0)
-        scaled = outputs if self._action.is_continuous else outputs / _LOGIT_BOUND
-        slopes = slopes - _PULL * (scaled - scaled.clamp(-1, 1))
+        is_legal = outputs > IMPOSSIBLE / 2
+        if self._action.categories is None:
+            slopes = slopes - _PULL * (outputs - outputs.clamp(-1, 1))
+        else:
+            parts = (part.split(self._action.categories[0].tolist(), dim=1) for part in (slopes, outputs, is_legal))
+            slopes = th.cat(list(map(_within_reach, *parts)), dim=1)
+        outputs = outputs.where(is_legal, 0.0)
         # With random signs, the surrogate's terms of second order cancel, and do not mislead the line search.
         advantages = slopes.norm(dim=1) * th.randn(len(slopes), device=self.device).sign()
         directions = slopes / advantages.where(advantages != 0, 1.0)[:, None]
@@ -207,6 +212,18 @@ def choice_advantages(
         is_known |= swapped > 0
     parts = zip(gains.split(sizes, dim=1), logits.split(sizes, dim=1), strict=True)
     return th.cat([gain - (gain * logit.softmax(1)).sum(1, keepdim=True) for gain, logit in parts], dim=1) * is_known
+
+
+def _within_reach(slopes: th.Tensor, logits: th.Tensor, is_legal: th.Tensor) -> th.Tensor:
+    """Pull up one variable's logits that lag too far, and centre its slopes, since softmax ignores a common shift."""
+    n_legal = is_legal.sum(dim=1, keepdim=True)
+    excess = logits.amax(dim=1, keepdim=True) - logits - ((n_legal - 1).clamp(min=1) / _LEAST_ODDS).log()
+    slopes = (slopes + _PULL * excess.relu() / (2 * _LOGIT_NOISE)).where(is_legal, 0.0)
+    return (slopes - slopes.sum(dim=1, keepdim=True) / n_legal.clamp(min=1)) * is_legal
+
+
+def _noise_shares(episodes: Episodes, flags: th.Tensor) -> th.Tensor:
+    return th.where(flags > 0, 1.0, _TASK_NOISE if len(episodes.problems) > 1 else 1.0)[:, None]
 
 
 def _evened(slopes: th.Tensor) -> th.Tensor:

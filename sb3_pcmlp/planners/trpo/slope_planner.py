@@ -10,24 +10,29 @@ from stable_baselines3.common.callbacks import BaseCallback
 from torch import nn
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.encoder import fold
+from sb3_pcmlp.core.scaler import fold
 from sb3_pcmlp.imagination.episodes import Episodes, Problem
 from sb3_pcmlp.planners.base import PlannerContext
 from sb3_pcmlp.planners.trpo.bonus_policy import with_flag
 from sb3_pcmlp.planners.trpo.critic import FIRST_BIAS, Critic, TaskValues
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner, checked_batch
+from sb3_pcmlp.planners.trpo.noise import MOST_NOISE, affordable_noise
 from sb3_pcmlp.planners.trpo.slope import SlopePolicy, SlopeTRPO
 from sb3_pcmlp.policies import first_layers, has_plain_inputs, is_stock
 from sb3_pcmlp.world_model.stand_in import StandIn
+
+# Discrete choices are compared by the critic's values at states that lie far apart, so it needs a closer fit.
+_CRITIC_STEPS, _CRITIC_STEPS_FOR_CHOICES = 8, 24
 
 
 class SlopePlanner(TrpoLearner):
     """
     :param n_steps: The imagined steps that a slope is taken through, before the critic's value
     :param target_kl: The trust region, for each dimension of the action
-    :param critic_steps: The critic's gradient steps for each TRPO update
+    :param critic_steps: The critic's gradient steps for each TRPO update; with None, 8, or 24 for discrete actions
     :param critic_arch: The widths of its hidden layers
-    :param min_std: The noise of continuous actions, whose range counts as [-1, 1]. It is not learned.
+    :param min_std: The noise of continuous actions, whose range counts as [-1, 1]. With None, it is as much as
+        the task can bear, from 0.2 to 0.5.
 
     The other options are as for :class:`~sb3_pcmlp.planners.trpo.planner.TrpoPlanner`.
     """
@@ -49,15 +54,17 @@ class SlopePlanner(TrpoLearner):
         cg_max_steps: int = 10,
         learning_rate: float = 3e-3,
         batch_size: int = 256,
-        critic_steps: int = 8,
+        critic_steps: int | None = None,
         critic_arch: Sequence[int] = (128, 128),
-        min_std: float = 0.5,
+        min_std: float | None = None,
         averaging: float = 0.75,
         follow_routes: bool = True,
     ) -> None:
         codec = context.front.codec
         n_envs, n_steps = checked_batch(codec, n_envs, n_steps)
         learning_rate = checks.number("the planner's learning_rate", learning_rate)
+        if critic_steps is None:
+            critic_steps = _CRITIC_STEPS if codec.action.is_continuous else _CRITIC_STEPS_FOR_CHOICES
         super().__init__(
             context,
             Episodes(n_envs, checks.integer("horizon", horizon), math.inf, expects_endings=True),
@@ -65,7 +72,7 @@ class SlopePlanner(TrpoLearner):
             codec.action.size,
             n_updates=n_updates,
             target_kl=checks.number("target_kl", target_kl, exclusive=True),
-            min_std=min_std,
+            min_std=MOST_NOISE if min_std is None else min_std,
             averaging=averaging,
             follow_routes=follow_routes,
             n_steps=n_steps,
@@ -86,6 +93,7 @@ class SlopePlanner(TrpoLearner):
             learning_rate,
         )
         self.trpo.takes_gradients = codec.action.is_continuous
+        self._chooses_noise = min_std is None and codec.action.is_continuous
         self.stand_in = StandIn(codec.obs.size, codec.action.size)
         self._hold_noise(self.min_std)
         self.to(context.device)
@@ -113,9 +121,14 @@ class SlopePlanner(TrpoLearner):
         return TaskValues(self.critic)
 
     def improve(self, task: Problem | None, exploration: Problem | None, n_updates: int) -> dict[str, float]:
+        exploring: Any = self._context.exploration_simulator
+        if self._chooses_noise and task and task.noise is None and n_updates:
+            # Beside a large bonus, the rewards count for little.
+            tolerance = max(exploring.bonus.coef, 1.0) if exploration else 1.0
+            noise = affordable_noise(task, lambda state: self.learning.outputs(with_flag(state, 0.0)), tolerance)
+            task = task._replace(noise=noise)
         if exploration and n_updates and not self.newest.value_scale.any():
             # From zeros, the explorer would take many iterations to part from the task policy.
-            exploring: Any = self._context.exploration_simulator
             nn.init.normal_(self.learning.actor_flag_weights, std=exploring.bonus.dominance)
         # A slope ends in the critic's value, so a new critic first learns alone. So does the stand-in.
         if self.is_untrained and n_updates and any(problem and problem.pace for problem in (task, exploration)):

@@ -112,8 +112,8 @@ class HybridEnsemble(Dynamics):
         action_size: int,
         *,
         n_members: int = 4,
-        net_arch: Sequence[int] = (160, 160, 160),
-        n_waves: int = 48,
+        net_arch: Sequence[int] = (128, 128, 128),
+        n_waves: int = 32,
         weight_decay: float | None = None,
     ) -> None:
         super().__init__()
@@ -180,7 +180,7 @@ class HybridEnsemble(Dynamics):
     def _train(
         self, inputs: th.Tensor, data: FitData, is_held_out: th.Tensor, n_steps: int, batch_size: int, rate: float
     ) -> float:
-        net, size, dtype = self.net, -(-batch_size // 2), fastest_dtype(inputs.device)
+        net, dtype = self.net, fastest_dtype(inputs.device)
         # Columns that never change, or that the world model works out by itself, are left out of the loss.
         is_learned = (data.change_scale > 0).float()
         column_weights = is_learned / is_learned.sum().clamp(min=1).sqrt()
@@ -202,12 +202,12 @@ class HybridEnsemble(Dynamics):
             # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
             slope = (1 - (distance.detach() + _LEAST_ERROR) / _error_size(log_error.detach())).clamp(min=-10)
             size_loss = ((log_error - log_error.detach()) * slope @ column_weights).sum()
-            loss = (loss + _SIZE_WEIGHT * size_loss) / size
+            loss = (loss + _SIZE_WEIGHT * size_loss) / batch_size
             return loss if step % _COST_PERIOD else loss + _COST_PERIOD * (net.input_norms() @ input_costs).sum()
 
         # Not quite 0, so that a network has steps to draw even if they are all in its fold.
         probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
-        batches = map(th.stack, zip(*(draw_batches(row, n_steps, (size,)) for row in probabilities), strict=True))
+        batches = map(th.stack, zip(*(draw_batches(row, n_steps, (batch_size,)) for row in probabilities), strict=True))
         random_share = float(self.chance.is_random @ is_learned / is_learned.sum().clamp(min=1))
         decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) + _DECAY_BY_CHANCE * random_share
         decay = decay if self.weight_decay is None else self.weight_decay

@@ -1,13 +1,10 @@
 """From observations to *states*, the flat and standardised vectors that every network sees."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch as th
 from torch import nn
-
-from sb3_pcmlp.core.codec import Codec
 
 # Keeps every observed value within this many scales of the mean, even in a column that seldom moves.
 _MAX_SCALES_IN_RANGE = 8.0
@@ -92,15 +89,3 @@ def fold(weight: th.Tensor, bias: th.Tensor, old: th.Tensor, new: th.Tensor) -> 
         inverse = th.where(old[1] > 0, 1 / old[1].maximum(new[1] / _MOST_STRETCH), 0.0)
         bias += of_state @ ((new[0] - old[0]) * inverse).float()
         of_state *= th.where(new[1] == old[1], 1.0, new[1] * inverse).float()
-
-
-class Encoder(Scaler):
-    """An agent's one way from the env's observations to states and back: the codec's flattening, then the scaling."""
-
-    def __init__(self, codec: Codec) -> None:
-        super().__init__(codec.obs.size)
-        self.codec = codec
-
-    def encode(self, observations: Any) -> th.Tensor:
-        """The states of a batch in the env's own format and units."""
-        return self(self.codec.obs.encode(observations))
