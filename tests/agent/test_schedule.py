@@ -36,7 +36,7 @@ def test_training_is_in_proportion_to_the_new_steps(updates):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("effort", "expected"), [(0.5, (300, 18)), (2, (1200, 70))])
+@pytest.mark.parametrize(("effort", "expected"), [(0.5, (110, 18)), (2, (440, 70))])
 def test_effort_multiplies_the_training_of_the_model_and_of_the_policy(effort, expected, updates, monkeypatch):
     fits, fit = [], WorldModel.fit
     monkeypatch.setattr(

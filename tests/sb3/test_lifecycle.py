@@ -218,7 +218,8 @@ def test_a_rare_flag_that_vec_normalize_clips_reaches_the_policy_whole(variant, 
     agent.save(tmp_path / "agent")
     loaded = type(agent).load(tmp_path / "agent", device="cpu")
     for model in (agent, loaded):
-        th.testing.assert_close(model.policy.front.observe(env.normalize_obs(raw))[0], agent.cover.scaler(raw))
+        expected = agent.cover.scaler(agent.world_model.codec.obs.encode(raw))
+        th.testing.assert_close(model.policy.front.observe(env.normalize_obs(raw))[0], expected)
 
 
 def test_clipping_that_cannot_be_undone_gets_a_warning():

@@ -97,8 +97,10 @@ def match_former_plant(
         return None
     errors = [_errors(model, new, former) for model in (former, current)]
     own, other = np.quantile(errors, _TYPICAL, axis=1).tolist()
-    # The running count of the former model's wins less its losses is lowest where its plant came back.
-    split = np.append(0, np.cumsum(np.sign(errors[1] - errors[0])))[:-1].argmin()
+    # The running count of the former model's wins less its losses is lowest where its plant came back. A tie goes to
+    # the later step, since a false step does more harm than a lost one.
+    counts = np.append(0, np.cumsum(np.sign(errors[1] - errors[0])))[:-1]
+    split = np.flatnonzero(counts == counts.min())[-1]
     return PlantMatch(own, other, split / new.size) if own < most_error and _CLEARLY_BETTER * own < other else None
 
 
