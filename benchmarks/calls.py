@@ -69,7 +69,9 @@ def own_calls(model: PCMLP, obs: np.ndarray, folder: str) -> Calls:
     blank = PCMLP.from_spaces(model.observation_space, model.action_space)
 
     def update() -> None:
-        model.add_table(frame[:251], obs=names, action=inputs, reward="reward")
+        held, last = model.replay_buffer, (slice(N_STEPS - 250, N_STEPS), 0)
+        steps = (part[last] for part in (held.observations, held.actions, held.rewards, held.next_observations))
+        model.add_transitions(*steps, held.dones[last] > held.timeouts[last], held.timeouts[last])
         model.update()
 
     return {
