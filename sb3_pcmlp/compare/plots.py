@@ -52,7 +52,7 @@ def draw_returns(axes: Axes, group: list[Result], color: str) -> None:
     steps, (iqm, low, high) = curves[0][:n_shared, 0], estimate([curve[:n_shared, 1] for curve in curves])
     axes.plot(steps, iqm, color=color, marker=".", markersize=4, label=group[0].run.label)
     axes.fill_between(steps, low, high, color=color, alpha=0.2, linewidth=0)
-    # A mean of the runs that go on would be that of the worst seeds, and one with the others' last returns made up.
+    # The runs that go on are the worst seeds, so their mean would mislead.
     for curve in (curve for curve in curves if len(curve) > n_shared):
         axes.plot(*curve[n_shared - 1 :].T, color=color, linewidth=0.6, gid=_SINGLE_RUN)
 

@@ -45,7 +45,7 @@ def write_report(folder: Path) -> str:
 
 
 def _marked(result: Result) -> Result:
-    """The other files have no place for a note."""
+    """Say "not current" in the label, since tables, plots and arrays have no place for a note."""
     return replace(result, run=replace(result.run, label=f"{result.run.label} (not current)"))
 
 

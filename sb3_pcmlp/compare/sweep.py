@@ -34,14 +34,17 @@ def unfinished(runs: list[Run], folder: Path) -> list[Run]:
             continue
         old, new = asdict(earlier.run), asdict(run)
         differing = [key for key in new if old[key] != new[key] and key not in _OF_THE_REPORT]
-        # A run that stopped once it was solved has no curve for a higher threshold.
-        is_cut_short = earlier.curve[-1].step < run.steps and not solved_at(run, earlier.curve)
-        differing += ["threshold"] * (run.threshold != earlier.run.threshold and is_cut_short)
+        differing += ["threshold"] * (run.threshold != earlier.run.threshold and _is_cut_short(run, earlier))
         if changes := [f"{key} was {old[key]}, and is now {new[key]}" for key in differing]:
             raise ValueError(f"In {folder}, {run} was made with other settings: {'; '.join(changes)}. {_REMEDY}")
         if earlier.fingerprint not in (None, fingerprint(run)):
             raise ValueError(f"In {folder}, {run} is stale: its env, the code or a library has changed. {_REMEDY}")
     return pending
+
+
+def _is_cut_short(run: Run, result: Result) -> bool:
+    """A run that stopped once it was solved has no curve for a higher threshold."""
+    return result.curve[-1].step < run.steps and not solved_at(run, result.curve)
 
 
 def reread(runs: list[Run], folder: Path) -> None:
@@ -51,7 +54,7 @@ def reread(runs: list[Run], folder: Path) -> None:
         run = replace(
             result.run, threshold=thresholds.get((result.run.env_label, result.run.label), result.run.threshold)
         )
-        if run != result.run and (result.curve[-1].step >= run.steps or solved_at(run, result.curve)):
+        if run != result.run and not _is_cut_short(run, result):
             results.save(folder, replace(result, run=run))
 
 

@@ -29,13 +29,13 @@ _N_IMAGINED, _LONGEST = 128, 1000
 _N_GROUPS = 4
 # With fewer real episodes than this, the env is taken for a plant that is never reset.
 _FEWEST_STARTS = 5
-# The agent is judged in the very model that it has planned in. These shares are put down to that: of the gain, and of
-# what no real episode has shown.
+# The model flatters a policy that was planned in it. So the interval widens by this share of the gain, and its lower
+# end drops by this share of the imagined return beyond that of real episodes.
 _OWN_DOUBT, _UNPROVEN_DOUBT = 0.3, 0.5
 # A model is never sure of a difference below this many standard deviations of the rewards.
 _LEAST_DOUBT = 0.02
-# With counts, it is this many more over the root of the number of steps. The networks share the luck of those steps, so
-# their disagreement does not show it, and a queue adds up a small error in a rate.
+# With counts, add this many over the root of the number of steps. All networks were fitted on the same random steps, so
+# their disagreement misses that sampling error, and a queue adds up a small error in a rate.
 _DOUBT_BY_CHANCE = 20.0
 
 

@@ -62,7 +62,7 @@ def _upgraded(parameters: Parameters, own: Parameters) -> Parameters:
         clipping = {key: 0 * value for key, value in own["policy"].items() if key.endswith("front.wrapper_clip")}
         parameters["policy"] = clipping | parameters["policy"]
     if "features_extractor.rows" in own["policy"] and "_learned" in parameters:
-        # Some tables of format 8 hold extensions' weights for a column for each state. None of those was ever fitted.
+        # In some tables of format 8, the extensions' weights are sized for one-hot states. They were never fitted.
         wider = {
             key: value
             for key, value in own["_learned"].items()

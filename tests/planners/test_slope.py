@@ -157,10 +157,10 @@ def test_a_return_stops_at_a_termination_and_takes_the_value_at_a_truncation():
 def test_a_numpy_reward_that_only_the_last_action_decides_gets_its_slope_from_the_stand_in(has_stand_in, monkeypatch):
     if not has_stand_in:
         monkeypatch.setattr("sb3_pcmlp.world_model.stand_in.StandIn.fit", lambda self: None)
-    options = {"planner_kwargs": {"n_envs": 256, "n_steps": 1}, "gradient_steps": 20, "gamma": 0.0, "bonus_coef": 0}
+    options = {"planner_kwargs": {"n_envs": 1024, "n_steps": 1}, "gradient_steps": 20, "gamma": 0.0, "bonus_coef": 0}
     agent = modelling(Slider(), reward_fn=lambda obs, action, _: np.abs(action[:, 0] - 0.5) < 0.2, **options).learn(100)
     actions = agent.predict(np.linspace(-0.5, 0.5, 5)[:, None], deterministic=True)[0]
-    assert (np.median(np.abs(actions - 0.5)) < 0.2) == has_stand_in
+    assert (np.abs(actions - 0.5) < 0.2).all() == has_stand_in
 
 
 @pytest.mark.parametrize("options", [{}, {"reward_fn": distance_to_half}], ids=["learned", "given"])

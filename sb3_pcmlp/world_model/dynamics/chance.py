@@ -15,11 +15,11 @@ _N_SHARES, _N_COARSE = 128, 16
 _MOST_SCALED = 2.0
 # A column of whole numbers is a count if its typical change is below this many.
 _LARGEST_COUNT = 20
-# Chance is everywhere, and a contact only in places. So a tenth of the expected errors must reach this share of their
-# mean. And the misses must be this large, in typical changes.
+# A random column errs in every state, and a poorly fitted contact only in some. So the 10th percentile of the expected
+# errors must reach this share of their mean. And the mean miss must be this large, in typical changes.
 _EVENNESS, _LEAST_MISS = 0.3, 0.05
-# In mean absolute misses. A Gaussian's mean is 0 from its median, and a skewed column's more. Its median absolute miss
-# is 0.85, and that of rare jumps less. Its mean square is 1.57, and that of separate peaks less.
+# Tests for noise that is not Gaussian, on misses scaled to a mean size of 1. A Gaussian's mean equals its median, its
+# median size is 0.85, and its mean square 1.57. Skew, rare jumps and separate peaks break these, in that order.
 _MOST_SKEW, _LEAST_MEDIAN, _LEAST_MEAN_SQUARE = 0.25, 0.45, 1.4
 _N_STANDARD_ERRORS = 3.0
 
