@@ -225,7 +225,12 @@ class Glitches(Stateful):
         return ((readings < low) | (readings > high)) & (not self._obs.is_numbered)
 
     def _is_bad(self, readings: np.ndarray) -> np.ndarray:
-        return self._is_outside(readings, _ROOM) | self.is_error_code(readings)
+        # Most rows lie within the range, which is far quicker to tell.
+        (low, high), (lowest, highest) = self._range(), self._declared
+        is_bad = ~((readings >= np.maximum(low, lowest)) & (readings <= np.minimum(high, highest)))
+        unusual = readings[rows := is_bad.any(axis=-1)]
+        is_bad[rows] = self._is_outside(unusual, _ROOM) | self.is_error_code(unusual)
+        return is_bad
 
     def _has_bad_reading(self, steps: Transitions) -> np.ndarray:
         after = self._readings(steps)[1]

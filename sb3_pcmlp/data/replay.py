@@ -332,7 +332,9 @@ def write(buffer: ReplayBuffer, steps: ReplayRows) -> None:
     n_rows = -(-n_steps // buffer.n_envs)
     numbers = np.arange(n_rows * buffer.n_envs).reshape(buffer.n_envs, n_rows).T
     rigs = np.where(numbers < n_steps, 0 if steps.rig is None else steps.rig[numbers % n_steps], _FILLER)
-    steps = steps.map(operator.itemgetter(numbers % max(n_steps, 1)))._replace(rig=rigs.astype(np.int32))
+    # With one env, a view saves a copy of all the steps.
+    order = np.s_[:, None] if buffer.n_envs == 1 else numbers % max(n_steps, 1)
+    steps = steps.map(operator.itemgetter(order))._replace(rig=rigs.astype(np.int32))
     if type(buffer) not in (ReplayBuffer, DictReplayBuffer):
         # A class of the user's own may keep more for each step.
         for row in (steps.map(operator.itemgetter(age)) for age in range(n_rows)):

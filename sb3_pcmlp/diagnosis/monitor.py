@@ -23,7 +23,7 @@ _N_EPISODES = 48
 # For an env that has shown no time limit; and the most steps that are imagined. Later ones earn as the last of those.
 _USUAL_LENGTH, _LONGEST = 1000, 2000
 # Returns are checked each time the real steps have grown by this factor.
-_CHECK_GROWTH = 1.3
+_CHECK_GROWTH = 1.5
 _RECENT_EPISODES = 10
 # However well real and imagined returns agree, the model may be off by this share of the return and its gain.
 _LEAST_DOUBT = 0.03

@@ -13,6 +13,8 @@ from sb3_pcmlp.world_model.model import WorldModel
 MAX_VALUES = 2**28
 # Larger temporaries would cost page faults.
 _SCORED_ROWS = 8192
+# Whole episodes are imagined this many steps at a time, until all have ended.
+_STRETCH = 50
 
 #: From the time and the states to action vectors, followed by whatever else is to be kept of the choice.
 Actor = Callable[[int, th.Tensor], tuple[th.Tensor, ...]]
@@ -90,5 +92,12 @@ def replayed(world_model: WorldModel, obs: np.ndarray, actions: np.ndarray) -> R
 @th.no_grad()
 def episode_rewards(simulator: Simulator, act: Actor, start: th.Tensor, length: int) -> th.Tensor:
     """Of one imagined episode from each start, by time. They are 0 after its end."""
-    rewards, ends = outcomes(simulator, rollout(simulator.advance, act, start, length))
-    return rewards.masked_fill(after_first(ends)[:-1], 0.0)
+    rewards, is_over = start.new_zeros(length, len(start)), start.new_zeros(1, len(start), dtype=th.bool)
+    for stretch in rewards.split(_STRETCH):
+        path = rollout(simulator.advance, act, start, len(stretch))
+        paid, ends = outcomes(simulator, path)
+        start, is_over = path.states[-1], after_first(ends) | is_over[-1]
+        stretch.copy_(paid.masked_fill(is_over[:-1], 0.0))
+        if is_over[-1].all():
+            break
+    return rewards

@@ -16,8 +16,8 @@ _MOST_SCALED = 2.0
 # A column of whole numbers is a count if its typical change is below this many.
 _LARGEST_COUNT = 20
 # A random column errs in every state, and a poorly fitted contact only in some. So the 10th percentile of the expected
-# errors must reach this share of their mean. And the mean miss must be this large, in typical changes.
-_EVENNESS, _LEAST_MISS = 0.3, 0.05
+# errors must reach this share of their mean. And the misses must make up this share of the mean squared change.
+_EVENNESS, _LEAST_UNEXPLAINED = 0.3, 0.1
 # Tests for noise that is not Gaussian, on misses scaled to a mean size of 1. A Gaussian's mean equals its median, its
 # median size is 0.85, and its mean square 1.57. Skew, rare jumps and separate peaks break these, in that order.
 _MOST_SKEW, _LEAST_MEDIAN, _LEAST_MEAN_SQUARE = 0.25, 0.45, 1.4
@@ -59,7 +59,11 @@ class Chance(nn.Module):
         self.is_random.copy_(self.is_random.maximum(self.unit.sign()))
 
     def review(self, misses: th.Tensor, errors: th.Tensor) -> bool:
-        """Judge the columns by the misses and the expected errors on held-out steps. Return whether any is new."""
+        """
+        Judge the columns by the misses and the expected errors on held-out steps. Return whether any is newly random.
+
+        No verdict is final: an early fit of a deterministic system can look like chance.
+        """
         standard = misses / errors
         standard = standard - standard.median(dim=0).values
         standard = standard / standard.abs().mean(dim=0)
@@ -67,9 +71,10 @@ class Chance(nn.Module):
         is_odd = standard.mean(dim=0).abs() > _MOST_SKEW + doubt
         is_odd |= (middle < _LEAST_MEDIAN - doubt) | (standard.square().mean(dim=0) < _LEAST_MEAN_SQUARE - doubt)
         is_even = errors.quantile(0.1, dim=0) > _EVENNESS * errors.mean(dim=0)
-        is_new = is_odd & is_even & (misses.abs().mean(dim=0) > _LEAST_MISS) & (self.is_random == 0)
-        self.is_random += is_new
-        return bool(is_new.any())
+        is_random = (is_odd & is_even & (misses.square().mean(dim=0) > _LEAST_UNEXPLAINED)) | (self.unit > 0)
+        has_new = bool((is_random > self.is_random).any())
+        self.is_random.copy_(is_random)
+        return has_new
 
     def fit(self, predicted: th.Tensor, errors: th.Tensor, real: th.Tensor) -> None:
         """From held-out steps."""

@@ -21,7 +21,8 @@ _MOST_MISSES = 4096
 _N_BLENDS = 3
 # Decay works as a prior, whose weight falls with the number of steps. Without it, networks learn the steps by heart.
 _DECAY_TIMES_STEPS, _MOST_DECAY = 300.0, 0.3
-# Chance is the easiest to learn by heart. This much more decay goes with it, if every column is random.
+# Chance is the easiest to learn by heart. This much more decay goes with it, if every column is random. It blurs the
+# other columns, so it falls with the square of the random ones' share.
 _DECAY_BY_CHANCE = 1.0
 # In typical changes, about the error in a column that is mostly chance.
 _USUAL_NOISE = 0.5
@@ -167,7 +168,7 @@ class HybridEnsemble(Dynamics):
         tested, members = _tested(is_held_out & (data.probability > 0), ids)
         self.chance.note_counts(data)
         # A column that turns out to be random has to be fitted again, by its squared error.
-        while True:
+        for _ in range(2):
             loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
             calibrated = self._calibrate(inputs, data.change, tested[-_MOST_TESTED:], members[-_MOST_TESTED:])
             if not self.chance.review(calibrated[0] * (data.change_scale > 0), calibrated[1]):
@@ -209,7 +210,7 @@ class HybridEnsemble(Dynamics):
         probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
         batches = map(th.stack, zip(*(draw_batches(row, n_steps, (batch_size,)) for row in probabilities), strict=True))
         random_share = float(self.chance.is_random @ is_learned / is_learned.sum().clamp(min=1))
-        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) + _DECAY_BY_CHANCE * random_share
+        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) + _DECAY_BY_CHANCE * random_share**2
         decay = decay if self.weight_decay is None else self.weight_decay
         losses = map(loss_on, range(n_steps), batches)
         loss = minimize(net, losses, n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains])
