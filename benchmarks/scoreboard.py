@@ -165,7 +165,7 @@ def carry_out(variant: Variant, suite: dict[str, Any], folder: Path, jobs: int) 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("variants", nargs="*", default=["HEAD"], metavar="VARIANT")
-    parser.add_argument("--tier", choices=["quick", "full", "records"], default="quick")
+    parser.add_argument("--tier", choices=["quick", "full", "records", "hard"], default="quick")
     parser.add_argument("--tasks", nargs="+", metavar="NAME", help="just these, of any tier")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0, help="tune on 0 to 9, and report from 100")
@@ -173,8 +173,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=ROOT / "logs" / "scoreboard")
     args = parser.parse_args()
     suite = read_yaml(BOARD)
-    quick, full, records = (suite.pop(tier) for tier in ("quick", "full", "records"))
-    tiers, known = {"quick": quick, "full": quick | full, "records": records}, quick | full | records
+    tiers = {tier: suite.pop(tier) for tier in ("quick", "full", "records", "hard")}
+    tiers["full"], records = tiers["quick"] | tiers["full"], tiers["records"] | tiers["hard"]
+    known = tiers["full"] | records
     if unknown := [name for name in args.tasks or () if name not in known]:
         parser.error(f"There is no task {unknown}. Choose from {list(known)}.")
     try:

@@ -51,3 +51,21 @@ records:
   cheetah-run-half: {<<: *half, id: dmc/cheetah-run-v0, scale: [5, 580]}
   reacher-hard-half: {<<: *half, id: dmc/reacher-hard-v0, eval_episodes: 10, scale: [10, 713]}
   ball_in_cup-catch-half: {<<: *half, id: dmc/ball_in_cup-catch-v0, scale: [100, 967]}
+
+# Sparse rewards and hard bodies, against the records at 50,000 steps. Those are of Ant and Humanoid without contact
+# forces and inertias in the observation.
+hard:
+  finger-spin-half: &hard {id: dmc/finger-spin-v0, steps: 25000, eval_every: 2500, eval_episodes: 5, scale: [0, 979]}
+  cartpole-swingup_sparse-half: {<<: *hard, id: dmc/cartpole-swingup_sparse-v0, scale: [0, 797]}
+  hopper-stand-half: {<<: *hard, id: dmc/hopper-stand-v0, scale: [2, 603]}
+  acrobot-swingup-half: {<<: *hard, id: dmc/acrobot-swingup-v0, eval_episodes: 10, scale: [2, 244]}
+  Ant-half: {<<: *hard, id: Ant-v5, env_kwargs: {include_cfrc_ext_in_observation: false}, scale: [-140, 5225]}
+  Humanoid-half:
+    <<: *hard
+    id: Humanoid-v5
+    env_kwargs:
+      include_cfrc_ext_in_observation: false
+      include_cinert_in_observation: false
+      include_cvel_in_observation: false
+      include_qfrc_actuator_in_observation: false
+    scale: [120, 6901]

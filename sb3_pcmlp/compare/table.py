@@ -56,7 +56,10 @@ def env_tables(folder: Path) -> str:
     for env_label, groups in by_env(load_all(folder)).items():
         blocks += [f"**{inline(env_label)}**", table([group_row(group) for group in groups])]
     if reasons := failure_reasons(folder):
-        blocks += ["**Failed runs**, which the figures leave out", "\n".join(map(list_item, reasons))]
+        blocks += [
+            "**Failed runs.** The figures leave them out, or keep the earlier result of a run that was repeated.",
+            "\n".join(map(list_item, reasons)),
+        ]
     return "\n\n".join(blocks)
 
 

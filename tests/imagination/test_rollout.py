@@ -3,7 +3,7 @@ import pytest
 import torch as th
 
 from sb3_pcmlp.diagnosis.forecast import return_gap
-from sb3_pcmlp.imagination.rollout import after_first, outcomes, rollout
+from sb3_pcmlp.imagination.rollout import after_first, episode_rewards, outcomes, rollout
 from sb3_pcmlp.interfaces import Simulator
 from tests.envs import Counter, modelling, stored
 
@@ -23,6 +23,21 @@ def test_a_rollout_is_the_recurrence_and_keeps_what_it_is_given():
     rewards, ends = outcomes(Doubling(), path)
     assert rewards.T.tolist() == [[1, 3, 7], [0, 1, 3]]
     assert after_first(ends).T.tolist() == [[False, False, True, True], [False, False, False, True]]
+
+
+def test_whole_episodes_are_paid_until_they_end_and_imagined_no_further():
+    class Climbing(Doubling):
+        def advance(self, state, action):
+            return state + action, state[:, 0]
+
+    calls = []
+
+    def act(_time, state):
+        calls.append(state)
+        return (th.ones_like(state),)
+
+    rewards = episode_rewards(Climbing(), act, th.tensor([[0.0], [-46.0], [-120.0]]), 1000)
+    assert rewards.shape == (1000, 3) and rewards.sum(dim=0).tolist() == [4, 50, 124] and len(calls) < 200
 
 
 def test_replayed_returns_stop_with_the_real_episode():

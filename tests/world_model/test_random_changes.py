@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.tasks.operations import SERVICE_RATES
+from sb3_pcmlp.world_model.dynamics.chance import Chance
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 N_STEPS = 4000
@@ -43,6 +44,18 @@ def test_skewed_rare_and_peaked_noise():
     # A Gaussian of the same mean and spread would give 0.16, 0.39 and 0.38.
     assert np.mean(changes[:, 0] < 0) < 0.08 and np.mean(abs(changes[:, 1] - 0.25) > 1) < 0.1
     assert np.mean(abs(changes[:, 2]) < 0.5) < 0.05
+
+
+def test_a_column_stops_counting_as_random_once_it_is_fitted_well():
+    misses, chance = th.as_tensor(np.random.default_rng(0).exponential(1, (1000, 1)) ** 2).float(), Chance(1)
+    assert chance.review(misses, th.ones(1000, 1)) and chance.is_random.all()
+    assert not chance.review(misses / 50, th.ones(1000, 1) / 50) and not chance.is_random.any()
+
+
+def test_a_deterministic_double_pendulum_is_not_taken_for_random():
+    pytest.importorskip("sb3_pcmlp.tasks.dmc")
+    agent = PCMLP("MlpPolicy", "dmc/acrobot-swingup-v0", planner_kwargs={"n_updates": 0}, seed=0).learn(1500)
+    assert not agent.world_model.dynamics.chance.is_random.any()
 
 
 def test_counts_stay_within_bounds_that_are_not_whole():
