@@ -33,9 +33,9 @@ class Rollout(NamedTuple):
     effects: list[th.Tensor]
 
 
-def rollout(advance: Advance, act: Actor, start: th.Tensor, length: int) -> Rollout:
+def rollout(advance: Advance, act: Actor, start: th.Tensor, length: int, first_time: int = 0) -> Rollout:
     states, chosen, effects = [start], [], []
-    for time in range(length):
+    for time in range(first_time, first_time + length):
         chosen.append(act(time, states[-1]))
         state, *effect = advance(states[-1], chosen[-1][0])
         states.append(state)
@@ -93,8 +93,9 @@ def replayed(world_model: WorldModel, obs: np.ndarray, actions: np.ndarray) -> R
 def episode_rewards(simulator: Simulator, act: Actor, start: th.Tensor, length: int) -> th.Tensor:
     """Of one imagined episode from each start, by time. They are 0 after its end."""
     rewards, is_over = start.new_zeros(length, len(start)), start.new_zeros(1, len(start), dtype=th.bool)
-    for stretch in rewards.split(_STRETCH):
-        path = rollout(simulator.advance, act, start, len(stretch))
+    for first in range(0, length, _STRETCH):
+        stretch = rewards[first : first + _STRETCH]
+        path = rollout(simulator.advance, act, start, len(stretch), first)
         paid, ends = outcomes(simulator, path)
         start, is_over = path.states[-1], after_first(ends) | is_over[-1]
         stretch.copy_(paid.masked_fill(is_over[:-1], 0.0))

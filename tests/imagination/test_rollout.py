@@ -32,12 +32,12 @@ def test_whole_episodes_are_paid_until_they_end_and_imagined_no_further():
 
     calls = []
 
-    def act(_time, state):
-        calls.append(state)
+    def act(time, state):
+        calls.append(time)
         return (th.ones_like(state),)
 
     rewards = episode_rewards(Climbing(), act, th.tensor([[0.0], [-46.0], [-120.0]]), 1000)
-    assert rewards.shape == (1000, 3) and rewards.sum(dim=0).tolist() == [4, 50, 124] and len(calls) < 200
+    assert rewards.shape == (1000, 3) and rewards.sum(dim=0).tolist() == [4, 50, 124] and calls == [*range(150)]
 
 
 def test_replayed_returns_stop_with_the_real_episode():

@@ -15,7 +15,7 @@ from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
 
 # Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
-# The noise of random columns is drawn from the misses on at most this many of them.
+# Random columns are found, and their noise is drawn, by the misses on at most this many of them.
 _MOST_MISSES = 4096
 # The networks' weight against least squares is chosen among this many values from 0 to 1.
 _N_BLENDS = 3
@@ -168,14 +168,15 @@ class HybridEnsemble(Dynamics):
         tested, members = _tested(is_held_out & (data.probability > 0), ids)
         self.chance.note_counts(data)
         # A column that turns out to be random has to be fitted again, by its squared error.
-        for _ in range(2):
+        for is_refit in (False, True):
             loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
-            calibrated = self._calibrate(inputs, data.change, tested[-_MOST_TESTED:], members[-_MOST_TESTED:])
-            if not self.chance.review(calibrated[0] * (data.change_scale > 0), calibrated[1]):
+            change, size = self._held_out(inputs, tested, members)
+            self._calibrate(inputs, data.change, *(part[-_MOST_TESTED:] for part in (tested, change, size)))
+            predicted, real = self.linear(inputs[tested]).lerp(change, self.blend), data.change[tested]
+            if is_refit or not self.chance.review((real - predicted) * (data.change_scale > 0), size):
                 break
         if self.chance.is_random.any():
-            change, size = self._held_out(inputs, tested, members)
-            self.chance.fit(self.linear(inputs[tested]).lerp(change, self.blend), size, data.change[tested])
+            self.chance.fit(predicted, size, real)
         return {"dynamics_loss": loss}
 
     def _train(
@@ -217,16 +218,11 @@ class HybridEnsemble(Dynamics):
         return loss / net.n_members
 
     def _calibrate(
-        self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, members: th.Tensor
-    ) -> tuple[th.Tensor, th.Tensor]:
-        """
-        Fit least squares. Judge it on these rows, and judge each row's network, which has not been fitted on it.
-
-        :return: The misses on those rows, and the errors that were expected there
-        """
+        self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, predicted: th.Tensor, size: th.Tensor
+    ) -> None:
+        """Fit least squares, and judge it on these rows against the networks' :meth:`_held_out` predictions."""
         power = 1 + self.chance.is_random
         linear, real = self.linear.fit(inputs, change, rows, power), change[rows]
-        predicted, size = self._held_out(inputs, rows, members)
         self.blend.copy_(least_sufficient_blend(linear - real, predicted - real, power))
         misses = real - linear.lerp(predicted, self.blend)
         self.error_factor.copy_(_STD_PER_MEAN_ERROR * misses.abs().mean(dim=0) / size.mean(dim=0))
@@ -234,7 +230,6 @@ class HybridEnsemble(Dynamics):
         self.least_noise.copy_(error.quantile(_NOISE_QUANTILE, dim=0))
         # Noise is capped, since far from the data an explorer would count on it to get somewhere new.
         self.most_noise.copy_(error.amax(dim=0) * (error.square().mean(dim=0).sqrt() > _LEAST_NOISE))
-        return misses, size
 
     def _held_out(self, inputs: th.Tensor, rows: th.Tensor, members: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The change and the error that each row's network predicts."""
