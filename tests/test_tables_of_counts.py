@@ -9,7 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_pcmlp import MBPO, PCMLP, PETS, MlpPolicy, plotting
-from sb3_pcmlp.export import export_policy
+from sb3_pcmlp.export import export_onnx, export_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
 
@@ -83,6 +83,32 @@ def test_the_model_the_cover_and_the_values_have_their_closed_forms():
     _, rewards, ends, _ = env.step(np.zeros(4000, int))
     assert (rewards.mean(), ends.mean()) == pytest.approx((1.75, 0.25), rel=0.1)
     assert agent.predict(0)[0] == 0 and agent.plan(lambda obs, action, next_obs: next_obs).predict(0)[0] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("explore", "action"), [(False, 0), (True, 1)])
+def test_only_the_exported_explorer_takes_the_action_that_was_never_tried(explore, action, tmp_path):
+    agent = PCMLP.from_spaces(spaces.Discrete(2), spaces.Discrete(2), seed=0)
+    agent.add_transitions(0, 0, 1.0, 1, True, False)
+    export_onnx(agent.update(), tmp_path / "policy.onnx", explore=explore)
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "policy.onnx")
+    assert session.run(["action"], {"obs": np.zeros(5, np.int64)})[0].tolist() == [action] * 5
+
+
+def test_a_trial_of_the_zoos_search_keeps_the_table_and_the_random_start():
+    algorithm = pytest.importorskip("sb3_pcmlp.zoo.algorithms").ALGORITHMS["pcmlp"]
+    drawn = algorithm.sample(pytest.importorskip("optuna").create_study().ask(), 1, 1, {})
+    assert PCMLP("MlpPolicy", Chain(), **drawn).settings.dynamics == "table"
+    assert not {"steps_per_iteration", "train_freq", "gradient_steps", "learning_starts"} & drawn.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_paid", [True, False])
+def test_a_table_that_learns_nothing_is_reported(is_paid):
+    env = gym.wrappers.TransformReward(gym.make("FrozenLake-v1", is_slippery=False), lambda reward: reward * is_paid)
+    report = PCMLP("MlpPolicy", env, seed=0).learn(1200).diagnose()
+    assert "task policy" in report.real_returns
+    assert [finding.kind for finding in report.findings] == ([] if is_paid else ["no_progress"])
 
 
 @pytest.mark.slow

@@ -106,8 +106,7 @@ class BehaviourPolicy(Stateful):
             # A planner that has no network adds no noise of its own.
             return (action.from_vector(act(0, state)[0]) if (act := parts.planner.actor()) else actions).cpu()
 
-        sources = np.full(n_rows, np.where(parts.planner.acted_for_task(memory), Source.TASK, Source.OTHER))
-        return Choice(executed, lambda _: memory, sources, best)
+        return Choice(executed, lambda _: memory, np.full(n_rows, Source.TASK), best)
 
     def _exploit(self, inputs: PolicyInput, request: Request) -> Choice:
         inputs = inputs._replace(batched=True, memory=request.memory)

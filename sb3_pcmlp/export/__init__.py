@@ -20,6 +20,7 @@ from sb3_pcmlp.extensions.limits.shield import allowed
 from sb3_pcmlp.extensions.lookahead.mppi import Lookahead
 from sb3_pcmlp.legacy.exports import _PlainPolicy, _PlainPolicyWithHistory  # noqa: F401 (0.2.0's files look here)
 from sb3_pcmlp.pcmlp import PCMLP
+from sb3_pcmlp.planners.table import TablePlanner
 from sb3_pcmlp.planners.trpo.learner import TrpoLearner
 from sb3_pcmlp.policies import action_outputs, overridden_method
 
@@ -91,7 +92,9 @@ def export_onnx(
 
 def _plain(model: PCMLP, explore: bool, raw_observations: bool, float32: bool | None) -> PlainPolicy:
     takes_raw, float32 = checks.flag("raw_observations", raw_observations), float32 and checks.flag("float32", float32)
-    policy = model._planner.learning.explorer() if explore and isinstance(model._planner, TrpoLearner) else model.policy
+    policy, planner = model.policy, model._planner
+    if explore and isinstance(planner, TrpoLearner | TablePlanner):
+        policy = planner.explorer if isinstance(planner, TablePlanner) else planner.learning.explorer()
     if not isinstance(policy, ActorCriticPolicy):
         raise ValueError("This planner has no policy network to export. Use the default `planner`, or planner='trpo'.")
     if method := overridden_method(type(policy)):

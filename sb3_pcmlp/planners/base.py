@@ -78,10 +78,6 @@ class Planner(nn.Module):
         """From states to their values under ``policy``, for a lookahead; None if ``policy`` has no network."""
         return None
 
-    def acted_for_task(self, memory: Memory) -> np.ndarray | bool:
-        """For each env, whether the :meth:`explore` that returned this memory acted by ``policy``'s own network."""
-        return False
-
     def actor(self, *, is_collecting: bool = False) -> Actor | None:
         """
         The policy, for imagined episodes; None if it is too slow for them.

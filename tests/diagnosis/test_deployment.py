@@ -61,7 +61,6 @@ def test_the_replay_keeps_the_limit_on_changes_of_action():
 
 def test_real_steps_are_credited_to_who_took_them():
     agent = tiny(Slider(), fallback_policy=lambda obs: -obs.clip(-1, 1), bonus_coef=0).learn(20)
-    agent._planner.acted_for_task = lambda memory: True
     agent.learn(20)
     agent.add_transitions(*logged(Slider(), 20))
     found, rewards = agent.diagnose().reward_per_step, stored(agent).reward.reshape(3, 20).mean(axis=1)

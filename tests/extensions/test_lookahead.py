@@ -137,7 +137,6 @@ def test_explore_looks_ahead_for_the_task_policy(agent, tmp_path):
     obs, means = np.tile(np.float32([0.0, 0.3]), (100, 1)), []
     for lookahead in (3, 0):
         model = reloaded(agent, tmp_path, lookahead=lookahead, bonus_coef=0)
-        model._planner.acted_for_task = lambda memory: True
         model._planner.explore = lambda state, *_, model=model: (
             model._planner.actor(is_collecting=True)(0, state)[0],
             None,

@@ -91,8 +91,6 @@ class Limiter(Extension):
             best, move = choice.best() if choice.best else own(), _EXPLORING_SHARE * self.taper.share * room
             bounds = own() - room, own() + room
             actions = actions.clamp(best - move, best + move).clamp(*bounds)
-            if choice.best:
-                choice = choice._replace(sources=np.full(len(rows), Source.TASK))
         actions = codec.limited(request.rows.cpu(), actions)
         is_usual = self._is_usual(rows)
         is_replaced = ~is_usual if own else np.zeros(len(rows), dtype=bool)

@@ -163,9 +163,6 @@ class TrpoLearner(Planner):
         self.learning.set_training_mode(False)
         return self.learning.action_distribution(with_flag(state, 1.0)).sample(), None
 
-    def acted_for_task(self, memory: Memory) -> bool:
-        return True
-
     def actor(self, *, is_collecting: bool = False) -> Actor:
         codec, policy, scaler = self._codec, self.policy, self.newest.front.scaler
 
