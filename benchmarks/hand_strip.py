@@ -1,4 +1,4 @@
-"""Draw the first episode that ``egg.py`` evaluated its agent on. With no display, set ``MUJOCO_GL=osmesa``."""
+"""Draw the first episode that ``egg.py`` evaluated its arm ``pcmlp`` on. With no display, set ``MUJOCO_GL=osmesa``."""
 
 from pathlib import Path
 

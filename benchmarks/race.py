@@ -1,9 +1,10 @@
 """
-CPU seconds until an evaluation first reaches a return: PCMLP against model-free peers, one thread each.
+CPU seconds until an evaluation first reaches a return: model-free peers against PCMLP, one thread each.
 
-Run ``python benchmarks/race.py [--tasks NAME ...] [--peers NAME ...] [--seeds N ...]``. It adds a row for each run to
+PCMLP's runs are those of the suites ``headline`` and ``classic``, so make them first, on the same machine. Then run
+``python benchmarks/race.py [--tasks NAME ...] [--peers NAME ...] [--seeds N ...]``. It adds a row for each run to
 ``benchmarks/results/race``, and skips those that are there. Evaluations are not timed. A peer is stopped once it has
-used ``--patience`` times PCMLP's median. ``sbx-crossq`` needs ``sbx-rl``.
+used ``--patience`` times PCMLP's median, or another peer's median. ``sbx-crossq`` needs ``sbx-rl``.
 """
 
 import argparse
@@ -19,65 +20,94 @@ from stable_baselines3.common.logger import Logger
 
 from sb3_pcmlp.compare.curve import Evaluation
 from sb3_pcmlp.compare.evaluation import train_on_grid
+from sb3_pcmlp.compare.provenance import provenance
+from sb3_pcmlp.compare.results import Result, load_all
+from sb3_pcmlp.compare.run import Run
 from sb3_pcmlp.compare.suite import expand
 from sb3_pcmlp.zoo.commands import ALGOS
 from sb3_pcmlp.zoo.manager import build_agent
 
-
-class Task(NamedTuple):
-    env_id: str
-    target: float
-    #: PCMLP's budget of real steps. A run that has not passed by then counts with the time that it has used.
-    steps: int
-    #: In real steps, for PCMLP.
-    eval_every: int
-    eval_episodes: int
-
-
-TASKS = {
-    "Hopper": Task("Hopper-v5", 2500, 25_000, 1250, 5),
-    "Walker2d": Task("Walker2d-v5", 2500, 25_000, 1250, 5),
-    "HalfCheetah": Task("HalfCheetah-v5", 4500, 25_000, 1250, 3),
-    "walker-walk": Task("sb3_pcmlp.tasks.dmc:dmc/walker-walk-v0", 800, 25_000, 1250, 3),
-    "Acrobot": Task("Acrobot-v1", -100, 5000, 250, 10),
-    "CartPole": Task("CartPole-v1", 475, 5000, 250, 10),
-    "MountainCar": Task("MountainCar-v0", -120, 8000, 250, 10),
-    "MountainCarContinuous": Task("MountainCarContinuous-v0", 90, 5000, 250, 10),
-    "Pendulum": Task("Pendulum-v1", -200, 5000, 250, 10),
+#: The return to reach, by the env's label in the suites.
+TARGETS = {
+    "Hopper": 2500,
+    "Walker2d": 2500,
+    "HalfCheetah": 4500,
+    "walker-walk": 800,
+    "Acrobot-v1": -100,
+    "CartPole-v1": 475,
+    "MountainCar-v0": -120,
+    "MountainCarContinuous-v0": 90,
+    "Pendulum-v1": -200,
 }
 # RL Zoo's 10,000 random steps suit longer runs, and its critics for CrossQ, which are 2,048 wide, a GPU.
 _QUICK_START = {"learning_starts": 1000}
 _SMALL_CRITICS = _QUICK_START | {"policy_kwargs": "dict(net_arch=dict(pi=[256, 256], qf=[256, 256]))"}
 #: For each: the algorithm, its departures from RL Zoo's settings, and how much less often it is evaluated than PCMLP.
-ENTRANTS: dict[str, tuple[str, dict[str, Any], int]] = {
-    "pcmlp": ("pcmlp", {}, 1),
-    "ppo": ("ppo", {}, 16),
-    "trpo": ("trpo", {}, 16),
-    "sac": ("sac", _QUICK_START, 2),
+PEERS: dict[str, tuple[str, dict[str, Any], int]] = {
+    "ppo": ("ppo", {}, 8),
+    "trpo": ("trpo", {}, 8),
+    "sac": ("sac", _QUICK_START, 1),
     "crossq": ("crossq", _SMALL_CRITICS, 1),
     "sbx-crossq": ("crossq", _SMALL_CRITICS, 1),
 }
 _UNLIMITED = 10**7
+#: The CPU seconds and the return of each evaluation.
+Curve = list[tuple[float, float]]
+
+
+class Finish(NamedTuple):
+    """In this order, a run that has not reached the target ranks last."""
+
+    has_failed: bool
+    seconds: float
+
+
+def finish(curve: Curve, target: float) -> Finish:
+    return next((Finish(False, seconds) for seconds, value in curve if value >= target), Finish(True, curve[-1][0]))
+
+
+def _by_time(evaluations: list[Evaluation]) -> Curve:
+    return [(point.cpu_seconds, point.mean_return) for point in evaluations]
+
+
+def _our_runs(results: Path, task: str) -> list[Result]:
+    found = load_all(results / "headline") + load_all(results / "classic")
+    return [result for result in found if (result.run.env_label, result.run.label) == (task, "pcmlp")]
+
+
+def curves(results: Path, task: str) -> dict[str, list[Curve]]:
+    """Return the curve of each seed, for PCMLP and for each peer that has run."""
+    found = {"pcmlp": [_by_time(result.curve) for result in _our_runs(results, task)]}
+    for record in rows.load(results / "race"):
+        name, peer = record["row"]["Agent"].split("/")
+        if name == task:
+            found.setdefault(peer, []).append(record["curve"])
+    return found
+
+
+def medians(results: Path, task: str) -> dict[str, Finish]:
+    """Of two seeds, the faster one counts."""
+    runs = curves(results, task)
+    return {name: statistics.median_low(finish(curve, TARGETS[task]) for curve in own) for name, own in runs.items()}
 
 
 class _Over(Exception):
-    """Holds the last evaluation."""
+    """Holds the evaluations."""
 
 
-def race(most_seconds: float, arm: str, seed: int) -> dict[str, Any]:
-    name, entrant = arm.split("/")
-    task, (algo, changes, rarity) = TASKS[name], ENTRANTS[entrant]
-    options = {"steps": task.steps if entrant == "pcmlp" else _UNLIMITED, "first_seed": seed, "seeds": 1}
-    options |= {"eval_every": task.eval_every * rarity, "eval_episodes": task.eval_episodes, "hyperparams": changes}
-    (run,) = expand({"envs": [task.env_id], "algos": [algo]}, options)
+def race(ours: Run, most_seconds: float, arm: str, seed: int) -> dict[str, Any]:
+    task, peer = arm.split("/")
+    algo, changes, rarity = PEERS[peer]
+    options = {"steps": _UNLIMITED, "first_seed": seed, "seeds": 1, "gym_packages": ours.gym_packages}
+    options |= {"eval_every": ours.eval_every * rarity, "eval_episodes": ours.eval_episodes, "hyperparams": changes}
+    (run,) = expand({"envs": [ours.env_id], "algos": [algo]}, options)
 
     def stop_if_over(_model: Any, curve: list[Evaluation]) -> None:
-        last = curve[-1]
-        if last.mean_return >= task.target or last.cpu_seconds > most_seconds or last.step >= run.steps:
-            raise _Over(last)
+        if curve[-1].mean_return >= TARGETS[task] or curve[-1].cpu_seconds > most_seconds:
+            raise _Over(curve)
 
     with contextlib.ExitStack() as stack:
-        if entrant.startswith("sbx-"):
+        if peer.startswith("sbx-"):
             stack.callback(ALGOS.update, dict(ALGOS))
             ALGOS[algo] = importlib.import_module("sbx").CrossQ
         model, eval_env = build_agent(algo, run.env_id, {}, run.hyperparams, seed, run.eval_episodes)
@@ -85,33 +115,29 @@ def race(most_seconds: float, arm: str, seed: int) -> dict[str, Any]:
     try:
         train_on_grid(run, model, eval_env, note=stop_if_over)
     except _Over as over:
-        (last,) = over.args
-    return {
-        "Passed": "yes" if last.mean_return >= task.target else "no",
-        "Steps": last.step,
-        "Return": round(last.mean_return),
-        "Training CPU s": round(last.cpu_seconds, 1),
-    }
-
-
-def our_median(folder: Path, name: str) -> float:
-    own = [record["row"] for record in rows.load(folder) if record["row"]["Agent"] == f"{name}/pcmlp"]
-    return statistics.median(row["Training CPU s"] for row in own)
+        (curve,) = over.args
+    return {"Steps": curve[-1].step, "Return": round(curve[-1].mean_return), "curve": _by_time(curve)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--peers", nargs="*", choices=list(ENTRANTS)[1:], default=["ppo"])
+    parser.add_argument("--tasks", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["ppo"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[100, 101, 102])
-    parser.add_argument("--patience", type=float, default=4.0)
-    parser.add_argument("--out", type=Path, default=rows.RESULTS / "race")
+    parser.add_argument("--patience", type=float, default=2.0)
+    parser.add_argument("--results", type=Path, default=rows.RESULTS, help="holds a folder for each suite")
     options = parser.parse_args()
-    for name in options.tasks:
-        for entrant in ["pcmlp", *options.peers]:
-            most_seconds = float("inf") if entrant == "pcmlp" else options.patience * our_median(options.out, name)
+    for task in options.tasks:
+        ours = _our_runs(options.results, task)
+        if {result.hardware["cpu"] for result in ours} != {provenance()["hardware"]["cpu"]}:
+            parser.error(f"{options.results} has no runs of PCMLP on {task} from this CPU. Run its suite first.")
+        for peer in options.peers:
+            others = medians(options.results, task)
+            limits = [options.patience * others.pop("pcmlp").seconds]
+            limits += [seconds for name, (has_failed, seconds) in others.items() if name != peer and not has_failed]
             for seed in options.seeds:
-                rows.measure(options.out, f"{name}/{entrant}", seed, partial(race, most_seconds))
+                run = partial(race, ours[0].run, min(limits))
+                rows.measure(options.results / "race", f"{task}/{peer}", seed, run)
 
 
 if __name__ == "__main__":

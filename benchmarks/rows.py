@@ -40,14 +40,14 @@ def by_arm(folder: Path) -> list[dict[str, str]]:
 def measure(folder: Path, arm: str, seed: int, function: Callable[[str, int], dict[str, Any]]) -> None:
     """Save the row that ``function(arm, seed)`` returns, unless it has been saved before.
 
-    The row's entries ``"settings"`` and ``"tiles"``, if it has them, are saved beside it and are no columns.
+    The row's entries ``"settings"``, ``"tiles"`` and ``"curve"`` are saved beside it, and are no columns.
     """
     row = next((record["row"] for record in load(folder) if _key(record) == (arm, seed)), None)
     if row is None:
         th.set_num_threads(1)
         measured_with, start = provenance(), time.process_time()
         row = {"Agent": arm, "Seed": seed} | function(arm, seed) | {"CPU s": round(time.process_time() - start)}
-        beside = {name: row.pop(name, None) for name in ("settings", "tiles")}
+        beside = {name: row.pop(name) for name in ("settings", "tiles", "curve") if name in row}
         json_lines.put(folder / ROWS_FILE, {"row": row, **measured_with, **beside}, _key)
     print(row, flush=True)
 

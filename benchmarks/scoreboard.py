@@ -30,9 +30,28 @@ from sb3_pcmlp.compare.table import table
 from sb3_pcmlp.presets.yaml_file import read_yaml
 
 ROOT = Path(__file__).resolve().parents[1]
-BOARD = Path(__file__).with_suffix(".yml")
+#: The suites that define the tasks' envs, and hold their published runs.
+SUITES = "headline", "hard"
+_OF_THE_SCORE = {"scale", "measure", "same_steps"}
 #: A run has collapsed if it ends below its best by more than this share of what it had gained.
 COLLAPSE = 0.2
+
+
+def env_label(task: str) -> str:
+    """The task's name in the suites."""
+    return task.removesuffix("-half")
+
+
+def read_tiers() -> dict[str, dict[str, Any]]:
+    """For each tier and task: the options of its env, and how it is scored."""
+    envs = {}
+    for suite in (read_yaml(ROOT / "benchmarks" / "suites" / f"{name}.yml") for name in SUITES):
+        shared = {key: suite[key] for key in suite.keys() - {"envs", "algos"}}
+        envs |= {label: shared | options for label, options in suite["envs"].items()}
+    return {
+        tier: {name: envs[env_label(name)] | task for name, task in tasks.items()}
+        for tier, tasks in read_yaml(Path(__file__).with_suffix(".yml")).items()
+    }
 
 
 class Variant(NamedTuple):
@@ -128,23 +147,25 @@ def totals(boards: dict[str, Board]) -> str:
     return table(total_rows)
 
 
-def against_records(folder: Path, tasks: dict[str, Any], seeds: range) -> str:
-    """Each task's last evaluations, and their median over its reference. A run that failed counts as 0."""
-    curves = {(r.run.env_label, r.run.seed): [point.mean_return for point in r.curve] for r in load_all(folder)}
+def against_records(groups: dict[str, list[Result]], tasks: dict[str, Any], n_seeds: int) -> str:
+    """Each task's last evaluations within its steps, and their median over its record. A missing run counts as 0."""
     rows, ratios = [], []
     for name, task in tasks.items():
-        runs = [curves.get((name, seed), [0.0]) for seed in seeds]
+        runs = [[point.mean_return for point in run.curve if point.step <= task["steps"]] for run in groups[name]]
+        runs += [[0.0]] * (n_seeds - len(runs))
         ratios.append(np.median([curve[-1] for curve in runs]) / task["scale"][1])
         rows.append(
             {
-                "Task": name,
-                "Last return of each seed": "; ".join(f"{curve[-1]:,.0f}" for curve in runs),
-                "Record": f"{task['scale'][1]:,}",
-                "Median over record": f"{ratios[-1]:.2f}",
-                "Runs that end below half their best": str(sum(curve[-1] < max(curve) / 2 for curve in runs)),
+                "Task": env_label(name),
+                "Real steps": f"{task['steps']:,}",
+                "Each seed": "; ".join(f"{curve[-1]:,.0f}" for curve in runs),
+                "Published, same steps": f"{task['same_steps']:,}",
+                "Published, twice the steps": f"{task['scale'][1]:,}",
+                "Our median over that": f"{ratios[-1]:.2f}",
+                "Seeds below half their best": str(sum(curve[-1] < max(curve) / 2 for curve in runs)),
             }
         )
-    return table([*rows, dict.fromkeys(rows[0], "") | {"Task": "Mean", "Median over record": f"{np.mean(ratios):.2f}"}])
+    return table([*rows, {"Task": "Mean", "Our median over that": f"{np.mean(ratios):.2f}"}])
 
 
 def carry_out(variant: Variant, suite: dict[str, Any], folder: Path, jobs: int) -> None:
@@ -172,8 +193,7 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--out", type=Path, default=ROOT / "logs" / "scoreboard")
     args = parser.parse_args()
-    suite = read_yaml(BOARD)
-    tiers = {tier: suite.pop(tier) for tier in ("quick", "full", "records", "hard")}
+    tiers = read_tiers()
     tiers["full"], records = tiers["quick"] | tiers["full"], tiers["records"] | tiers["hard"]
     known = tiers["full"] | records
     if unknown := [name for name in args.tasks or () if name not in known]:
@@ -183,15 +203,17 @@ def main() -> None:
     except ValueError as error:
         parser.error(str(error))
     tasks = {name: known[name] for name in args.tasks or tiers[args.tier]}
-    envs = {name: {key: task[key] for key in task.keys() - {"scale", "measure"}} for name, task in tasks.items()}
-    suite |= {"envs": envs, "seeds": args.seeds, "first_seed": args.first_seed}
+    envs = {name: {key: task[key] for key in task.keys() - _OF_THE_SCORE - {"seeds"}} for name, task in tasks.items()}
+    suite = {"envs": envs, "seeds": args.seeds, "first_seed": args.first_seed}
     boards, seeds = {}, range(args.first_seed, args.first_seed + args.seeds)
     for variant in variants:
         folder = variant.folder(args.out.resolve())
         carry_out(variant, suite, folder, args.jobs)
         boards[variant.name] = scores(folder, tasks, seeds)
         if held := {name: task for name, task in tasks.items() if name in records}:
-            print(f"{variant.name}\n\n{against_records(folder, held, seeds)}\n")
+            runs = [result for result in load_all(folder) if result.run.seed in seeds]
+            groups = {name: [result for result in runs if result.run.env_label == name] for name in held}
+            print(f"{variant.name}\n\n{against_records(groups, held, args.seeds)}\n")
     print(report(boards))
 
 

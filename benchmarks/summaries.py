@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+import race
+import rows as script_rows
+
 from sb3_pcmlp.compare.groups import by_env, spent_to_solve, within_budget
 from sb3_pcmlp.compare.results import Result, load_all
 from sb3_pcmlp.compare.statistics import estimate
@@ -11,6 +14,14 @@ Group = list[Result]
 
 SOLVED_SUITES = ["classic", "sparse", "held-out", "messy"]
 MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "sac-her": "SAC with HER", "crossq": "CrossQ"}
+ENTRANTS = {
+    "pcmlp": "PCMLP",
+    "ppo": "PPO",
+    "trpo": "TRPO",
+    "sac": "SAC",
+    "crossq": "CrossQ",
+    "sbx-crossq": "SBX CrossQ",
+}
 #: A suite, an env and a label for each row of the table of model-based methods.
 MODEL_BASED = [
     ("classic", "Pendulum-v1", "mbpo"),
@@ -100,3 +111,33 @@ def untouched(results: Path) -> str:
             }
         )
     return table(rows)
+
+
+def cpu_to_target(results: Path) -> str:
+    """Return each seed's CPU seconds in ``race.py``, and PCMLP's median over that of the fastest peer."""
+    rows = []
+    for task, target in race.TARGETS.items():
+        runs = {key: [race.finish(curve, target) for curve in own] for key, own in race.curves(results, task).items()}
+        if len(runs) < 2:
+            continue
+        cells = {
+            name: "; ".join(f"{'>' * failed}{seconds:.{int(seconds < 10)}f}" for failed, seconds in runs.get(key, []))
+            for key, name in ENTRANTS.items()
+        }
+        ours, *others = race.medians(results, task).values()
+        theirs = min(others)
+        ratio = f"{'>' * ours.has_failed}{'<' * theirs.has_failed}{ours.seconds / theirs.seconds:.2f}"
+        rows.append({"Task": task} | cells | {"Ratio": "unknown" if ours.has_failed and theirs.has_failed else ratio})
+    return table(rows)
+
+
+def calls(results: Path) -> str:
+    """Return the CPU milliseconds of each call in ``calls.py``, on the small env and on the large one."""
+    arms = {record["row"]["Agent"]: record["row"] for record in script_rows.load(results / "calls")}
+    names = [name for name in arms["small"] if name not in ("Agent", "Seed", "CPU s")]
+    by_size = [{"Call": name} | {arm.title(): str(arms[arm][name]) for arm in ("small", "large")} for name in names]
+    others = [
+        {name: str(value) for name, value in arms[arm].items() if name not in ("Agent", "Seed", "CPU s")}
+        for arm in ("steps", "commands")
+    ]
+    return "\n\n".join([table(by_size), *(table([row]) for row in others)])

@@ -5,6 +5,7 @@ of results, or one of ``SUMMARIES``.
 """
 
 import re
+from functools import partial
 from pathlib import Path
 
 import rows
@@ -34,7 +35,7 @@ def _script_table(folder: Path) -> str:
 
 
 def _machine(results: Path) -> str:
-    folders = [*(path for path in results.iterdir() if path.is_dir()), scoreboard_tables.folder(results)]
+    folders = [path for path in results.iterdir() if path.is_dir()]
     return measured_with(
         [record for folder in folders for record in [*map(vars, load_all(folder)), *rows.load(folder)]]
     )
@@ -43,10 +44,14 @@ def _machine(results: Path) -> str:
 SUMMARIES = {
     "headline": scoreboard_tables.headline,
     "scoreboard": scoreboard_tables.by_seed,
+    "records": partial(scoreboard_tables.records, "records"),
+    "hard-records": partial(scoreboard_tables.records, "hard"),
     "locomotion": scoreboard_tables.locomotion,
     "steps": summaries.steps_to_solve,
     "model-based": summaries.model_based,
     "untouched": summaries.untouched,
+    "race": summaries.cpu_to_target,
+    "calls": summaries.calls,
     "machine": _machine,
 }
 
@@ -78,7 +83,8 @@ if __name__ == "__main__":
         raise SystemExit(error) from error
     for page, text in zip(PAGES, texts, strict=True):
         page.write_text(text, encoding="utf-8")
-    scoreboard_tables.curves(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
+    scoreboard_tables.by_steps(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
+    scoreboard_tables.by_cpu(RESULTS).savefig(PICTURES / "race.png", dpi=100)
     visits.figure(RESULTS).savefig(PICTURES / "mazes.png", dpi=80)
     (planners,) = by_env(load_all(RESULTS / "planners")).items()
     env_figure(*planners).savefig(PICTURES / "planners.png", dpi=80)

@@ -11,7 +11,7 @@ envs:
   CartPole-v1: {threshold: 475, steps: 3000}
 
 algos:
-  pcmlp: {seeds: 10}
+  pcmlp:
   pcmlp-no-bonus:
     algo: pcmlp
     hyperparams: {bonus_coef: 0}

@@ -2,13 +2,13 @@
 
 import importlib
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from sb3_pcmlp.compare import results
 from sb3_pcmlp.compare.suite import expand
-from sb3_pcmlp.compare.sweep import unfinished
 from sb3_pcmlp.compare.table import env_tables
 from sb3_pcmlp.presets.yaml_file import read_yaml
 from tests.compare.samples import make_result
@@ -77,10 +77,13 @@ def test_a_page_shows_the_committed_results(with_tables, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("suite", sorted((BENCHMARKS / "suites").glob("*.yml")), ids=lambda path: path.stem)
 def test_a_suite_has_all_of_its_runs_committed(suite):
-    """No seed is left out, and none stems from other settings."""
-    runs, folder = expand(read_yaml(suite), {}), BENCHMARKS / "results" / suite.stem
-    assert [str(run) for run in unfinished(runs, folder)] == []
-    assert len(results.load_all(folder)) == len(runs) > 0
+    """No seed is left out, and none stems from other settings. The code may have changed: each names its commit."""
+    committed = [result.run for result in results.load_all(BENCHMARKS / "results" / suite.stem)]
+    assert as_asked(committed) == as_asked(expand(read_yaml(suite), {})) != []
+
+
+def as_asked(runs):
+    return [replace(run, source="") for run in sorted(runs, key=str)]
 
 
 def test_arms_with_other_columns_get_a_table_of_their_own(with_tables, tmp_path):
@@ -89,3 +92,23 @@ def test_arms_with_other_columns_get_a_table_of_their_own(with_tables, tmp_path)
         rows.measure(tmp_path / "toy", arm, 1, lambda *_, column=column: {column: 3})
     cells = re.findall(r"^\| (\w+) \| \w+ \| (\w+) ", with_tables(block("toy"), tmp_path), re.MULTILINE)
     assert cells == [("Agent", "Error"), ("a", "3"), ("c", "3"), ("Agent", "Return"), ("b", "3")]
+
+
+@pytest.mark.parametrize(
+    ("ours", "cells"),
+    [
+        ([10, 20, -5], "10; 20; >5.0 | 80; >40 |  | >50 |  |  | 0.25"),
+        ([10, -20, -30], "10; >20; >30 | 80; >40 |  | >50 |  |  | >0.25"),
+    ],
+)
+def test_in_the_race_a_run_that_has_not_passed_ranks_last(ours, cells, with_tables, tmp_path):
+    """A negative time stands for a run that ends there, below the target."""
+    for seed, seconds in enumerate(ours):
+        result = make_result([2500 * (seconds > 0)], seed=seed, env_label="Hopper")
+        result.curve[0] = result.curve[0]._replace(cpu_seconds=abs(seconds))
+        results.save(tmp_path / "headline", result)
+    for peer, times in {"ppo": [80, -40], "sac": [-50]}.items():
+        for seed, seconds in enumerate(times):
+            row = {"curve": [(1, 2499), (abs(seconds), 2500 * (seconds > 0))]}
+            importlib.import_module("rows").measure(tmp_path / "race", f"Hopper/{peer}", seed, lambda *_, row=row: row)
+    assert f"| Hopper | {cells} |" in with_tables(block("race"), tmp_path)

@@ -10,7 +10,7 @@ from sb3_pcmlp.compare import results
 from tests.compare.samples import make_result
 from tests.compare.test_published import BENCHMARKS
 
-TASKS = {"Toy-v0": {"steps": 400, "scale": [-10, 10]}}
+TASKS = {"Toy-v0": {"steps": 400, "scale": [-10, 10], "same_steps": 7}}
 
 
 @pytest.fixture
@@ -37,8 +37,8 @@ def test_the_strongest_peer_is_judged_at_the_tasks_budget_and_not_at_its_own(sco
     tables = importlib.import_module("scoreboard_tables")
     curves = {"pcmlp": [9] * 4, "ppo": [8, 8, 1, 1, 9, 9], "sac": [0, 0, 2, 4, 0, 0]}
     groups = {label: [make_result(returns, label=label, steps=600)] for label, returns in curves.items()}
-    assert tables.strongest_peer(tables.Entry(TASKS["Toy-v0"], [], groups)) == "SAC 3"
-    assert tables.strongest_peer(tables.Entry(TASKS["Toy-v0"], [], {"pcmlp": groups["pcmlp"]})) == "not run"
+    assert tables.strongest_peer(tables.Entry(TASKS["Toy-v0"], groups)) == "SAC 3"
+    assert tables.strongest_peer(tables.Entry(TASKS["Toy-v0"], {"pcmlp": groups["pcmlp"]})) == "not run"
 
 
 def test_variants_are_compared_seed_by_seed_and_a_failed_run_scores_0(scoreboard, tmp_path):
@@ -50,11 +50,10 @@ def test_variants_are_compared_seed_by_seed_and_a_failed_run_scores_0(scoreboard
     assert "| old | 0.750 | 0.500 |" in text and "| new | 0.350 | 0.000 | -0.400 ± 0.600 | 1 of 2 |" in text
 
 
-def test_the_last_evaluations_median_is_set_against_the_record_and_a_fall_is_counted(scoreboard, tmp_path):
-    for seed, returns in enumerate([[1, 2, 3, 30], [1, 2, 40, 12]]):
-        results.save(tmp_path, make_result(returns, seed=seed))
-    text = scoreboard.against_records(tmp_path, TASKS, range(3))
-    assert "| Toy-v0 | 30; 12; 0 | 10 | 1.20 | 1 |" in text and "| Mean |  |  | 1.20 |  |" in text
+def test_the_last_evaluations_median_is_set_against_the_record_and_a_fall_is_counted(scoreboard):
+    runs = [make_result([1, 2, 3, 30, 99]), make_result([1, 2, 40, 12])]
+    text = scoreboard.against_records({"Toy-v0": runs}, TASKS, 3)
+    assert "| Toy-v0 | 400 | 30; 12; 0 | 7 | 10 | 1.20 | 1 |" in text and "| Mean |  |  |  |  | 1.20 |  |" in text
 
 
 @pytest.mark.slow
