@@ -202,7 +202,8 @@ class HybridEnsemble(Dynamics):
                 precision = _USUAL_NOISE / _error_size(log_error.detach()).clamp(min=_USUAL_NOISE / 5)
                 loss = loss + (precision * miss.square() @ (column_weights - robust_weights)).sum() / 2
             # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
-            slope = (1 - (distance.detach() + _LEAST_ERROR) / _error_size(log_error.detach())).clamp(min=-10)
+            # The size has no cap here: a miss beyond that cap would raise it without end.
+            slope = (1 - (distance.detach() + _LEAST_ERROR) / log_error.detach().exp()).clamp(min=-10)
             size_loss = ((log_error - log_error.detach()) * slope @ column_weights).sum()
             loss = (loss + _SIZE_WEIGHT * size_loss) / batch_size
             return loss if step % _COST_PERIOD else loss + _COST_PERIOD * (net.input_norms() @ input_costs).sum()
