@@ -43,6 +43,11 @@ def base_stock(obs: np.ndarray, level: int = 19) -> int:
     return int(min(max(level - obs.sum(), 0), LARGEST_ORDER))
 
 
+def long_base_stock(obs: np.ndarray) -> int:
+    """The best level for ``Store(lead_time=8, has_backorders=True)``."""
+    return base_stock(obs, 54)
+
+
 class Queues(gym.Env[np.ndarray, Any]):
     """Choose one of four servers for each job of a Poisson stream. A step costs the jobs that the next one finds."""
 

@@ -110,3 +110,13 @@ def test_any_shape_and_any_number_of_steps_give_finite_predictions(options, n_st
     agent = tiny(AnySpaces(spaces.Box(-1, 1, (3,))), dynamics_kwargs=options, steps_per_iteration=40).learn(n_steps)
     next_state, drift = agent.world_model.advance(th.zeros(4, 3), th.zeros(4, 1))
     assert agent.settings.dynamics == "hybrid" and next_state.isfinite().all() and not drift.isnan().any()
+
+
+@pytest.mark.slow
+def test_the_expected_error_of_rare_huge_jumps_is_about_their_size():
+    """As at a hard landing. They are beyond the cap on the noise that is drawn."""
+    state, action = th.rand(2000, 1) * 2 - 1, th.randn(2000, 1)
+    is_rough = state[:, 0] > 0.9
+    change = state.abs() + 15 * is_rough[:, None] * th.randn(2000, 1).sign()
+    log_errors = fitted(state, action, change, 600).net.changes_and_errors(th.cat([state, action], dim=1))[1]
+    assert 5 < log_errors[:, is_rough].median().exp() < 45
