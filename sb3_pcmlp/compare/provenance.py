@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch as th
 
 _LIBRARIES = [
     "sb3_pcmlp",
@@ -39,8 +40,10 @@ def library_versions() -> dict[str, str]:
 def provenance() -> dict[str, Any]:
     """Return the commit, the versions and the hardware of this process."""
     versions = {"python": platform.python_version()} | library_versions()
+    name = _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine()
     hardware = {
-        "cpu": _proc_field("cpuinfo", "model name") or platform.processor() or platform.machine(),
+        # Virtual machines give one name to several generations, whose speeds differ by half.
+        "cpu": f"{name} ({th.backends.cpu.get_cpu_capability()})",
         "cores": psutil.cpu_count(),
         "memory_gib": round(psutil.virtual_memory().total / 2**30),
         "system": f"{platform.system()} {platform.machine()}",
