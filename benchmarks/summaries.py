@@ -12,7 +12,7 @@ from sb3_pcmlp.compare.table import group_row, table
 
 Group = list[Result]
 
-SOLVED_SUITES = ["classic", "sparse", "held-out", "messy"]
+SOLVED_SUITES = ["classic", "sparse", "messy"]
 MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "sac-her": "SAC with HER", "crossq": "CrossQ"}
 ENTRANTS = {
     "pcmlp": "PCMLP",

@@ -5,7 +5,7 @@ seeds: 5
 eval_every: 500
 stop_when_solved: true
 
-envs: [pcmlp/SparseSwingUp-v0, pcmlp/DecoyField-v0, pcmlp/PressureVessel-v0]
+envs: [pcmlp/SparseSwingUp-v0, pcmlp/DecoyField-v0, pcmlp/PressureVessel-v0, pcmlp/RiverCrossing-v0, pcmlp/DoubleWell-v0]
 
 algos:
   pcmlp:
@@ -20,9 +20,10 @@ algos:
     algo: ppo
     hyperparams: {vec_env_wrapper: sb3_pcmlp.VecCoverBonus}
   trpo: *on_policy
-  # At least five times the steps that PCMLP needs.
   sac:
     envs:
       pcmlp/SparseSwingUp-v0: {steps: 15000}
       pcmlp/DecoyField-v0: {steps: 20000}
       pcmlp/PressureVessel-v0: {steps: 10000}
+      pcmlp/RiverCrossing-v0: {steps: 10000}
+  dqn: {steps: 30000, eval_every: 1000, envs: [pcmlp/DoubleWell-v0]}
