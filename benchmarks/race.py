@@ -4,12 +4,14 @@ CPU seconds until an evaluation first reaches a return: model-free peers against
 PCMLP's runs are those of the suites ``headline`` and ``classic``, so make them first, on the same machine. Then run
 ``python benchmarks/race.py [--tasks NAME ...] [--peers NAME ...] [--seeds N ...]``. It adds a row for each run to
 ``benchmarks/results/race``, and skips those that are there. Evaluations are not timed. A peer is stopped once it has
-used ``--patience`` times PCMLP's median, or another peer's median. ``sbx-crossq`` needs ``sbx-rl``.
+used ``--patience`` times PCMLP's median, or another peer's median. Since it has no budget of steps, its schedules stay
+at their first values. ``sbx-crossq`` needs ``sbx-rl``.
 """
 
 import argparse
 import contextlib
 import importlib
+import os
 import statistics
 from functools import partial
 from pathlib import Path
@@ -42,7 +44,8 @@ TARGETS = {
 # RL Zoo's 10,000 random steps suit longer runs, and its critics for CrossQ, which are 2,048 wide, a GPU.
 _QUICK_START = {"learning_starts": 1000}
 _SMALL_CRITICS = _QUICK_START | {"policy_kwargs": "dict(net_arch=dict(pi=[256, 256], qf=[256, 256]))"}
-#: For each: the algorithm, its departures from RL Zoo's settings, and how much less often it is evaluated than PCMLP.
+#: For each: the algorithm, its departures from RL Zoo's settings, and its steps between evaluations over PCMLP's. Where
+#: a step is far cheaper, more of them take about the same time.
 PEERS: dict[str, tuple[str, dict[str, Any], int]] = {
     "ppo": ("ppo", {}, 8),
     "trpo": ("trpo", {}, 8),
@@ -108,6 +111,7 @@ def race(ours: Run, most_seconds: float, arm: str, seed: int) -> dict[str, Any]:
 
     with contextlib.ExitStack() as stack:
         if peer.startswith("sbx-"):
+            os.environ["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false"
             stack.callback(ALGOS.update, dict(ALGOS))
             ALGOS[algo] = importlib.import_module("sbx").CrossQ
         model, eval_env = build_agent(algo, run.env_id, {}, run.hyperparams, seed, run.eval_episodes)
@@ -127,10 +131,13 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=2.0)
     parser.add_argument("--results", type=Path, default=rows.RESULTS, help="holds a folder for each suite")
     options = parser.parse_args()
+    cpu = provenance()["hardware"]["cpu"]
+    if any(record["hardware"]["cpu"] != cpu for record in rows.load(options.results / "race")):
+        parser.error(f"{options.results / 'race'} has runs from another CPU. Delete it, or give other --results.")
     for task in options.tasks:
         ours = _our_runs(options.results, task)
-        if {result.hardware["cpu"] for result in ours} != {provenance()["hardware"]["cpu"]}:
-            parser.error(f"{options.results} has no runs of PCMLP on {task} from this CPU. Run its suite first.")
+        if {result.hardware["cpu"] for result in ours} != {cpu}:
+            parser.error(f"{options.results} has no runs of PCMLP on {task} from this CPU. Run its suite with --rerun.")
         for peer in options.peers:
             others = medians(options.results, task)
             limits = [options.patience * others.pop("pcmlp").seconds]
