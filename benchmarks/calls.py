@@ -2,7 +2,7 @@
 The CPU time of each thing that users call, on a small and a large env, beside SB3's SAC where it has the call.
 
 Run ``python benchmarks/calls.py [--arms small large ...]``. It takes about five minutes, and adds to
-``benchmarks/results/calls``. Agents have the default sizes, and are hardly trained.
+``benchmarks/results/calls`` the arms that are not there. Agents have the default sizes, and are hardly trained.
 """
 
 import io

@@ -563,7 +563,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
 
     def diagnose(self, baseline: Any = None, env: GymEnv | str | None = None, *, n_episodes: int = 20) -> Report:
         """
-        Report whether learning works, and if not, why. It does not affect training.
+        Report whether learning works, and if not, why. It does not affect training, unless ``env`` is the agent's.
 
         :param baseline: Your own controller, for the report's ``verdict``: a function of one observation, or anything
             with SB3's ``predict``. It gets the env's own readings.
@@ -572,7 +572,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
         """
         if baseline is None and env is not None:
             raise ValueError("`env` is for a comparison. Give a `baseline` too.")
-        rule = None if baseline is None else Rule(baseline, self.action_space)
+        rule = None if baseline is None else Rule(baseline, self.observation_space, self.action_space)
         if env is not None:
             env, n_episodes = self._wrap_env(env, 0, False), checks.integer("n_episodes", n_episodes, low=2)
             check_for_correct_spaces(env, self.observation_space, self.action_space)

@@ -57,7 +57,7 @@ def rule_on_grid(run: Run, rule: Any, eval_env: VecEnv) -> list[Evaluation]:
     """Return the evaluations of a user's controller, on the same episodes as the agents'."""
     curve: list[Evaluation] = []
     while (step := next_step(run, curve)) is not None:
-        controller = playing_on(eval_env, Rule(rule, eval_env.action_space))
+        controller = playing_on(eval_env, Rule(rule, eval_env.observation_space, eval_env.action_space))
         curve.append(Evaluation(step, *_scores(run, controller, eval_env, step), 0.0, 0.0))
     return curve
 

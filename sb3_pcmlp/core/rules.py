@@ -6,6 +6,8 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.utils import check_for_correct_spaces
 
 
 class Rule:
@@ -13,20 +15,28 @@ class Rule:
     SB3's ``predict`` for a function of one observation, or for anything that has ``predict`` already.
 
     Such a function may be an object with a state, as a PI controller is. So each episode gets a fresh copy of it.
+    Observations are the env's own readings, also for an agent that was trained under ``VecNormalize``.
     """
 
-    def __init__(self, rule: Any, action_space: gym.Space) -> None:
+    def __init__(self, rule: Any, observation_space: gym.Space, action_space: gym.Space) -> None:
         if not (hasattr(rule, "predict") or callable(rule)):
             raise ValueError(f"A rule must be a function of one observation, or have SB3's `predict`. Got {rule!r}.")
         rule = rule.__self__ if inspect.ismethod(rule) and rule.__name__ == "predict" else rule
         self.rule, self._space = rule, action_space
-        self.takes_masks = hasattr(rule, "predict") and "action_masks" in inspect.signature(rule.predict).parameters
+        names = inspect.signature(rule.predict).parameters if hasattr(rule, "predict") else {}
+        if hasattr(rule, "predict") and len(names) < 4 and "args" not in names:
+            raise ValueError("The rule's `predict` must take (observation, state, episode_start, deterministic).")
+        self.takes_masks, self._normalizer = "action_masks" in names, None
+        if isinstance(rule, BaseAlgorithm):
+            check_for_correct_spaces(rule, observation_space, action_space)  # type: ignore[arg-type]
+            self._normalizer = rule.get_vec_normalize_env()
 
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True, **masks: Any
     ) -> tuple[np.ndarray, Any]:
         """For a batch of observations."""
         if hasattr(self.rule, "predict"):
+            observation = self._normalizer.normalize_obs(observation) if self._normalizer else observation
             return self.rule.predict(observation, state, episode_start, deterministic, **masks)
         rows = observation
         if isinstance(observation, dict):

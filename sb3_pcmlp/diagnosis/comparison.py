@@ -1,9 +1,4 @@
-"""
-Is ``predict`` better than the user's own controller? Both play the same episodes, real or imagined.
-
-The *gain* is the difference of their returns, over the longer of their mean lengths. So it is in reward per step, and
-an episode that ends early still counts against whoever loses by that.
-"""
+"""Is ``predict`` better than the user's own controller? Both play the same episodes, real or imagined."""
 
 import math
 from collections.abc import Callable
@@ -13,16 +8,17 @@ import numpy as np
 import scipy
 import torch as th
 from gymnasium.spaces import Box
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize, unwrap_vec_normalize
 
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.randomness import seeded
 from sb3_pcmlp.data.adapter import ObservationAdapter
 from sb3_pcmlp.diagnosis import counterfactual
-from sb3_pcmlp.diagnosis.counterfactual import Controller
+from sb3_pcmlp.diagnosis.counterfactual import Controller, gains_per_step, mean_outcome
 from sb3_pcmlp.diagnosis.monitor import LearningMonitor
 from sb3_pcmlp.diagnosis.report import UNKNOWN, Interval
 from sb3_pcmlp.sb3.masked_envs import playing_on
+from sb3_pcmlp.world_model.table import TableModel
 
 _N_IMAGINED, _LONGEST = 128, 1000
 # An imagined episode follows one network of the ensemble, which is chosen by its row.
@@ -37,6 +33,8 @@ _LEAST_DOUBT = 0.02
 # With counts, add this many over the root of the number of steps. All networks were fitted on the same random steps, so
 # their disagreement misses that sampling error, and a queue adds up a small error in a rate.
 _DOUBT_BY_CHANCE = 20.0
+# The same for noise in the rewards. Of several equal actions, the policy takes the one that was luckiest.
+_DOUBT_BY_NOISY_REWARDS = 8.0
 
 
 def on_real_episodes(agent: Any, baseline: Any, env: VecEnv, n_episodes: int, longest: int) -> Interval:
@@ -46,9 +44,11 @@ def on_real_episodes(agent: Any, baseline: Any, env: VecEnv, n_episodes: int, lo
     :param longest: An episode that has not ended is stopped after this many steps
     """
     env = env.venv if isinstance(env, VecNormalize) else env
+    if unwrap_vec_normalize(env):
+        raise ValueError("`env` has a VecNormalize inside another wrapper. Give the env with its own readings.")
     seeds = np.random.randint(2**30, size=-(-n_episodes // env.num_envs)).tolist()
     played = [[_play(playing_on(env, each), env, seed, longest) for seed in seeds] for each in (agent, baseline)]
-    gains = _gains(*(np.hstack(episodes) for episodes in played))
+    gains = gains_per_step(*(np.hstack(episodes) for episodes in played))
     doubt = scipy.stats.t.ppf(0.975, len(gains) - 1) * scipy.stats.sem(gains)
     return Interval(*(float(gains.mean() + sign * doubt) for sign in (-1, 0, 1)))
 
@@ -68,10 +68,6 @@ def _play(controller: Any, env: VecEnv, seed: int, longest: int) -> np.ndarray:
     return totals
 
 
-def _gains(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-    return (own[0] - other[0]) / max(own[1].mean(), other[1].mean())
-
-
 def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseline: Any) -> Interval:
     """:param own: Makes the agent's controller, for one run"""
     experience, world_model = monitor.experience, monitor.world_model
@@ -88,36 +84,42 @@ def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseli
     obs, seed = th.as_tensor(starts[np.random.randint(len(starts), size=_N_IMAGINED)]), np.random.randint(2**30)
     length = min(monitor.episode_length(), _LONGEST)
     played = [_imagine(monitor, act, obs, length, seed) for act in (own(), other)]
-    gains, longer = _gains(*played), max(each[1].mean() for each in played)
+    gains, longer = gains_per_step(*played), max(each[1].mean() for each in played)
     if not np.isfinite(gains).all():
         return UNKNOWN
     mean, by_network = float(gains.mean()), gains.reshape(-1, _N_GROUPS).mean(axis=0)
     doubts = 2 * scipy.stats.sem(gains), 2 * by_network.std(ddof=1), _OWN_DOUBT * mean
     by_chance = _DOUBT_BY_CHANCE / math.sqrt(experience.n_seen) * bool(world_model.is_whole.any())
-    doubt = math.hypot(*doubts, (_LEAST_DOUBT + by_chance) * world_model.task_rewards(steps).std())
+    known = steps.with_outcomes()
+    rewards = world_model.task_rewards(known)
+    noise = (rewards - mean_outcome(world_model, known.obs, known.action, known.next_obs)[0]).std()
+    by_rarity = 2 * sum(each[2].mean() for each in played) / longer
+    by_noise = (_DOUBT_BY_NOISY_REWARDS / math.sqrt(experience.n_seen) + by_rarity) * noise
+    doubt = math.hypot(*doubts, (_LEAST_DOUBT + by_chance) * rewards.std(), by_noise)
     # The policy has sought out the model's errors. So what it earns beyond real episodes is partly put down to them.
-    shown = max(monitor.real_returns().values(), default=length * world_model.task_rewards(steps).mean())
+    shown = max(monitor.real_returns().values(), default=length * rewards.mean())
     unproven = max(played[0][0].mean() - shown, 0.0) / longer
     return Interval(float(mean - doubt - _UNPROVEN_DOUBT * unproven), mean, mean + doubt)
 
 
 @th.no_grad()
 def _imagine(monitor: LearningMonitor, act: Controller, obs: th.Tensor, length: int, seed: int) -> np.ndarray:
-    """As :func:`_play`, without the costs that only planning pays."""
+    """As :func:`_play`. For a table, a third row sums one over the root of how often each step was really taken."""
     world_model, device = monitor.world_model, monitor.world_model.change_scale.device
-    obs, totals, is_running = obs.to(device), np.zeros((2, len(obs))), np.ones(len(obs))
+    obs, totals, is_running = obs.to(device), np.zeros((3, len(obs))), np.ones(len(obs))
     for time in range(length):
         state, action = world_model.scaler(obs), act(obs).to(device)
         with seeded(device, seed, time):
-            next_state, drift = world_model.draw(state, action)
-        if world_model.codec.obs.is_numbered:
+            next_state = world_model.draw_unlimited(state, action)[0]
+        if isinstance(world_model, TableModel):
+            visits = world_model.dynamics.visits(world_model.pairs(state, action))
             # A table knows nothing of an action that it has not seen.
-            totals[0] += np.where(drift.isinf().cpu().numpy() & (is_running > 0.5), np.nan, 0.0)
-        ends = obs.cpu().numpy(), world_model.moved(obs.cpu().numpy(), state, next_state)
-        rewards = world_model.outcome(state, action, next_state, ends)[0].cpu().numpy()
-        totals += np.stack([rewards, np.ones_like(rewards)]) * is_running
-        is_running = is_running * (1 - world_model.expected_outcome(state, action, next_state)[1].cpu().numpy())
-        obs = th.as_tensor(ends[1], device=device)
+            totals[0] += np.where((visits == 0) & (is_running > 0.5), np.nan, 0.0)
+            totals[2] += is_running / np.sqrt(visits.clip(min=1))
+        next_obs = world_model.moved(obs.cpu().numpy(), state, next_state)
+        rewards, ends = mean_outcome(world_model, obs.cpu().numpy(), action, next_obs)
+        totals[:2] += np.stack([rewards, np.ones_like(rewards)]) * is_running
+        obs, is_running = th.as_tensor(next_obs, device=device), is_running * (1 - ends)
         if is_running.max() < 1e-3:
             break
     return totals

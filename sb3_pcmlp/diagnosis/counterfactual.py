@@ -78,19 +78,15 @@ def expected_gain(
     # Each stretch is replayed twice: in the model, and in one whose errors the real steps do not rule out.
     errors = effect_errors(world_model, steps, _N_STRETCHES)
     errors = th.cat([th.zeros_like(errors), errors])
+    rows = np.tile(rows, 2)
     if baseline:
         # A controller with a state starts cold in mid-episode, so the first steps count for neither.
-        own, other = (
-            _replay(world_model, steps, np.tile(rows, 2), act, errors, horizon // 3) for act in (controller, baseline)
-        )
+        own, other = (_replay(world_model, steps, rows, act, errors, horizon // 3) for act in (controller, baseline))
     else:
-        own, fields = (
-            _replay(world_model, steps, np.tile(rows, 2), controller, errors),
-            (steps.obs, steps.action, steps.next_obs),
-        )
-        real = _rewards(world_model, *(th.as_tensor(part[rows.ravel()]) for part in fields))[0]
-        other = np.tile(real.reshape(rows.shape).mean(axis=0), 2)
-    gains, others = (own - other).reshape(2, -1)
+        own, real = _replay(world_model, steps, rows, controller, errors), rows.ravel()
+        paid = mean_outcome(world_model, steps.obs[real], steps.action[real], steps.next_obs[real])[0]
+        other = np.stack([paid, np.ones_like(paid)]).reshape(2, *rows.shape).sum(axis=1)
+    gains, others = gains_per_step(own, other).reshape(2, -1)
     if not np.isfinite([gains, others]).all():
         return None
     n_independent, mean = min(_N_STRETCHES, steps.size / horizon), float(gains.mean())
@@ -107,21 +103,21 @@ def _replay(
     errors: th.Tensor,
     skipped: int = 0,
 ) -> np.ndarray:
-    """The mean reward per step of each stretch, up to where it would have terminated."""
+    """Rows: the return and the length of each stretch, up to where it would have terminated."""
     codec, scaler, misses = world_model.codec.obs, world_model.scaler, _misses(world_model, steps)
     obs, logged = (th.as_tensor(part, device=misses.device) for part in (steps.obs[rows[0]], steps.action))
     low, high = scaler.unscale(world_model.trusted_bounds)[:, : codec.n_read]
-    totals, counts, is_running = np.zeros(len(obs)), np.zeros(len(obs)), np.ones(len(obs), dtype=bool)
+    totals, is_running = np.zeros((2, len(obs))), np.ones(len(obs))
     for time, now in enumerate(rows):
-        action = world_model.codec.limited(obs, controller(obs))
+        action = controller(obs)
         unforeseen = misses[now] + ((action - logged[now]).to(errors)[:, None] @ errors)[:, 0]
         readings = (_predicted(world_model, obs, action) + unforeseen).clamp(low, high)
         next_obs = codec.history.pushed(obs, action, codec.widened(readings))
-        rewards, terminated = _rewards(world_model, obs, action, next_obs)
-        is_counted = is_running & ((time >= skipped) | terminated)
-        totals, counts = totals + np.where(is_counted, rewards, 0.0), counts + is_counted
-        obs, is_running = next_obs, is_running & ~terminated
-    return totals / counts
+        rewards, ends = mean_outcome(world_model, obs.cpu().numpy(), action, next_obs.cpu().numpy())
+        weights = is_running * (1.0 if time >= skipped else ends)
+        totals += np.where(weights > 0, [rewards * weights, weights], 0.0)
+        obs, is_running = next_obs, is_running * (1 - ends)
+    return totals
 
 
 def _predicted(world_model: WorldModel, obs: th.Tensor, action: th.Tensor) -> th.Tensor:
@@ -136,10 +132,17 @@ def _misses(world_model: WorldModel, steps: Transitions) -> th.Tensor:
     return next_obs[:, : world_model.codec.obs.n_read] - _predicted(world_model, obs, action)
 
 
-def _rewards(
-    world_model: WorldModel, obs: th.Tensor, action: th.Tensor, next_obs: th.Tensor
-) -> tuple[np.ndarray, np.ndarray]:
-    """With the terminations, and without the costs that only planning pays."""
-    state, next_state, ends = world_model.scaler(obs), world_model.scaler(next_obs), (obs, next_obs)
-    rewards, terminated = world_model.outcome(state, action.to(state), next_state, tuple(e.cpu().numpy() for e in ends))
-    return rewards.double().cpu().numpy(), terminated.cpu().numpy()
+def mean_outcome(
+    world_model: WorldModel, obs: np.ndarray, action: np.ndarray | th.Tensor, next_obs: np.ndarray
+) -> np.ndarray:
+    """Rows: the mean reward, without the costs that only planning pays, and the probability of termination."""
+    return np.array([part.cpu().numpy() for part in world_model.outcome_of_rows(obs, action, next_obs, "mean")], float)
+
+
+def gains_per_step(own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """
+    The differences in return, over the longer of the two mean lengths. So an early end counts against who loses by it.
+
+    :param own: Rows: returns and lengths
+    """
+    return (own[0] - other[0]) / max(own[1].mean(), other[1].mean())

@@ -15,7 +15,7 @@ from sb3_pcmlp.world_model.categories import Categories, variables
 from sb3_pcmlp.world_model.chance_heads import ChanceHeads
 from sb3_pcmlp.world_model.functions import TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
-from sb3_pcmlp.world_model.task import Mode, Task
+from sb3_pcmlp.world_model.task import PLANNING_MODES, Mode, Task
 
 # An imagined state has diverged once it leaves the range seen by this many times that range.
 _STATE_ROOM = 1.0
@@ -157,7 +157,9 @@ class WorldModel(nn.Module, Simulator):
         return next_state, drift + escape.masked_fill(escape > 0, th.inf)
 
     def draw(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        action = self.limited(state, action)
+        return self.draw_unlimited(state, self.limited(state, action))
+
+    def draw_unlimited(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         change = self.dynamics.draw(state * self.is_physical, action)
         next_state, escape = self._apply_change(state, action, change, draws=True)
         return next_state, escape.masked_fill(escape > 0, th.inf)
@@ -222,12 +224,12 @@ class WorldModel(nn.Module, Simulator):
         return self._outcome(state, action, next_state, "drawn" if ends is None else "likeliest", ends)
 
     @th.no_grad()
-    def likeliest_outcome(
-        self, obs: np.ndarray, action: np.ndarray, next_obs: np.ndarray
+    def outcome_of_rows(
+        self, obs: np.ndarray, action: np.ndarray | th.Tensor, next_obs: np.ndarray, mode: Mode = "likeliest"
     ) -> tuple[th.Tensor, th.Tensor]:
         """:meth:`outcome` of steps that are given as flat observations."""
         state = self.scaler(obs)
-        return self.outcome(state, th.as_tensor(action).to(state), self.scaler(next_obs), (obs, next_obs))
+        return self._outcome(state, th.as_tensor(action).to(state), self.scaler(next_obs), mode, (obs, next_obs))
 
     def expected_outcome(
         self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor
@@ -243,7 +245,7 @@ class WorldModel(nn.Module, Simulator):
         mode: Mode,
         ends: tuple[np.ndarray, ...] | None = None,
     ) -> tuple[th.Tensor, th.Tensor]:
-        action = action if mode == "likeliest" else self.limited(state, action)
+        action = self.limited(state, action) if mode in PLANNING_MODES else action
         return self.task.outcome(
             action,
             ends=lambda: ends or (self.scaler.restore(state), self.scaler.restore(next_state)),

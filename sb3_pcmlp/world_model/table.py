@@ -43,7 +43,7 @@ class TableModel(WorldModel):
         drift = th.as_tensor(np.where(self.dynamics.visits(pairs) > 0, 0.0, np.inf)).to(state)
         return self.states(self.dynamics.next_states(pairs, draws=True)), drift
 
-    draw = advance
+    draw_unlimited = advance
 
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self.states(self.dynamics.next_states(self.pairs(state, action), draws=False))

@@ -15,9 +15,11 @@ from sb3_pcmlp.world_model.functions import EnvReward, TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
 from sb3_pcmlp.world_model.stand_in import StandIn
 
-#: How a learned termination is given: its likeliest value, a draw, or its probability along with the mean reward. The
-#: last two are for planning, and so pay the costs of the limits.
-Mode = Literal["likeliest", "drawn", "expected"]
+#: How a learned termination is given: its likeliest value, a draw, or in the last two its probability along with the
+#: mean reward.
+Mode = Literal["likeliest", "drawn", "expected", "mean"]
+#: These keep to the limits, and pay their costs.
+PLANNING_MODES = "drawn", "expected"
 
 
 class Costs(Protocol):
@@ -104,7 +106,7 @@ class Task:
         for name, setting in (("reward", "reward_fn"), ("terminated", "termination_fn")):
             if (function := getattr(self, setting)) is not None:
                 given[name] = functions.evaluate(setting, function, self.codec, ends()[0], action, ends()[1])
-        if mode != "likeliest" and self.limits and self.limits.are_set:
+        if mode in PLANNING_MODES and self.limits and self.limits.are_set:
             given |= self.limits.costs(self.codec, ends()[0], action, ends()[1])
         return {
             name: th.as_tensor(values > 0, device=action.device)
@@ -143,6 +145,6 @@ class Task:
 def _predicted(
     heads: Heads, inputs: th.Tensor, terminated: th.Tensor | None, mode: Mode
 ) -> tuple[th.Tensor, th.Tensor]:
-    return (
-        heads.expected(inputs, terminated) if mode == "expected" else heads(inputs, terminated, draws=mode == "drawn")
-    )
+    if mode in ("expected", "mean"):
+        return heads.expected(inputs, terminated)
+    return heads(inputs, terminated, draws=mode == "drawn")

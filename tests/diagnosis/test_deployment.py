@@ -54,8 +54,12 @@ def test_the_replay_keeps_the_limit_on_changes_of_action():
     steps = agent._experience.steps()
     # Full throttle from the second step on can only creep away from the first action.
     rows, errors = np.arange(1, 6)[:, None], th.zeros(1, 1, 2)
-    paid = counterfactual._replay(agent.world_model, steps, rows, lambda _: th.ones(1, 1), errors)
-    assert paid[0] == pytest.approx(steps.action[0, 0] + 3e-3, abs=1e-4)
+    agent.policy.action_net.bias.data += 100
+    with th.no_grad():
+        paid, length = counterfactual._replay(agent.world_model, steps, rows, agent._reporter._controller(), errors)
+    assert paid[0] / length[0] == pytest.approx(steps.action[0, 0] + 3e-3, abs=1e-4)
+    # A rule is not held to the agent's limit.
+    assert agent.diagnose(lambda obs: -1.0).gain.mean > 1 + steps.action.min()
     assert "which the cost or limit on changes of action needs" in str(agent.diagnose())
 
 

@@ -189,3 +189,18 @@ class OwnActions(ActorCriticPolicy):
 def test_what_cannot_look_ahead_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         PCMLP.from_spaces(Slider().observation_space, Slider().action_space, **TINY | options)
+
+
+def test_among_many_discrete_actions_it_takes_the_best_that_it_has_tried():
+    tried = []
+
+    def reward_fn(obs, action, next_obs):
+        tried.append(action)
+        return -np.abs(action - best)
+
+    best, env = 0, AnySpaces(spaces.Box(-1, 1, (2,)), spaces.Discrete(100))
+    agent = tiny(env, lookahead=1, reward_fn=reward_fn, gamma=1e-6, history=0).learn(40)
+    for best in range(0, 100, 5):
+        tried.clear()
+        action, _ = agent.predict(np.zeros(2, np.float32), deterministic=True)
+        assert abs(action - best) == np.abs(np.concatenate(tried) - best).min()

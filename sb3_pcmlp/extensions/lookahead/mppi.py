@@ -181,8 +181,9 @@ class Lookahead(nn.Module):
         if self.codec.action.is_continuous:
             gaps = (scores - best) / (best - ranked[:, -1:]).clamp(min=1e-20)
             plan = MppiRule(_TEMPERATURE, 0.0, False)(plan, plan, Samples(noise, gaps, th.zeros_like(gaps)))[0]
+            plan = plan.clamp(-2, 2)
         else:
             # The mean of two good plans need not be either of them.
             is_best = scores.argmax(dim=1, keepdim=True) == th.arange(len(self.perturbations), device=plan.device)
             plan = plan + (is_best[..., None, None] * noise).sum(dim=1)
-        return plan.clamp(-2, 2) * is_better
+        return plan * is_better

@@ -176,7 +176,7 @@ def _task_destination(routes: RouteMap, world_model: WorldModel, steps: Transiti
 def _has_hazards(world_model: WorldModel, steps: Transitions, usual_reward: float) -> bool:
     """Whether any of these steps terminates, or is paid less than usual once the limits' costs are counted."""
     steps = world_model.completed(steps)
-    _, terminated = world_model.likeliest_outcome(steps.obs, steps.action, steps.next_obs)
+    _, terminated = world_model.outcome_of_rows(steps.obs, steps.action, steps.next_obs)
     return bool(terminated.any() or (world_model.task.net_rewards(steps) < usual_reward).any())
 
 
@@ -187,7 +187,7 @@ def _is_paid_in_any_context(world_model: WorldModel, steps: Transitions, rows: n
         return True
     others = steps.obs[np.linspace(0, steps.size - 1, len(rows) + 2, dtype=int)[1:-1]]
     obs, next_obs = (np.where(is_context, others, end[rows]) for end in (steps.obs, steps.next_obs))
-    rewards, _ = world_model.likeliest_outcome(obs, steps.action[rows], next_obs)
+    rewards, _ = world_model.outcome_of_rows(obs, steps.action[rows], next_obs)
     return bool((rewards >= least).float().mean() > _PAID_SHARE)
 
 
