@@ -202,5 +202,5 @@ def test_among_many_discrete_actions_it_takes_the_best_that_it_has_tried():
     agent = tiny(env, lookahead=1, reward_fn=reward_fn, gamma=1e-6, history=0).learn(40)
     for best in range(0, 100, 5):
         tried.clear()
-        action, _ = agent.predict(np.zeros(2, np.float32), deterministic=True)
+        action, _ = agent.predict(np.zeros(2, np.float32), episode_start=True, deterministic=True)
         assert abs(action - best) == np.abs(np.concatenate(tried) - best).min()
