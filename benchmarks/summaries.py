@@ -1,6 +1,7 @@
 """The tables that draw on several suites, or on one point of their curves."""
 
 from pathlib import Path
+from statistics import fmean
 
 import race
 import rows as script_rows
@@ -110,6 +111,17 @@ def untouched(results: Path) -> str:
                 "Random actions": f"{float(estimate([run.random_return for run in groups['pcmlp']]).iqm):,.0f}",
             }
         )
+    return table(rows)
+
+
+def against_rules(results: Path) -> str:
+    """Return the cost of each seed's agent over that of the textbook rule, which has met the same episodes."""
+    rows = []
+    for env_label, groups in groups_of(results, "operations").items():
+        costs = {label: [-run.curve[-1].mean_return for run in group] for label, group in groups.items()}
+        ours, ((name, theirs),) = costs.pop("pcmlp"), costs.items()
+        ratios = "; ".join(f"{own / other:.3f}" for own, other in zip(ours, theirs, strict=True))
+        rows.append({"Env": env_label, "Rule": name, "Its cost": f"{fmean(theirs):,.0f}", "Ours over it": ratios})
     return table(rows)
 
 

@@ -50,6 +50,7 @@ SUMMARIES = {
     "steps": summaries.steps_to_solve,
     "model-based": summaries.model_based,
     "untouched": summaries.untouched,
+    "rules": summaries.against_rules,
     "race": summaries.cpu_to_target,
     "calls": summaries.calls,
     "machine": _machine,
