@@ -104,7 +104,7 @@ def test_arms_with_other_columns_get_a_table_of_their_own(with_tables, tmp_path)
 def test_in_the_race_a_run_that_has_not_passed_ranks_last(ours, cells, with_tables, tmp_path):
     """A negative time stands for a run that ends there, below the target."""
     for seed, seconds in enumerate(ours):
-        result = make_result([2500 * (seconds > 0)], seed=seed, env_label="Hopper")
+        result = make_result([2500 * (seconds > 0)], seed=seed, env_label="Hopper", label="pcmlp")
         result.curve[0] = result.curve[0]._replace(cpu_seconds=abs(seconds))
         results.save(tmp_path / "headline", result)
     for peer, times in {"ppo": [80, -40], "sac": [-50]}.items():
