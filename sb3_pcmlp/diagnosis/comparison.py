@@ -28,8 +28,9 @@ _FEWEST_STARTS = 5
 # The model flatters a policy that was planned in it. So the interval widens by this share of the gain, and its lower
 # end drops by this share of the imagined return beyond that of real episodes.
 _OWN_DOUBT, _UNPROVEN_DOUBT = 0.3, 0.5
-# A model is never sure of a difference below this many standard deviations of the rewards.
-_LEAST_DOUBT = 0.02
+# A model is never sure of a difference below this many standard deviations of the rewards. They may all be equal,
+# so nor below this share of their mean.
+_LEAST_DOUBT, _LEAST_SHARE = 0.02, 1e-3
 # With counts, add this many over the root of the number of steps. All networks were fitted on the same random steps, so
 # their disagreement misses that sampling error, and a queue adds up a small error in a rate.
 _DOUBT_BY_CHANCE = 20.0
@@ -95,7 +96,7 @@ def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseli
     noise = (rewards - mean_outcome(world_model, known.obs, known.action, known.next_obs)[0]).std()
     by_rarity = 2 * sum(each[2].mean() for each in played) / longer
     by_noise = (_DOUBT_BY_NOISY_REWARDS / math.sqrt(experience.n_seen) + by_rarity) * noise
-    doubt = math.hypot(*doubts, (_LEAST_DOUBT + by_chance) * rewards.std(), by_noise)
+    doubt = math.hypot(*doubts, (_LEAST_DOUBT + by_chance) * rewards.std(), _LEAST_SHARE * rewards.mean(), by_noise)
     # The policy has sought out the model's errors. So what it earns beyond real episodes is partly put down to them.
     shown = max(monitor.real_returns().values(), default=length * rewards.mean())
     unproven = max(played[0][0].mean() - shown, 0.0) / longer
