@@ -44,8 +44,8 @@ TARGETS = {
 # RL Zoo's 10,000 random steps suit longer runs, and its critics for CrossQ, which are 2,048 wide, a GPU.
 _QUICK_START = {"learning_starts": 1000}
 _SMALL_CRITICS = _QUICK_START | {"policy_kwargs": "dict(net_arch=dict(pi=[256, 256], qf=[256, 256]))"}
-#: For each: the algorithm, its departures from RL Zoo's settings, and its steps between evaluations over PCMLP's. Where
-#: a step is far cheaper, more of them take about the same time.
+#: For each: the algorithm, its departures from RL Zoo's settings, and how many times PCMLP's steps it takes between
+#: evaluations. PPO's and TRPO's steps are far cheaper, so 8 times as many take at most about as long.
 PEERS: dict[str, tuple[str, dict[str, Any], int]] = {
     "ppo": ("ppo", {}, 8),
     "trpo": ("trpo", {}, 8),

@@ -23,10 +23,15 @@ class Rule:
             raise ValueError(f"A rule must be a function of one observation, or have SB3's `predict`. Got {rule!r}.")
         rule = rule.__self__ if inspect.ismethod(rule) and rule.__name__ == "predict" else rule
         self.rule, self._space = rule, action_space
-        names = inspect.signature(rule.predict).parameters if hasattr(rule, "predict") else {}
-        if hasattr(rule, "predict") and len(names) < 4 and "args" not in names:
-            raise ValueError("The rule's `predict` must take (observation, state, episode_start, deterministic).")
-        self.takes_masks, self._normalizer = "action_masks" in names, None
+        self.takes_masks, self._normalizer = False, None
+        if hasattr(rule, "predict"):
+            signature = inspect.signature(rule.predict)
+            needed = ("observation", "state", "episode_start", "deterministic")
+            try:
+                signature.bind_partial(*needed)
+            except TypeError as error:
+                raise ValueError(f"The rule's `predict` must take ({', '.join(needed)}).") from error
+            self.takes_masks = "action_masks" in signature.parameters
         if isinstance(rule, BaseAlgorithm):
             check_for_correct_spaces(rule, observation_space, action_space)  # type: ignore[arg-type]
             self._normalizer = rule.get_vec_normalize_env()

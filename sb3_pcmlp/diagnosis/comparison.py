@@ -28,8 +28,8 @@ _FEWEST_STARTS = 5
 # The model flatters a policy that was planned in it. So the interval widens by this share of the gain, and its lower
 # end drops by this share of the imagined return beyond that of real episodes.
 _OWN_DOUBT, _UNPROVEN_DOUBT = 0.3, 0.5
-# A model is never sure of a difference below this many standard deviations of the rewards. They may all be equal,
-# so nor below this share of their mean.
+# A model is never sure of a difference below this many standard deviations of the rewards. Where all rewards are
+# equal that is 0, so a share of their mean keeps a rounding error from deciding the verdict.
 _LEAST_DOUBT, _LEAST_SHARE = 0.02, 1e-3
 # With counts, add this many over the root of the number of steps. All networks were fitted on the same random steps, so
 # their disagreement misses that sampling error, and a queue adds up a small error in a rate.
@@ -105,7 +105,7 @@ def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseli
 
 @th.no_grad()
 def _imagine(monitor: LearningMonitor, act: Controller, obs: th.Tensor, length: int, seed: int) -> np.ndarray:
-    """As :func:`_play`. For a table, a third row sums one over the root of how often each step was really taken."""
+    """As :func:`_play`. A third row sums ``1 / sqrt(real visits)`` over the steps of a table, and is otherwise 0."""
     world_model, device = monitor.world_model, monitor.world_model.change_scale.device
     obs, totals, is_running = obs.to(device), np.zeros((3, len(obs))), np.ones(len(obs))
     for time in range(length):

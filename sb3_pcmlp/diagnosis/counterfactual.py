@@ -114,6 +114,7 @@ def _replay(
         readings = (_predicted(world_model, obs, action) + unforeseen).clamp(low, high)
         next_obs = codec.history.pushed(obs, action, codec.widened(readings))
         rewards, ends = mean_outcome(world_model, obs.cpu().numpy(), action, next_obs.cpu().numpy())
+        # A termination counts even among the skipped steps.
         weights = is_running * (1.0 if time >= skipped else ends)
         totals += np.where(weights > 0, [rewards * weights, weights], 0.0)
         obs, is_running = next_obs, is_running * (1 - ends)
@@ -141,7 +142,7 @@ def mean_outcome(
 
 def gains_per_step(own: np.ndarray, other: np.ndarray) -> np.ndarray:
     """
-    The differences in return, over the longer of the two mean lengths. So an early end counts against who loses by it.
+    The differences in return, over the longer of the two mean lengths. Steps after an early end count as 0.
 
     :param own: Rows: returns and lengths
     """

@@ -89,12 +89,16 @@ class Reporter(Stateful):
 
     def _controller(self) -> Controller:
         """What ``predict`` does, for one run in the model."""
-        policy, scaler = self._planner.policy, self._monitor.world_model.scaler
-        make, actor, codec = self.remarks().controller, self._planner.actor(), policy.front.codec
-        if actor and not make:
-            return lambda obs: codec.limited(obs, actor(0, scaler(obs))[0])
-        act = make() if make else comparison.acting(comparison.OnRawReadings(policy, policy.front), codec)
+        act, codec = self._unlimited_controller(), self._planner.policy.front.codec
         return lambda obs: codec.limited(obs, act(obs))
+
+    def _unlimited_controller(self) -> Controller:
+        policy, scaler = self._planner.policy, self._monitor.world_model.scaler
+        if make := self.remarks().controller:
+            return make()
+        if actor := self._planner.actor():
+            return lambda obs: actor(0, scaler(obs))[0]
+        return comparison.acting(comparison.OnRawReadings(policy, policy.front), policy.front.codec)
 
     def findings_to_warn_of(self, settings: PcmlpSettings, lr_schedule: Schedule, *, is_final: bool) -> list[Finding]:
         """

@@ -15,8 +15,8 @@ from sb3_pcmlp.world_model.functions import EnvReward, TaskFunction
 from sb3_pcmlp.world_model.heads import Heads
 from sb3_pcmlp.world_model.stand_in import StandIn
 
-#: How a learned termination is given: its likeliest value, a draw, or in the last two its probability along with the
-#: mean reward.
+#: How a learned termination is given: its likeliest value, a draw, or its probability along with the mean reward.
+#: "expected" and "mean" both give that last one, and differ only in whether the limits apply.
 Mode = Literal["likeliest", "drawn", "expected", "mean"]
 #: These keep to the limits, and pay their costs.
 PLANNING_MODES = "drawn", "expected"

@@ -85,7 +85,10 @@ def test_an_unreadable_line_stops_the_command_before_any_run(
 
 def test_a_folder_of_format_1_gives_its_tables_and_plots(benchmark_command, old_folder):
     before = (old_folder / "results.md").read_text(encoding="utf-8").splitlines()
-    before = ["**Failed runs" if line.startswith("**Failed runs") else line for line in before]
+    # This heading has been reworded since.
+    before[before.index("**Failed runs**, which the figures leave out")] = (
+        "**Failed runs.** The figures leave them out, or keep the earlier result of a run that was repeated."
+    )
     (old_folder / "Toy-v0.png").unlink()
     assert benchmark_command(FORMAT_1 / "suite.yml", "--envs", "Toy-v0", "--out", old_folder) == 0
     after = (old_folder / "results.md").read_text(encoding="utf-8").splitlines()
