@@ -46,10 +46,20 @@ def test_skewed_rare_and_peaked_noise():
     assert np.mean(abs(changes[:, 2]) < 0.5) < 0.05
 
 
+def test_a_rare_actions_luck_in_other_columns_is_not_taken_for_its_effect():
+    random = np.random.default_rng(0)
+    obs, action = random.integers(20, 30, (N_STEPS, 8)).astype(float), (random.random(N_STEPS) < 0.03).astype(int)
+    change = random.poisson(1, obs.shape) + 2 * np.outer(action, np.arange(8) == 0)
+    agent = fitted((spaces.Box(0, np.inf, (8,)), spaces.Discrete(2)), obs, action, obs + change)
+    effect = (agent.imagine(obs, 0 * action + 1)[0] - agent.imagine(obs, 0 * action)[0]).mean(axis=0)
+    luck = change[action == 1].mean(axis=0) - change[action == 0].mean(axis=0)
+    assert effect[0] == pytest.approx(2, abs=0.4) and np.linalg.norm(effect[1:]) < np.linalg.norm(luck[1:]) / 2
+
+
 def test_a_column_stops_counting_as_random_once_it_is_fitted_well():
     misses, chance = th.as_tensor(np.random.default_rng(0).exponential(1, (1000, 1)) ** 2).float(), Chance(1)
     assert chance.review(misses, th.ones(1000, 1)) and chance.is_random.all()
-    assert not chance.review(misses / 50, th.ones(1000, 1) / 50) and not chance.is_random.any()
+    assert chance.review(misses / 50, th.ones(1000, 1) / 50) and not chance.is_random.any()
 
 
 def test_a_deterministic_double_pendulum_is_not_taken_for_random():

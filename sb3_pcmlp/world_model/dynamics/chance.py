@@ -25,12 +25,7 @@ _N_STANDARD_ERRORS = 3.0
 
 
 class Chance(nn.Module):
-    """
-    Knows which columns are random in such a way, and draws their noise from the real misses on similar steps.
-
-    The model has to fit those columns by their squared error. An absolute one learns the median, by which a server
-    that finishes a job in one step of three never finishes any.
-    """
+    """Knows which columns are random in such a way, and draws their noise from the real misses on similar steps."""
 
     is_random: th.Tensor
     #: In typical changes, the size of 1 in each column of counts; 0 in the others.
@@ -60,7 +55,7 @@ class Chance(nn.Module):
 
     def review(self, misses: th.Tensor, errors: th.Tensor) -> bool:
         """
-        Judge the columns by the misses and the expected errors on held-out steps. Return whether any is newly random.
+        Judge the columns by the misses and the expected errors on held-out steps. Return whether any verdict changed.
 
         No verdict is final: an early fit of a deterministic system can look like chance.
         """
@@ -72,9 +67,9 @@ class Chance(nn.Module):
         is_odd |= (middle < _LEAST_MEDIAN - doubt) | (standard.square().mean(dim=0) < _LEAST_MEAN_SQUARE - doubt)
         is_even = errors.quantile(0.1, dim=0) > _EVENNESS * errors.mean(dim=0)
         is_random = (is_odd & is_even & (misses.square().mean(dim=0) > _LEAST_UNEXPLAINED)) | (self.unit > 0)
-        has_new = bool((is_random > self.is_random).any())
+        has_changed = bool((is_random != self.is_random).any())
         self.is_random.copy_(is_random)
-        return has_new
+        return has_changed
 
     def fit(self, predicted: th.Tensor, errors: th.Tensor, real: th.Tensor) -> None:
         """From held-out steps."""

@@ -12,20 +12,18 @@ from sb3_pcmlp.core.waves import Waves
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.world_model.dynamics.chance import Chance
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
+from sb3_pcmlp.world_model.dynamics.sparse import Effort, SparseNetworks
 
 # Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
+# Not quite 0, so that a network has steps to draw even if they are all held out.
+_HELD_OUT_WEIGHT = 1e-12
 # Random columns are found, and their noise is drawn, by the misses on at most this many of them.
 _MOST_MISSES = 4096
 # The networks' weight against least squares is chosen among this many values from 0 to 1.
 _N_BLENDS = 3
 # Decay works as a prior, whose weight falls with the number of steps. Without it, networks learn the steps by heart.
 _DECAY_TIMES_STEPS, _MOST_DECAY = 300.0, 0.3
-# Chance is the easiest to learn by heart. This much more decay goes with it, if every column is random. It blurs the
-# other columns, so it falls with the square of the random ones' share.
-_DECAY_BY_CHANCE = 1.0
-# In typical changes, about the error in a column that is mostly chance.
-_USUAL_NOISE = 0.5
 # What relying on an input adds to the loss. It keeps the networks off those that explain nothing.
 _INPUT_COST = 1e-3
 # These costs are slow to compute, so they are charged for this many gradient steps at once.
@@ -89,7 +87,9 @@ class HybridEnsemble(Dynamics):
     Each imagined step follows a single network, so planning cannot count on what only one of them predicts. A network's
     expected error is drawn as Gaussian noise, unless it is tiny. The *doubt* is that error less its 10th percentile,
     which is put down to noise, plus the networks' disagreement. So noise that occurs only in places counts as doubt.
-    Noise that is far from Gaussian is left to :class:`~sb3_pcmlp.world_model.dynamics.chance.Chance`.
+    Noise that is far from Gaussian is left to :class:`~sb3_pcmlp.world_model.dynamics.chance.Chance`. In such a column
+    the networks' absolute loss learns the median, by which a server that finishes a job in one step of three never
+    finishes any. So a sparse network predicts its mean, unless that does clearly worse on held-out steps.
 
     The sines and cosines have learned frequencies, which lets the networks find the period of an unbounded angle.
 
@@ -103,6 +103,8 @@ class HybridEnsemble(Dynamics):
     #: For each column: the networks' weight against least squares, and the real errors over those that they expect.
     blend: th.Tensor
     error_factor: th.Tensor
+    #: For each column: whether its sparse network is used.
+    is_sparse: th.Tensor
     #: For each column: the part of every error that is noise, and the largest error that is drawn as noise.
     least_noise: th.Tensor
     most_noise: th.Tensor
@@ -123,25 +125,25 @@ class HybridEnsemble(Dynamics):
         self.net = _Networks(n_members, state_size, action_size, widths, checks.integer("n_waves", n_waves, 0, 1024))
         self.linear = LeastSquares(state_size + action_size, state_size)
         self.chance = Chance(state_size)
-        for name in ("blend", "error_factor", "least_noise", "most_noise"):
+        self.sparse = SparseNetworks(state_size, action_size)
+        for name in ("blend", "error_factor", "is_sparse", "least_noise", "most_noise"):
             self.register_buffer(name, th.zeros(state_size))
         # Only `fit` needs gradients.
         self.requires_grad_(False)
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         inputs = th.cat([state, action], dim=-1)
-        return self.linear(inputs).lerp(self.net.changes_and_errors(inputs)[0].mean(dim=0), self.blend)
+        return self._blended(inputs, *(part.mean(dim=0) for part in self.net.changes_and_errors(inputs)))[0]
 
     def sample(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         inputs = th.cat([state, action], dim=-1)
         changes, log_errors = self.net.changes_and_errors(inputs)
         # Each step follows a random member, so that a planner cannot count on what only one of them predicts.
         own = changes.take_along_dim(th.randint(len(changes), (1, len(state), 1), device=state.device), dim=0)[0]
-        size = _error_size(log_errors.mean(dim=0))
+        change, size = self._blended(inputs, own, log_errors.mean(dim=0))
         error = size * self.error_factor
         # Far from the data the expected error means little, but there the networks disagree.
         doubt = th.hypot((error - self.least_noise).relu(), 2 * (own - changes.mean(dim=0)))
-        change = self.linear(inputs).lerp(own, self.blend)
         gaussian = error.minimum(self.most_noise) * th.randn_like(change)
         return change + self.chance(state, change, size.detach(), gaussian), doubt
 
@@ -155,8 +157,18 @@ class HybridEnsemble(Dynamics):
         own, log_error = (part.transpose(0, 1).flatten(0, 1)[: len(inputs)] for part in outputs)
         # What held-out steps add to the expected error is ignorance, for which the networks' differences stand.
         factor = self.error_factor.clamp(max=_STD_PER_MEAN_ERROR)
-        change, size = self.linear(inputs).lerp(own, self.blend), _error_size(log_error.detach())
+        change, size = self._blended(inputs, own, log_error)
+        size = size.detach()
         return change + self.chance(state, change, size, (size * factor).minimum(self.most_noise) * th.randn_like(size))
+
+    def _blended(self, inputs: th.Tensor, change: th.Tensor, log_error: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The model's change and expected error, given the networks'."""
+        change, size = self.linear(inputs).lerp(change, self.blend), _error_size(log_error)
+        if not self.is_sparse.any():
+            return change, size
+        columns = self.is_sparse.nonzero()[:, 0]
+        mean, std = self.sparse(inputs, columns)
+        return change.index_copy(1, columns, mean), size.index_copy(1, columns, std / _STD_PER_MEAN_ERROR)
 
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
         inputs, net = th.cat([data.state, data.action], dim=-1), self.net
@@ -166,28 +178,39 @@ class HybridEnsemble(Dynamics):
         ids = th.arange(len(inputs), device=inputs.device) if data.groups is None else data.groups
         is_held_out = (ids - th.arange(net.n_members, device=ids.device)[:, None]) % _N_FOLDS == 0
         tested, members = _tested(is_held_out & (data.probability > 0), ids)
+        effort, real = (gradient_steps, batch_size, learning_rate), data.change[tested]
+        loss = self._train(inputs, data, is_held_out, effort)
+        change, log_error = self._held_out(inputs, tested, members)
+        linear = self.linear.fit(inputs, data.change, tested)
+        self.blend.copy_(least_sufficient_blend(*((part - real)[-_MOST_TESTED:] for part in (linear, change))))
+        dense_misses = linear.lerp(change, self.blend) - real
         self.chance.note_counts(data)
-        # A column that turns out to be random has to be fitted again, by its squared error.
         for is_refit in (False, True):
-            loss = self._train(inputs, data, is_held_out, gradient_steps, batch_size, learning_rate)
-            change, size = self._held_out(inputs, tested, members)
-            self._calibrate(inputs, data.change, *(part[-_MOST_TESTED:] for part in (tested, change, size)))
-            predicted, real = self.linear(inputs[tested]).lerp(change, self.blend), data.change[tested]
-            if is_refit or not self.chance.review((real - predicted) * (data.change_scale > 0), size):
+            self._fit_sparse(inputs, data, tested, dense_misses, effort)
+            predicted, size = self._blended(inputs[tested], change, log_error)
+            misses = th.where(self.is_sparse > 0, real - predicted, -dense_misses) * (data.change_scale > 0)
+            if is_refit or not self.chance.review(misses, size):
                 break
+        self._calibrate(misses[-_MOST_TESTED:], size[-_MOST_TESTED:])
         if self.chance.is_random.any():
             self.chance.fit(predicted, size, real)
         return {"dynamics_loss": loss}
 
-    def _train(
-        self, inputs: th.Tensor, data: FitData, is_held_out: th.Tensor, n_steps: int, batch_size: int, rate: float
-    ) -> float:
-        net, dtype = self.net, fastest_dtype(inputs.device)
+    def _fit_sparse(
+        self, inputs: th.Tensor, data: FitData, tested: th.Tensor, dense_misses: th.Tensor, effort: Effort
+    ) -> None:
+        self.is_sparse.zero_()
+        if len(columns := self.chance.is_random.nonzero()[:, 0]):
+            weights = data.probability.index_put((tested,), data.probability[tested] * _HELD_OUT_WEIGHT)
+            self.sparse.fit(inputs, data.change, columns, weights, effort)
+            misses = self.sparse(inputs[tested], columns)[0] - data.change[tested][:, columns]
+            self.is_sparse[columns] = _is_sufficient(misses.square() - dense_misses[:, columns].square()).float()
+
+    def _train(self, inputs: th.Tensor, data: FitData, is_held_out: th.Tensor, effort: Effort) -> float:
+        net, dtype, (n_steps, batch_size, rate) = self.net, fastest_dtype(inputs.device), effort
         # Columns that never change, or that the world model works out by itself, are left out of the loss.
         is_learned = (data.change_scale > 0).float()
         column_weights = is_learned / is_learned.sum().clamp(min=1).sqrt()
-        is_robust, has_chance = 1 - self.chance.is_random, bool(self.chance.is_random.any())
-        robust_weights = column_weights * is_robust
         input_costs = inputs.new_full(net.weights[0].shape[2:], _WAVE_COST / math.sqrt(len(inputs)))
         input_costs[: inputs.shape[1]] = _INPUT_COST
 
@@ -196,11 +219,7 @@ class HybridEnsemble(Dynamics):
             miss = (change - take(data.change, rows)) * is_learned
             distance = miss.abs()
             # Absolute errors keep a column at rest if it mostly is. The norm favours the columns that are furthest off.
-            loss = ((distance @ robust_weights).sum() + th.linalg.vector_norm(miss * is_robust, dim=-1).sum()) / 2
-            if has_chance:
-                # Weighed by their precision, steps at which nothing can happen are learned exactly.
-                precision = _USUAL_NOISE / _error_size(log_error.detach()).clamp(min=_USUAL_NOISE / 5)
-                loss = loss + (precision * miss.square() @ (column_weights - robust_weights)).sum() / 2
+            loss = ((distance @ column_weights).sum() + th.linalg.vector_norm(miss, dim=-1).sum()) / 2
             # The slope of the Laplace likelihood, capped so that one wild step does not upset the networks.
             # The size has no cap here: a miss beyond that cap would raise it without end.
             slope = (1 - (distance.detach() + _LEAST_ERROR) / log_error.detach().exp()).clamp(min=-10)
@@ -208,24 +227,15 @@ class HybridEnsemble(Dynamics):
             loss = (loss + _SIZE_WEIGHT * size_loss) / batch_size
             return loss if step % _COST_PERIOD else loss + _COST_PERIOD * (net.input_norms() @ input_costs).sum()
 
-        # Not quite 0, so that a network has steps to draw even if they are all in its fold.
-        probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
+        probabilities = data.probability * th.where(is_held_out, _HELD_OUT_WEIGHT, 1.0)
         batches = map(th.stack, zip(*(draw_batches(row, n_steps, (batch_size,)) for row in probabilities), strict=True))
-        random_share = float(self.chance.is_random @ is_learned / is_learned.sum().clamp(min=1))
-        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) + _DECAY_BY_CHANCE * random_share**2
-        decay = decay if self.weight_decay is None else self.weight_decay
+        decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
         losses = map(loss_on, range(n_steps), batches)
         loss = minimize(net, losses, n_steps, rate, decay, undecayed=[net.waves.log_frequencies, net.gains])
         return loss / net.n_members
 
-    def _calibrate(
-        self, inputs: th.Tensor, change: th.Tensor, rows: th.Tensor, predicted: th.Tensor, size: th.Tensor
-    ) -> None:
-        """Fit least squares, and judge it on these rows against the networks' :meth:`_held_out` predictions."""
-        power = 1 + self.chance.is_random
-        linear, real = self.linear.fit(inputs, change, rows, power), change[rows]
-        self.blend.copy_(least_sufficient_blend(linear - real, predicted - real, power))
-        misses = real - linear.lerp(predicted, self.blend)
+    def _calibrate(self, misses: th.Tensor, size: th.Tensor) -> None:
+        """From the real and the expected errors on held-out steps."""
         self.error_factor.copy_(_STD_PER_MEAN_ERROR * misses.abs().mean(dim=0) / size.mean(dim=0))
         error = size * self.error_factor
         self.least_noise.copy_(error.quantile(_NOISE_QUANTILE, dim=0))
@@ -233,10 +243,10 @@ class HybridEnsemble(Dynamics):
         self.most_noise.copy_(error.amax(dim=0) * (error.square().mean(dim=0).sqrt() > _LEAST_NOISE))
 
     def _held_out(self, inputs: th.Tensor, rows: th.Tensor, members: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """The change and the error that each row's network predicts."""
+        """The change and the logarithm of the error that each row's network predicts."""
         own = members, th.arange(len(rows), device=rows.device)
         change, log_error = (outputs[own] for outputs in self.net.changes_and_errors(inputs[rows]))
-        return change, _error_size(log_error)
+        return change, log_error
 
 
 def _tested(is_held_out: th.Tensor, groups: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -252,20 +262,17 @@ def _tested(is_held_out: th.Tensor, groups: th.Tensor) -> tuple[th.Tensor, th.Te
     return rows, th.zeros_like(rows)
 
 
-def least_sufficient_blend(simple_misses: th.Tensor, other_misses: th.Tensor, power: th.Tensor | int = 1) -> th.Tensor:
-    """
-    For each column, the least weight of the other model whose error is within one standard error of the best.
-
-    This is the one-standard-error rule: what the steps cannot tell apart goes to the simple model.
-
-    :param power: 1 for the absolute error. A random column has 2, for the squared one, and just gets the best weight:
-        there chance would hide any difference.
-    """
+def least_sufficient_blend(simple_misses: th.Tensor, other_misses: th.Tensor) -> th.Tensor:
+    """For each column, the least weight of the other model whose error is within one standard error of the best."""
     blends = th.linspace(0, 1, _N_BLENDS, device=simple_misses.device)
-    errors = simple_misses.lerp(other_misses, blends[:, None, None]).abs() ** power
+    errors = simple_misses.lerp(other_misses, blends[:, None, None]).abs()
     excess = errors - errors.take_along_dim(errors.mean(dim=1, keepdim=True).argmin(dim=0, keepdim=True), dim=0)
-    is_sufficient = excess.mean(dim=1) <= (2 - power) * excess.std(dim=1) / math.sqrt(excess.shape[1])
-    return blends[is_sufficient.int().argmax(dim=0)]
+    return blends[_is_sufficient(excess).int().argmax(dim=0)]
+
+
+def _is_sufficient(excess: th.Tensor) -> th.Tensor:
+    """The one-standard-error rule, for a simpler model's excess errors of shape ``(..., steps, columns)``."""
+    return excess.mean(dim=-2) <= excess.std(dim=-2) / math.sqrt(excess.shape[-2])
 
 
 def _error_size(log_error: th.Tensor) -> th.Tensor:

@@ -20,19 +20,15 @@ class LeastSquares(nn.Module):
     def forward(self, inputs: th.Tensor) -> th.Tensor:
         return th.addmm(self.weights[-1], inputs, self.weights[:-1])
 
-    def fit(self, inputs: th.Tensor, targets: th.Tensor, tested: th.Tensor, power: th.Tensor | int = 1) -> th.Tensor:
-        """
-        Fit on all rows. Return what each of the ``tested`` rows would be predicted as if it had been left out.
-
-        :param power: That of the errors by which each column is compared with "no change"
-        """
+    def fit(self, inputs: th.Tensor, targets: th.Tensor, tested: th.Tensor) -> th.Tensor:
+        """Fit on all rows. Return what each of the ``tested`` rows would be predicted as if it had been left out."""
         table = nn.functional.pad(inputs, (0, 1), value=1.0).double()
         gram = table.T @ table
         gram.diagonal().add_(_RIDGE)
         factor = th.linalg.cholesky(gram)
         weights = th.cholesky_solve(table.T @ targets.double(), factor)
         misses = table @ weights - targets
-        is_useful = (misses.abs() ** power).mean(dim=0) < (targets.abs() ** power).mean(dim=0)
+        is_useful = misses.abs().mean(dim=0) < targets.abs().mean(dim=0)
         self.weights.copy_(weights * is_useful)
         # Leaving a row out divides its residual by one less its leverage.
         leverage = th.linalg.solve_triangular(factor, table[tested].T, upper=False).square().sum(dim=0)[:, None]

@@ -1,0 +1,52 @@
+"""A small network for each random column, which ignores the inputs that the column does not clearly depend on."""
+
+import math
+
+import torch as th
+from torch import nn
+
+from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
+
+#: The gradient steps, the batch size and the learning rate.
+Effort = tuple[int, int, float]
+
+_WIDTH = 32
+# In typical changes. Without it, the likelihood of a column that is sometimes certain has no bound.
+_LEAST_STD = 0.05
+
+
+class SparseNetworks(nn.Module):
+    """
+    Each gives the mean and the standard deviation of its column's change.
+
+    In a dense network, the luck of a seldom-taken action in other columns passes for its effect, and planning acts on
+    that. Here a column pays for each input that it uses, as in the lasso.
+    """
+
+    def __init__(self, state_size: int, action_size: int) -> None:
+        super().__init__()
+        # A column's first layer is its gains times directions that all share, which keeps wide states affordable.
+        self.gains = nn.Parameter(th.ones(state_size, 1, state_size + action_size))
+        self.directions = nn.Parameter(th.randn(state_size + action_size, _WIDTH))
+        self.biases = nn.Parameter(th.randn(state_size, 1, _WIDTH) / 2)
+        self.rest = StackedMlp(state_size, [_WIDTH, _WIDTH, 2])
+        self.requires_grad_(False)
+
+    def forward(self, inputs: th.Tensor, columns: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """Both have the shape ``(B, len(columns))``."""
+        weights = self.gains[columns].mT * nn.functional.normalize(self.directions, dim=1)
+        hidden = nn.functional.silu(th.baddbmm(self.biases[columns], inputs.expand(len(columns), -1, -1), weights))
+        mean, std = self.rest(hidden, columns).permute(2, 1, 0)
+        return mean, nn.functional.softplus(std) + _LEAST_STD
+
+    def fit(self, inputs: th.Tensor, change: th.Tensor, columns: th.Tensor, weights: th.Tensor, effort: Effort) -> None:
+        """:param weights: How often to draw each step"""
+        (n_steps, batch_size, rate), targets = effort, change[:, columns]
+
+        def loss_on(rows: th.Tensor) -> th.Tensor:
+            mean, std = self(take(inputs, rows), columns)
+            log_likelihood = -((take(targets, rows) - mean) / std).square() / 2 - std.log()
+            # A useless input's slope in the likelihood is about one over the root of the number of steps.
+            return self.gains[columns].abs().sum() / math.sqrt(len(inputs)) - log_likelihood.sum() / batch_size
+
+        minimize(self, map(loss_on, draw_batches(weights, n_steps, (batch_size,))), n_steps, rate)
