@@ -7,6 +7,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 
+from sb3_pcmlp import PCMLP
 from sb3_pcmlp.export import export_onnx, export_policy, stand_in
 from tests.envs import AnySpaces, Slider, logged, tiny
 from tests.plants import Integrating, Lag, lag_agent, lag_reward, mean_error, predicting
@@ -39,6 +40,18 @@ def test_a_file_with_a_lookahead_controls_as_predict_does(tmp_path, monkeypatch)
     assert onnx.TensorProto.DOUBLE not in {value.type.tensor_type.elem_type for value in graph.value_info}
     step, own = stepping(tmp_path / "policy.onnx"), mean_error(predicting(agent))
     assert mean_error(lambda obs: step(obs)[0]) == pytest.approx(own, rel=0.1) and own < 0.8 * mean_error(Integrating())
+
+
+@pytest.mark.slow
+def test_a_lookahead_on_random_counts_is_exported(tmp_path):
+    random, never = np.random.default_rng(0), np.zeros(300, bool)
+    obs, action = random.poisson(9, (300, 2)).astype(np.float32), random.uniform(-1, 1, (300, 1))
+    options = {"lookahead": 2, "history": 0, "hide_noise": False, "planner_kwargs": {"n_updates": 1}, "seed": 0}
+    agent = PCMLP.from_spaces(spaces.Box(0, np.inf, (2,)), spaces.Box(-1, 1, (1,)), **options)
+    agent.add_transitions(obs, action, -obs[:, 0], obs + random.poisson(1 + action, obs.shape), never, ~never)
+    assert agent.update().world_model.dynamics.is_sparse.any()
+    export_onnx(agent, tmp_path / "policy.onnx")
+    np.testing.assert_allclose(stepping(tmp_path / "policy.onnx")(obs[:3])[0], predicting(agent)(obs[:3]), atol=1e-3)
 
 
 def test_the_warning_of_a_stand_in_points_at_the_caller(monkeypatch):

@@ -44,10 +44,15 @@ class Scaler(nn.Module):
 
     def restore(self, state: th.Tensor) -> np.ndarray:
         """The flat observations that ``state`` stands for."""
-        return self.unscale(state.detach()).cpu().numpy()
+        return self.exact(self.unscale(state.detach()), state)
+
+    def exact(self, obs: th.Tensor, state: th.Tensor) -> np.ndarray:
+        """``obs``, but whole where a whole number has just that ``state``. A user's function may test a count."""
+        whole = obs.round()
+        return th.where((self.difference(whole - self.mean) == state) & (self.scale > 0), whole, obs).cpu().numpy()
 
     def unscale(self, state: th.Tensor) -> th.Tensor:
-        """:meth:`restore` on the device."""
+        """:meth:`restore` on the device, to within rounding."""
         return state.to(self.mean.dtype) * self.scale + self.mean
 
     def converted(self, state: th.Tensor, source: "Scaler") -> th.Tensor:

@@ -53,7 +53,7 @@ def _upgraded(parameters: Parameters, own: Parameters) -> Parameters:
         # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
         heads = {key: value for key, value in own["world_model"].items() if key.startswith("residual_heads.")}
         # Up to format 6, no limits were found for terminations. Up to format 7, all noise was Gaussian.
-        later = "heads.ramps", "dynamics.chance.", "dynamics.is_sparse", "is_whole"
+        later = "heads.ramps", "dynamics.chance.", "dynamics.is_sparse", "dynamics.offset", "is_whole"
         heads |= {key: 0 * value for key, value in own["world_model"].items() if any(name in key for name in later)}
         heads |= {key: value for key, value in own["world_model"].items() if key.startswith("dynamics.sparse.")}
         parameters["world_model"] = heads | saved

@@ -48,7 +48,8 @@ def _repaired(policy: Any) -> Any:
     world._buffers.setdefault("is_whole", 0 * world.change_scale)
     if isinstance(world.dynamics, HybridEnsemble) and not hasattr(world.dynamics, "chance"):
         world.dynamics.chance = Chance(len(world.change_scale)).to(world.change_scale.device)
-        world.dynamics.is_sparse = 0 * world.change_scale
+        world.dynamics._sparse_columns = []
+        world.dynamics.register_buffer("offset", 0 * world.change_scale)
     # The oldest have no router, and a map may have been saved with tensors on the wrong device.
     vars(policy).update({"_router": None} | vars(policy) | {"_routed": {}, "save": functools.partial(_save, policy)})
     return policy

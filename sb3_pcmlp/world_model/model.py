@@ -200,7 +200,8 @@ class WorldModel(nn.Module, Simulator):
 
     def moved(self, obs: np.ndarray, state: th.Tensor, next_state: th.Tensor) -> np.ndarray:
         """``obs`` after a step. Adding the difference keeps what the scaler cannot represent, such as a new goal."""
-        return obs + ((next_state - state).double() * self.scaler.scale).cpu().numpy()
+        difference = (next_state - state).double() * self.scaler.scale
+        return self.scaler.exact(th.as_tensor(obs, device=state.device) + difference, next_state)
 
     @th.no_grad()
     def predict(self, obs: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -56,6 +56,16 @@ def test_a_rare_actions_luck_in_other_columns_is_not_taken_for_its_effect():
     assert effect[0] == pytest.approx(2, abs=0.4) and np.linalg.norm(effect[1:]) < np.linalg.norm(luck[1:]) / 2
 
 
+def test_rare_events_keep_their_rate():
+    random = np.random.default_rng(1)
+    obs, action = random.integers(20, 30, (1000, 12)).astype(float), random.integers(2, size=1000)
+    events = random.random(obs.shape) < 0.005
+    agent = fitted((spaces.Box(0, np.inf, (12,)), spaces.Discrete(2)), obs, action, obs + events)
+    np.testing.assert_allclose((agent.imagine(obs, action)[0] - obs).sum(axis=0), events.sum(axis=0), atol=0.5)
+    drawn = np.mean([imagined_changes(agent, row, 0).mean() for row in obs[:20]])
+    assert drawn == pytest.approx(events.mean(), rel=0.4)
+
+
 def test_a_column_stops_counting_as_random_once_it_is_fitted_well():
     misses, chance = th.as_tensor(np.random.default_rng(0).exponential(1, (1000, 1)) ** 2).float(), Chance(1)
     assert chance.review(misses, th.ones(1000, 1)) and chance.is_random.all()
@@ -71,7 +81,25 @@ def test_a_deterministic_double_pendulum_is_not_taken_for_random():
 def test_counts_stay_within_bounds_that_are_not_whole():
     obs, next_obs = np.random.default_rng(0).integers(6, size=(2, 500, 1)).astype(float)
     agent = fitted((spaces.Box(-0.5, 5.5, (1,)), spaces.Discrete(2)), obs, np.zeros(500, int), next_obs)
-    assert np.unique(imagined_changes(agent, [0], 0).round(3)).tolist() == [0, 1, 2, 3, 4, 5]
+    assert np.unique(imagined_changes(agent, [0], 0)).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_users_functions_see_counts_that_are_exactly_whole():
+    seen = []
+
+    def rule(obs):
+        seen.append(np.ravel(obs))
+        return 0
+
+    def reward_fn(obs, action, next_obs):
+        return rule(next_obs) - next_obs.sum(axis=1)
+
+    agent = PCMLP("MlpPolicy", "pcmlp/Queues-v0", planner_kwargs={"n_updates": 1}, history=0, seed=0).learn(300)
+    agent.diagnose(baseline=rule)
+    agent.reward_fn = reward_fn
+    env = agent.make_model_env(50)
+    seen.extend([env.reset().ravel(), env.step(np.zeros(50, int))[0].ravel()])
+    assert len(values := np.concatenate(seen)) > 10_000 and (values == values.round()).all()
 
 
 @pytest.mark.parametrize("dynamics", ["hybrid", "ensemble"], ids=["default", "control"])

@@ -16,8 +16,6 @@ from sb3_pcmlp.world_model.dynamics.sparse import Effort, SparseNetworks
 
 # Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
-# Not quite 0, so that a network has steps to draw even if they are all held out.
-_HELD_OUT_WEIGHT = 1e-12
 # Random columns are found, and their noise is drawn, by the misses on at most this many of them.
 _MOST_MISSES = 4096
 # The networks' weight against least squares is chosen among this many values from 0 to 1.
@@ -89,22 +87,24 @@ class HybridEnsemble(Dynamics):
     which is put down to noise, plus the networks' disagreement. So noise that occurs only in places counts as doubt.
     Noise that is far from Gaussian is left to :class:`~sb3_pcmlp.world_model.dynamics.chance.Chance`. In such a column
     the networks' absolute loss learns the median, by which a server that finishes a job in one step of three never
-    finishes any. So a sparse network predicts its mean, unless that does clearly worse on held-out steps.
+    finishes any. So one sparse network predicts its mean for all members, unless that does clearly worse on held-out
+    steps.
 
     The sines and cosines have learned frequencies, which lets the networks find the period of an unbounded angle.
 
     :param n_members: The number of networks
     :param net_arch: The widths of their hidden layers. Neighbours of equal width have a residual connection.
     :param n_waves: How many pairs of a sine and a cosine of the state they see, beside the state itself
-    :param weight_decay: AdamW's. With None, it falls as the steps grow in number.
+    :param weight_decay: AdamW's, for the members. With None, it falls as the steps grow in number.
     """
 
     is_stochastic = True
     #: For each column: the networks' weight against least squares, and the real errors over those that they expect.
     blend: th.Tensor
     error_factor: th.Tensor
-    #: For each column: whether its sparse network is used.
+    #: For each column: whether its sparse network is used; and, if it is random, what makes its mean miss 0.
     is_sparse: th.Tensor
+    offset: th.Tensor
     #: For each column: the part of every error that is noise, and the largest error that is drawn as noise.
     least_noise: th.Tensor
     most_noise: th.Tensor
@@ -126,8 +126,10 @@ class HybridEnsemble(Dynamics):
         self.linear = LeastSquares(state_size + action_size, state_size)
         self.chance = Chance(state_size)
         self.sparse = SparseNetworks(state_size, action_size)
-        for name in ("blend", "error_factor", "is_sparse", "least_noise", "most_noise"):
+        for name in ("blend", "error_factor", "is_sparse", "offset", "least_noise", "most_noise"):
             self.register_buffer(name, th.zeros(state_size))
+        self._list_sparse_columns()
+        self.register_load_state_dict_post_hook(HybridEnsemble._list_sparse_columns)
         # Only `fit` needs gradients.
         self.requires_grad_(False)
 
@@ -164,11 +166,15 @@ class HybridEnsemble(Dynamics):
     def _blended(self, inputs: th.Tensor, change: th.Tensor, log_error: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The model's change and expected error, given the networks'."""
         change, size = self.linear(inputs).lerp(change, self.blend), _error_size(log_error)
-        if not self.is_sparse.any():
-            return change, size
-        columns = self.is_sparse.nonzero()[:, 0]
-        mean, std = self.sparse(inputs, columns)
-        return change.index_copy(1, columns, mean), size.index_copy(1, columns, std / _STD_PER_MEAN_ERROR)
+        if self._sparse_columns:
+            columns = th.tensor(self._sparse_columns, device=inputs.device)
+            mean, std = self.sparse(inputs, columns)
+            change, size = change.index_copy(1, columns, mean), size.index_copy(1, columns, std / _STD_PER_MEAN_ERROR)
+        return change + self.offset, size
+
+    def _list_sparse_columns(self, *_: object) -> None:
+        """An export cannot branch on a tensor."""
+        self._sparse_columns = self.is_sparse.nonzero()[:, 0].tolist()
 
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
         inputs, net = th.cat([data.state, data.action], dim=-1), self.net
@@ -179,17 +185,19 @@ class HybridEnsemble(Dynamics):
         is_held_out = (ids - th.arange(net.n_members, device=ids.device)[:, None]) % _N_FOLDS == 0
         tested, members = _tested(is_held_out & (data.probability > 0), ids)
         effort, real = (gradient_steps, batch_size, learning_rate), data.change[tested]
-        loss = self._train(inputs, data, is_held_out, effort)
+        # Not quite 0, so that a network has steps to draw even if they are all in its fold.
+        probabilities = data.probability * th.where(is_held_out, 1e-12, 1.0)
+        loss = self._train(inputs, data, probabilities, effort)
         change, log_error = self._held_out(inputs, tested, members)
         linear = self.linear.fit(inputs, data.change, tested)
         self.blend.copy_(least_sufficient_blend(*((part - real)[-_MOST_TESTED:] for part in (linear, change))))
-        dense_misses = linear.lerp(change, self.blend) - real
+        dense_misses = real - linear.lerp(change, self.blend)
         self.chance.note_counts(data)
         for is_refit in (False, True):
-            self._fit_sparse(inputs, data, tested, dense_misses, effort)
+            self._fit_sparse(inputs, data, probabilities[0], tested, dense_misses, effort)
             predicted, size = self._blended(inputs[tested], change, log_error)
-            misses = th.where(self.is_sparse > 0, real - predicted, -dense_misses) * (data.change_scale > 0)
-            if is_refit or not self.chance.review(misses, size):
+            misses = th.where(self.is_sparse > 0, real - predicted, dense_misses - self.offset)
+            if is_refit or not self.chance.review(misses * (data.change_scale > 0), size):
                 break
         self._calibrate(misses[-_MOST_TESTED:], size[-_MOST_TESTED:])
         if self.chance.is_random.any():
@@ -197,16 +205,27 @@ class HybridEnsemble(Dynamics):
         return {"dynamics_loss": loss}
 
     def _fit_sparse(
-        self, inputs: th.Tensor, data: FitData, tested: th.Tensor, dense_misses: th.Tensor, effort: Effort
+        self,
+        inputs: th.Tensor,
+        data: FitData,
+        weights: th.Tensor,
+        tested: th.Tensor,
+        dense_misses: th.Tensor,
+        effort: Effort,
     ) -> None:
         self.is_sparse.zero_()
+        self.offset.zero_()
         if len(columns := self.chance.is_random.nonzero()[:, 0]):
-            weights = data.probability.index_put((tested,), data.probability[tested] * _HELD_OUT_WEIGHT)
             self.sparse.fit(inputs, data.change, columns, weights, effort)
             misses = self.sparse(inputs[tested], columns)[0] - data.change[tested][:, columns]
             self.is_sparse[columns] = _is_sufficient(misses.square() - dense_misses[:, columns].square()).float()
+        self._list_sparse_columns()
+        if len(columns):
+            # Both kinds of network can miss rare events altogether.
+            predicted = th.cat(list(map(self, data.state.split(_MOST_MISSES), data.action.split(_MOST_MISSES))))
+            self.offset[columns] = (data.change - predicted)[data.probability > 0].mean(dim=0)[columns]
 
-    def _train(self, inputs: th.Tensor, data: FitData, is_held_out: th.Tensor, effort: Effort) -> float:
+    def _train(self, inputs: th.Tensor, data: FitData, probabilities: th.Tensor, effort: Effort) -> float:
         net, dtype, (n_steps, batch_size, rate) = self.net, fastest_dtype(inputs.device), effort
         # Columns that never change, or that the world model works out by itself, are left out of the loss.
         is_learned = (data.change_scale > 0).float()
@@ -227,7 +246,6 @@ class HybridEnsemble(Dynamics):
             loss = (loss + _SIZE_WEIGHT * size_loss) / batch_size
             return loss if step % _COST_PERIOD else loss + _COST_PERIOD * (net.input_norms() @ input_costs).sum()
 
-        probabilities = data.probability * th.where(is_held_out, _HELD_OUT_WEIGHT, 1.0)
         batches = map(th.stack, zip(*(draw_batches(row, n_steps, (batch_size,)) for row in probabilities), strict=True))
         decay = min(_DECAY_TIMES_STEPS / len(inputs), _MOST_DECAY) if self.weight_decay is None else self.weight_decay
         losses = map(loss_on, range(n_steps), batches)

@@ -45,8 +45,8 @@ class SparseNetworks(nn.Module):
 
         def loss_on(rows: th.Tensor) -> th.Tensor:
             mean, std = self(take(inputs, rows), columns)
-            log_likelihood = -((take(targets, rows) - mean) / std).square() / 2 - std.log()
-            # A useless input's slope in the likelihood is about one over the root of the number of steps.
-            return self.gains[columns].abs().sum() / math.sqrt(len(inputs)) - log_likelihood.sum() / batch_size
+            losses = ((take(targets, rows) - mean) / std).square() / 2 + std.log()
+            # A useless input's slope in this loss is about one over the root of the number of steps.
+            return losses.sum() / batch_size + self.gains[columns].abs().sum() / math.sqrt(len(inputs))
 
         minimize(self, map(loss_on, draw_batches(weights, n_steps, (batch_size,))), n_steps, rate)
