@@ -1,7 +1,7 @@
 """
 How often ``diagnose(baseline=rule)`` is right without an env, on good and bad agents, against good and bad rules.
 
-Run ``python benchmarks/verdict.py``. It takes about ten minutes. The truth is the gain on 100 pairs of real episodes. A
+Run ``python benchmarks/verdict.py``. It takes about a quarter of an hour. The truth is the gain on 100 pairs of real episodes. A
 verdict is wrong if that has the other sign.
 """
 
@@ -77,6 +77,7 @@ def main() -> None:
             truth = model.diagnose(rule, env, n_episodes=20 if model.settings.lookahead else 100).gain.mean
             is_right = (report.verdict == "better") == (truth > 0)
             counts[outcome := "unknown" if report.verdict == "unknown" else "right" if is_right else "wrong"] += 1
+            counts["intervals that hold the truth"] += bool(report.gain.low <= truth <= report.gain.high)
             print(f"{name}, {label}: {np.round(report.gain, 3)} against {truth:.3f}: {outcome}", flush=True)
     print(dict(counts))
 

@@ -21,19 +21,16 @@ from sb3_pcmlp.sb3.masked_envs import playing_on
 from sb3_pcmlp.world_model.table import TableModel
 
 _N_IMAGINED, _LONGEST = 128, 1000
-# An imagined episode follows one network of the ensemble, which is chosen by its row.
-_N_GROUPS = 4
 # With fewer real episodes than this, the env is taken for a plant that is never reset.
 _FEWEST_STARTS = 5
 # The model flatters a policy that was planned in it. So the interval widens by this share of the gain, and its lower
 # end drops by this share of the imagined return beyond that of real episodes.
 _OWN_DOUBT, _UNPROVEN_DOUBT = 0.3, 0.5
-# A model is never sure of a difference below this many standard deviations of the rewards. Where all rewards are
-# equal that is 0, so a share of their mean keeps a rounding error from deciding the verdict.
-_LEAST_DOUBT, _LEAST_SHARE = 0.02, 1e-3
-# With counts, add this many over the root of the number of steps. All networks were fitted on the same random steps, so
-# their disagreement misses that sampling error, and a queue adds up a small error in a rate.
-_DOUBT_BY_CHANCE = 20.0
+# This share of the mean reward keeps a rounding error from deciding the verdict.
+_LEAST_SHARE = 1e-3
+# With counts, the doubt is this many standard deviations of the rewards, over the root of the number of steps. A queue
+# adds up a small sampling error in a rate.
+_DOUBT_BY_CHANCE = 10.0
 # The same for noise in the rewards. Of several equal actions, the policy takes the one that was luckiest.
 _DOUBT_BY_NOISY_REWARDS = 8.0
 
@@ -88,15 +85,15 @@ def in_the_model(monitor: LearningMonitor, own: Callable[[], Controller], baseli
     gains, longer = gains_per_step(*played), max(each[1].mean() for each in played)
     if not np.isfinite(gains).all():
         return UNKNOWN
-    mean, by_network = float(gains.mean()), gains.reshape(-1, _N_GROUPS).mean(axis=0)
-    doubts = 2 * scipy.stats.sem(gains), 2 * by_network.std(ddof=1), _OWN_DOUBT * mean
+    mean = float(gains.mean())
+    doubts = 2 * scipy.stats.sem(gains), _OWN_DOUBT * mean
     by_chance = _DOUBT_BY_CHANCE / math.sqrt(experience.n_seen) * bool(world_model.is_whole.any())
     known = steps.with_outcomes()
     rewards = world_model.task_rewards(known)
     noise = (rewards - mean_outcome(world_model, known.obs, known.action, known.next_obs)[0]).std()
     by_rarity = 2 * sum(each[2].mean() for each in played) / longer
     by_noise = (_DOUBT_BY_NOISY_REWARDS / math.sqrt(experience.n_seen) + by_rarity) * noise
-    doubt = math.hypot(*doubts, (_LEAST_DOUBT + by_chance) * rewards.std(), _LEAST_SHARE * rewards.mean(), by_noise)
+    doubt = math.hypot(*doubts, by_chance * rewards.std(), _LEAST_SHARE * rewards.mean(), by_noise)
     # The policy has sought out the model's errors. So what it earns beyond real episodes is partly put down to them.
     shown = max(monitor.real_returns().values(), default=length * rewards.mean())
     unproven = max(played[0][0].mean() - shown, 0.0) / longer

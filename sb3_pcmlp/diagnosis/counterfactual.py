@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 import torch as th
 
 from sb3_pcmlp.data.transitions import Transitions
@@ -90,8 +91,9 @@ def expected_gain(
     if not np.isfinite([gains, others]).all():
         return None
     n_independent, mean = min(_N_STRETCHES, steps.size / horizon), float(gains.mean())
-    doubts = 2 * gains.std(ddof=1) / math.sqrt(n_independent), 2 * np.sqrt(np.mean((others - gains) ** 2))
-    doubt = math.hypot(*doubts, _LEAST_DOUBT * mean)
+    # A short record holds few stretches that do not overlap, which Student's t allows for.
+    by_sampling = scipy.stats.t.ppf(0.975, max(n_independent - 1, 1)) * gains.std(ddof=1) / math.sqrt(n_independent)
+    doubt = math.hypot(by_sampling, 2 * np.sqrt(np.mean((others - gains) ** 2)), _LEAST_DOUBT * mean)
     return Gain(Interval(mean - doubt, mean, mean + doubt), horizon)
 
 
