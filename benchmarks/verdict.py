@@ -1,7 +1,7 @@
 """
 How often ``diagnose(baseline=rule)`` is right without an env, on good and bad agents, against good and bad rules.
 
-Run ``python benchmarks/verdict.py``. It takes about a quarter of an hour. The truth is the gain on 100 pairs of real episodes. A
+Run ``python benchmarks/verdict.py``. It takes about 15 minutes. The truth is the gain on 100 pairs of real episodes. A
 verdict is wrong if that has the other sign.
 """
 

@@ -47,8 +47,9 @@ class Scaler(nn.Module):
         return self.exact(self.unscale(state.detach()), state)
 
     def exact(self, obs: th.Tensor, state: th.Tensor) -> np.ndarray:
-        """``obs``, but whole where a whole number has just that ``state``. A user's function may test a count."""
-        whole = obs.round()
+        """Round the values whose nearest integer scales to exactly ``state``. A user's function may test a count."""
+        # The sum turns -0.0 into 0.0.
+        whole = obs.round() + 0.0
         return th.where((self.difference(whole - self.mean) == state) & (self.scale > 0), whole, obs).cpu().numpy()
 
     def unscale(self, state: th.Tensor) -> th.Tensor:

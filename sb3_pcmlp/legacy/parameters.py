@@ -24,6 +24,10 @@ def prepare(agent: Any, parameters: Parameters, read_attributes: Callable[[], di
     if (width := _width(agent, parameters)) not in (None, len(agent.cover.gram)):
         cover.resize(agent, width)
     upgraded = _upgraded(parameters, own)
+    if plants := agent._extensions.by_name.get("plants"):
+        arrays = {key: value.cpu().numpy().copy() for key, value in own["world_model"].items()}
+        for plant in plants.former.values():
+            plant["model"] = _world_model(plant["model"], arrays)
     if "_learned" in upgraded and "_learned" not in parameters:
         snapshots = snapshots or read_attributes().get("_snapshots", {})
         upgraded["_learned"] |= {key: value for key, value in _learned(snapshots).items() if key in own["_learned"]}
@@ -50,13 +54,7 @@ def _upgraded(parameters: Parameters, own: Parameters) -> Parameters:
     is_whole = own.keys() - parameters.keys() == {"_learned"}
     parameters = {name: without_whitener(state) if name == "cover" else state for name, state in parameters.items()}
     if (saved := parameters.get("world_model")) is not None and "heads.reward_stats" in saved:
-        # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
-        heads = {key: value for key, value in own["world_model"].items() if key.startswith("residual_heads.")}
-        # Up to format 6, no limits were found for terminations. Up to format 7, all noise was Gaussian.
-        later = "heads.ramps", "dynamics.chance.", "dynamics.is_sparse", "dynamics.offset", "is_whole"
-        heads |= {key: 0 * value for key, value in own["world_model"].items() if any(name in key for name in later)}
-        heads |= {key: value for key, value in own["world_model"].items() if key.startswith("dynamics.sparse.")}
-        parameters["world_model"] = heads | saved
+        parameters["world_model"] = _world_model(saved, own["world_model"])
     if is_whole:
         # Networks keep their first weights, and all else is as in an untrained agent.
         parameters["_learned"] = {key: value * (".net." in key) for key, value in own["_learned"].items()}
@@ -74,6 +72,14 @@ def _upgraded(parameters: Parameters, own: Parameters) -> Parameters:
         parameters.pop("_planner.newest.optimizer", None)
         parameters["_planner"] = _one_policy(parameters["_planner"], parameters.get("policy", {}), own["_planner"])
     return parameters
+
+
+def _world_model(saved: Parameters, own: Parameters) -> Parameters:
+    # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
+    networks = {key: value for key, value in own.items() if key.startswith(("residual_heads.", "dynamics.sparse."))}
+    # Up to format 6, no limits were found for terminations. Up to format 7, all noise was Gaussian.
+    later = "heads.ramps", "dynamics.chance.", "dynamics.is_sparse", "dynamics.offset", "is_whole"
+    return networks | {key: 0 * value for key, value in own.items() if any(name in key for name in later)} | saved
 
 
 def without_whitener(state: Any) -> Any:

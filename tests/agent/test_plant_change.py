@@ -50,6 +50,18 @@ def test_steps_come_back_when_the_plant_does(has_buffer, tmp_path):
     assert steps.size >= 640 and gain_of(agent) == pytest.approx(1, abs=0.05)
 
 
+def test_a_plant_that_an_earlier_release_remembered_comes_back(tmp_path):
+    agent = with_plant()
+    agent.add_transitions(*steps_with_gain(-0.5, 60))
+    model = agent.update()._extensions.by_name["plants"].former[0]["model"]
+    for key in [key for key in model if any(name in key for name in ("ramps", "chance", "sparse", "offset", "whole"))]:
+        del model[key]
+    agent.save(tmp_path / "agent")
+    agent = PCMLP.load(tmp_path / "agent")
+    agent.add_transitions(*steps_with_gain(1, 40, seed=4))
+    assert n_in_cover(agent.update()) == 640
+
+
 def test_a_fault_that_comes_back_is_reported_and_only_its_own_steps_are_put_aside():
     agent = with_plant()
     agent.add_transitions(*steps_with_gain(-0.5, 60))

@@ -87,8 +87,8 @@ class HybridEnsemble(Dynamics):
     which is put down to noise, plus the networks' disagreement. So noise that occurs only in places counts as doubt.
     Noise that is far from Gaussian is left to :class:`~sb3_pcmlp.world_model.dynamics.chance.Chance`. In such a column
     the networks' absolute loss learns the median, by which a server that finishes a job in one step of three never
-    finishes any. So one sparse network predicts its mean for all members, unless that does clearly worse on held-out
-    steps.
+    finishes any. So one sparse network predicts its mean for all members, unless that does clearly worse on their
+    held-out steps. It is too small to learn steps by heart, so it leaves out only those of the first member.
 
     The sines and cosines have learned frequencies, which lets the networks find the period of an unbounded angle.
 
@@ -102,7 +102,7 @@ class HybridEnsemble(Dynamics):
     #: For each column: the networks' weight against least squares, and the real errors over those that they expect.
     blend: th.Tensor
     error_factor: th.Tensor
-    #: For each column: whether its sparse network is used; and, if it is random, what makes its mean miss 0.
+    #: For each column: whether its sparse network is used; and, if it is random, what shifts its mean error to zero.
     is_sparse: th.Tensor
     offset: th.Tensor
     #: For each column: the part of every error that is noise, and the largest error that is drawn as noise.
@@ -222,7 +222,8 @@ class HybridEnsemble(Dynamics):
         self._list_sparse_columns()
         if len(columns):
             # Both kinds of network can miss rare events altogether.
-            predicted = th.cat(list(map(self, data.state.split(_MOST_MISSES), data.action.split(_MOST_MISSES))))
+            chunks = zip(data.state.split(_MOST_MISSES), data.action.split(_MOST_MISSES), strict=True)
+            predicted = th.cat([HybridEnsemble.forward(self, *chunk) for chunk in chunks])
             self.offset[columns] = (data.change - predicted)[data.probability > 0].mean(dim=0)[columns]
 
     def _train(self, inputs: th.Tensor, data: FitData, probabilities: th.Tensor, effort: Effort) -> float:
