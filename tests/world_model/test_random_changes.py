@@ -66,6 +66,15 @@ def test_rare_events_keep_their_rate():
     assert drawn == pytest.approx(events.mean(), rel=0.4)
 
 
+def test_a_rare_event_is_expected_where_it_occurs():
+    random = np.random.default_rng(0)
+    obs = np.column_stack([np.zeros(N_STEPS), random.normal(size=(N_STEPS, 4))])
+    is_near = obs[:, 1] > 1
+    change = np.column_stack([is_near & (random.random(N_STEPS) < 0.06), np.zeros((N_STEPS, 4))])
+    agent = fitted((spaces.Box(-9, 9, (5,)), spaces.Discrete(2)), obs, np.zeros(N_STEPS, int), obs + change)
+    assert agent.imagine(obs, np.zeros(N_STEPS, int))[0][is_near, 0].sum() == pytest.approx(change.sum(), rel=0.3)
+
+
 def test_a_column_stops_counting_as_random_once_it_is_fitted_well():
     misses, chance = th.as_tensor(np.random.default_rng(0).exponential(1, (1000, 1)) ** 2).float(), Chance(1)
     assert chance.review(misses, th.ones(1000, 1)) and chance.is_random.all()

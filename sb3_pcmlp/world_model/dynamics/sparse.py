@@ -45,7 +45,9 @@ class SparseNetworks(nn.Module):
 
         def loss_on(rows: th.Tensor) -> th.Tensor:
             mean, std = self(take(inputs, rows), columns)
-            losses = ((take(targets, rows) - mean) / std).square() / 2 + std.log()
+            squares, variance = (take(targets, rows) - mean).square(), std.square()
+            # Only the deviation is fitted by the likelihood. By that, the mean would ignore where rare events occur.
+            losses = (squares / variance.detach().mean(dim=0) + squares.detach() / variance + variance.log()) / 2
             # A useless input's slope in this loss is about one over the root of the number of steps.
             return losses.sum() / batch_size + self.gains[columns].abs().sum() / math.sqrt(len(inputs))
 
