@@ -65,7 +65,6 @@ def headline(results: Path) -> str:
                 "Task": name,
                 "Real steps": f"{entry.task['steps']:,}",
                 "PCMLP": _figure(_late_mean(entry.groups["pcmlp"], entry.task), entry.task),
-                "Its version": entry.groups["pcmlp"][0].versions["sb3_pcmlp"],
                 "Strongest SB3 peer": strongest_peer(entry),
                 "Reference": _figure(entry.task["scale"][1], entry.task),
             }

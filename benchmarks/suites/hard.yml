@@ -20,4 +20,4 @@ envs:
       include_qfrc_actuator_in_observation: false
 
 algos:
-  pcmlp: {envs: [cartpole-swingup_sparse]}
+  pcmlp:

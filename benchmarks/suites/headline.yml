@@ -22,10 +22,8 @@ envs:
   # DM Control holds each action for two of its own steps.
   walker-walk: {<<: *body, id: dmc/walker-walk-v0}
   cheetah-run: &control {<<: *body, id: dmc/cheetah-run-v0, eval_every: 2500}
-  reacher-hard: {<<: *body, id: dmc/reacher-hard-v0}
+  reacher-hard: {<<: *control, id: dmc/reacher-hard-v0, eval_episodes: 10}
   ball_in_cup-catch: {<<: *control, id: dmc/ball_in_cup-catch-v0}
 
 algos:
   pcmlp:
-    envs: [Pendulum, MountainCar, SparseSwingUp, DoubleWell, Kiln, FrozenLake, Tutor, House, FourTanks, LunarLander, parking,
-      PointMaze_Medium, HalfCheetah, Hopper, Walker2d, walker-walk, reacher-hard]
