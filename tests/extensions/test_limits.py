@@ -226,6 +226,8 @@ def test_no_action_that_leaves_the_agent_is_forbidden_by_itself(options, tmp_pat
         assert model.predict(obs, None, starts, deterministic)[0].max() <= -0.5
     assert agent.policy.predict(obs, None, starts, deterministic=True)[0].max() <= -0.5
     if "lookahead" not in options:
+        # A network that has imitated the fallback may keep to the constraint unaided.
+        agent.policy.action_net.bias.data += 1
         with pytest.raises(ValueError, match="keep to `constraint_fn`"):
             export_policy(agent)
 
