@@ -10,6 +10,9 @@ from torch import nn
 
 from sb3_pcmlp.core import checks, progress
 
+#: A fit's gradient steps, batch size and learning rate.
+Effort = tuple[int, int, float]
+
 _WARM_UP_STEPS = 10
 # The rate starts to fall after a third of a fit.
 _DECAY_SLOPE = 1.5

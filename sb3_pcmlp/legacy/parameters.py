@@ -24,7 +24,7 @@ def prepare(agent: Any, parameters: Parameters, read_attributes: Callable[[], di
     if (width := _width(agent, parameters)) not in (None, len(agent.cover.gram)):
         cover.resize(agent, width)
     upgraded = _upgraded(parameters, own)
-    if plants := agent._extensions.by_name.get("plants"):
+    if (plants := agent._extensions.by_name.get("plants")) and plants.former:
         arrays = {key: value.cpu().numpy().copy() for key, value in own["world_model"].items()}
         for plant in plants.former.values():
             plant["model"] = _world_model(plant["model"], arrays)

@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core.codec import Codec
-from sb3_pcmlp.core.nets import with_slope_of
+from sb3_pcmlp.core.nets import Effort, with_slope_of
 from sb3_pcmlp.core.scaler import STATE_LIMIT, Scaler
 from sb3_pcmlp.data.transitions import Transitions, stretch_marks
 from sb3_pcmlp.interfaces import Dynamics, FitData, Simulator
@@ -120,7 +120,7 @@ class WorldModel(nn.Module, Simulator):
         action: th.Tensor,
         difference: th.Tensor,
         weights: th.Tensor,
-        effort: tuple[int, int, float],
+        effort: Effort,
     ) -> dict[str, float]:
         # A loss over several steps would not move the history along.
         continues = th.as_tensor(steps.continues, device=state.device) & (not self.codec.obs.history.length)

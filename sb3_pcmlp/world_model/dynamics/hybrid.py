@@ -7,12 +7,12 @@ import torch as th
 from torch import nn
 
 from sb3_pcmlp.core import checks
-from sb3_pcmlp.core.nets import StackedMlp, draw_batches, fastest_dtype, minimize, take
+from sb3_pcmlp.core.nets import Effort, StackedMlp, draw_batches, fastest_dtype, minimize, take
 from sb3_pcmlp.core.waves import Waves
 from sb3_pcmlp.interfaces import Dynamics, FitData
 from sb3_pcmlp.world_model.dynamics.chance import Chance
 from sb3_pcmlp.world_model.dynamics.linear import LeastSquares
-from sb3_pcmlp.world_model.dynamics.sparse import Effort, SparseNetworks
+from sb3_pcmlp.world_model.dynamics.sparse import SparseNetworks
 
 # Each network never trains on one step in this many. At most this many of those steps test the networks.
 _N_FOLDS, _MOST_TESTED = 16, 1024
@@ -173,7 +173,7 @@ class HybridEnsemble(Dynamics):
         return change + self.offset, size
 
     def _list_sparse_columns(self, *_: object) -> None:
-        """An export cannot branch on a tensor."""
+        """Mirror ``is_sparse`` in a list, since an ONNX export cannot branch on a tensor."""
         self._sparse_columns = self.is_sparse.nonzero()[:, 0].tolist()
 
     def fit(self, data: FitData, gradient_steps: int, batch_size: int, learning_rate: float) -> dict[str, float]:
@@ -193,6 +193,7 @@ class HybridEnsemble(Dynamics):
         self.blend.copy_(least_sufficient_blend(*((part - real)[-_MOST_TESTED:] for part in (linear, change))))
         dense_misses = real - linear.lerp(change, self.blend)
         self.chance.note_counts(data)
+        # If the review changes which columns are random, their sparse networks are fitted once more.
         for is_refit in (False, True):
             self._fit_sparse(inputs, data, probabilities[0], tested, dense_misses, effort)
             predicted, size = self._blended(inputs[tested], change, log_error)
@@ -213,18 +214,20 @@ class HybridEnsemble(Dynamics):
         dense_misses: th.Tensor,
         effort: Effort,
     ) -> None:
+        """Fit the random columns' sparse networks, and set ``is_sparse`` and ``offset``."""
         self.is_sparse.zero_()
         self.offset.zero_()
-        if len(columns := self.chance.is_random.nonzero()[:, 0]):
-            self.sparse.fit(inputs, data.change, columns, weights, effort)
-            misses = self.sparse(inputs[tested], columns)[0] - data.change[tested][:, columns]
-            self.is_sparse[columns] = _is_sufficient(misses.square() - dense_misses[:, columns].square()).float()
         self._list_sparse_columns()
-        if len(columns):
-            # Both kinds of network can miss rare events altogether.
-            chunks = zip(data.state.split(_MOST_MISSES), data.action.split(_MOST_MISSES), strict=True)
-            predicted = th.cat([HybridEnsemble.forward(self, *chunk) for chunk in chunks])
-            self.offset[columns] = (data.change - predicted)[data.probability > 0].mean(dim=0)[columns]
+        if not len(columns := self.chance.is_random.nonzero()[:, 0]):
+            return
+        self.sparse.fit(inputs, data.change, columns, weights, effort)
+        misses = self.sparse(inputs[tested], columns)[0] - data.change[tested][:, columns]
+        self.is_sparse[columns] = _is_sufficient(misses.square() - dense_misses[:, columns].square()).float()
+        self._list_sparse_columns()
+        # Both kinds of network can get the rate of rare events wrong.
+        chunks = zip(data.state.split(_MOST_MISSES), data.action.split(_MOST_MISSES), strict=True)
+        predicted = th.cat([HybridEnsemble.forward(self, *chunk) for chunk in chunks])
+        self.offset[columns] = (data.change - predicted)[data.probability > 0].mean(dim=0)[columns]
 
     def _train(self, inputs: th.Tensor, data: FitData, probabilities: th.Tensor, effort: Effort) -> float:
         net, dtype, (n_steps, batch_size, rate) = self.net, fastest_dtype(inputs.device), effort

@@ -5,10 +5,7 @@ import math
 import torch as th
 from torch import nn
 
-from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
-
-#: The gradient steps, the batch size and the learning rate.
-Effort = tuple[int, int, float]
+from sb3_pcmlp.core.nets import Effort, StackedMlp, draw_batches, minimize, take
 
 _WIDTH = 32
 # In typical changes. Without it, the likelihood of a column that is sometimes certain has no bound.
@@ -19,8 +16,8 @@ class SparseNetworks(nn.Module):
     """
     Each gives the mean and the standard deviation of its column's change.
 
-    In a dense network, the luck of a seldom-taken action in other columns passes for its effect, and planning acts on
-    that. Here a column pays for each input that it uses, as in the lasso.
+    A dense network takes the noise in the few steps of a rare action for that action's effect, and planning acts on it.
+    Here a lasso penalty makes each column pay for the inputs that it uses.
     """
 
     def __init__(self, state_size: int, action_size: int) -> None:
@@ -46,9 +43,9 @@ class SparseNetworks(nn.Module):
         def loss_on(rows: th.Tensor) -> th.Tensor:
             mean, std = self(take(inputs, rows), columns)
             squares, variance = (take(targets, rows) - mean).square(), std.square()
-            # Only the deviation is fitted by the likelihood. By that, the mean would ignore where rare events occur.
+            # The mean gets a squared loss. With the Gaussian likelihood that fits `std`, it would ignore rare events.
             losses = (squares / variance.detach().mean(dim=0) + squares.detach() / variance + variance.log()) / 2
-            # A useless input's slope in this loss is about one over the root of the number of steps.
+            # The penalty is about the gradient that noise alone gives a useless input: 1 / sqrt(steps).
             return losses.sum() / batch_size + self.gains[columns].abs().sum() / math.sqrt(len(inputs))
 
         minimize(self, map(loss_on, draw_batches(weights, n_steps, (batch_size,))), n_steps, rate)
