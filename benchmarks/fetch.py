@@ -16,8 +16,8 @@ from sb3_pcmlp.compare.agent_settings import settings_in_force
 
 #: For each: its id and the real steps.
 TASKS = {
-    "push": ("gymnasium_robotics:FetchPush-v4", 25_000),
-    "pick": ("gymnasium_robotics:FetchPickAndPlace-v4", 50_000),
+    "push": ("gymnasium_robotics:FetchPush-v4", 20_000),
+    "pick": ("gymnasium_robotics:FetchPickAndPlace-v4", 40_000),
 }
 LOOKAHEAD, N_EPISODES = 3, 50
 AGENTS: dict[str, Any] = {"pcmlp": {}, "lookahead": {"lookahead": LOOKAHEAD}, "no-bonus": {"bonus_coef": 0}}

@@ -66,6 +66,11 @@ class Dynamics(nn.Module):
     #: Whether the env is modelled as random, so that categories and terminations are drawn from distributions too.
     is_stochastic = False
 
+    @property
+    def has_random_columns(self) -> bool:
+        """Whether the last fit found changes that are largely a matter of chance."""
+        return False
+
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """The mean change."""
         raise NotImplementedError

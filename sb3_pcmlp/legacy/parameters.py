@@ -76,9 +76,9 @@ def _upgraded(parameters: Parameters, own: Parameters) -> Parameters:
 
 def _world_model(saved: Parameters, own: Parameters) -> Parameters:
     # 0.1.0 had no residual heads, and 0.2.0's lacked two numbers. New heads predict nothing.
-    networks = {key: value for key, value in own.items() if key.startswith(("residual_heads.", "dynamics.sparse."))}
+    networks = {key: value for key, value in own.items() if key.startswith("residual_heads.") or ".sparse." in key}
     # Up to format 6, no limits were found for terminations. Up to format 7, all noise was Gaussian.
-    later = "heads.ramps", "dynamics.chance.", "dynamics.is_sparse", "dynamics.offset", "is_whole"
+    later = "heads.ramps", "dynamics.chance.", "is_sparse", "dynamics.offset", "is_whole"
     return networks | {key: 0 * value for key, value in own.items() if any(name in key for name in later)} | saved
 
 

@@ -45,6 +45,7 @@ def _repaired(policy: Any) -> Any:
         vars(net).update({"is_normalized": False, "has_shortcut": False} | vars(net))
     for heads in (module for module in world.modules() if isinstance(module, ChanceHeads)):
         heads._buffers.setdefault("ramps", heads.reward_stats.new_zeros(2, 2 * heads._state_size))
+        vars(heads).setdefault("_is_sparse", False)
     world._buffers.setdefault("is_whole", 0 * world.change_scale)
     if isinstance(world.dynamics, HybridEnsemble) and not hasattr(world.dynamics, "chance"):
         world.dynamics.chance = Chance(len(world.change_scale)).to(world.change_scale.device)

@@ -8,6 +8,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sb3_pcmlp.core.nets import draw_batches, minimize, take
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.world_model.dynamics.sparse import SparseNetworks
 from sb3_pcmlp.world_model.heads import RELIANCE_COST, Heads
 
 # Where rewards are mostly noise, relying on the state costs this much over the root of the number of steps: about what
@@ -18,6 +19,8 @@ _NOISE_POWER = 2
 # faint to be learned. Where the state decides that reward, correcting takes nothing away later.
 _CORRECTION_RAMP = (0.3, 0.5)
 _N_CANDIDATES = 64
+# Where next states are random, a reward counts as random too if this share of its variance is unexplained.
+_LEAST_LUCK = 0.1
 # A limit on a column has to explain this many terminations that no other limit does.
 _FEWEST_TRIPS = 2
 
@@ -28,6 +31,9 @@ class ChanceHeads(Heads):
 
     Most terminations are a column passing a limit, as in a fall or a plant's trip. From a few of them a network learns
     no such rule, and planning then passes the limit wherever none was seen. So limits are also looked for directly.
+
+    A random reward, such as the cost of unmet demand, gets a sparse network, which sees only the state and the action.
+    The dense one would fit its noise, and would misjudge a drawn next state that the env never gives.
     """
 
     #: The share of the rewards' variance that the last fit left unexplained. Saved files fix its name.
@@ -36,12 +42,22 @@ class ChanceHeads(Heads):
     inflation: th.Tensor
     #: For each column of the next state, and then for its negative: the slope and the offset of a ramp from 0 to 1.
     ramps: th.Tensor
+    #: Whether the sparse network predicts the reward of the steps that end no episode.
+    is_sparse: th.Tensor
 
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__(state_size, action_size)
         self.register_buffer("luck", th.zeros(()))
         self.register_buffer("inflation", th.zeros(()))
         self.register_buffer("ramps", th.zeros(2, 2 * state_size))
+        self.register_buffer("is_sparse", th.zeros(()))
+        self.sparse = SparseNetworks(state_size + action_size, 1)
+        self._mirror_is_sparse()
+        self.register_load_state_dict_post_hook(ChanceHeads._mirror_is_sparse)
+
+    def _mirror_is_sparse(self, *_: object) -> None:
+        """An ONNX export cannot branch on a tensor."""
+        self._is_sparse = bool(self.is_sparse)
 
     def fit(
         self, inputs: th.Tensor, steps: Transitions, gradient_steps: int, batch_size: int, learning_rate: float
@@ -56,6 +72,16 @@ class ChanceHeads(Heads):
         rewards, probability = super()._predict(inputs)
         tripped = th.addcmul(self.ramps[1], self._both_signs(inputs), self.ramps[0]).amax(dim=1).clamp(0, 1)
         return rewards, probability.maximum(tripped)
+
+    def _outputs(self, inputs: th.Tensor) -> th.Tensor:
+        outputs = super()._outputs(inputs)
+        if not self._is_sparse:
+            return outputs
+        return th.cat([self.sparse(*self._sparse_arguments(inputs))[0], outputs[:, 1:]], dim=1)
+
+    def _sparse_arguments(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        """The states with their actions, and the number of the only column."""
+        return inputs[:, self._state_size : -self._state_size], th.tensor([0], device=inputs.device)
 
     def _both_signs(self, inputs: th.Tensor) -> th.Tensor:
         return th.cat([inputs[:, : self._state_size], -inputs[:, : self._state_size]], dim=1)
@@ -95,6 +121,11 @@ class ChanceHeads(Heads):
         other, terminal, logits = self.net(inputs)[0].unbind(1)
         self._deflate(logits + self.inflation, ends, most_inflated)
         self.luck.copy_(((th.where(ends > 0, terminal, other) - target).square() / spread).mean().clamp(max=1))
+        self.is_sparse.fill_(self.has_random_states and self.luck.item() > _LEAST_LUCK and not ends.all())
+        self._mirror_is_sparse()
+        if self._is_sparse:
+            own, column = self._sparse_arguments(inputs)
+            self.sparse.fit(own, target[:, None], column, 1 - ends, (gradient_steps, batch_size, learning_rate))
         return self.luck.item()
 
     def _deflate(self, logits: th.Tensor, ends: th.Tensor, most: float) -> None:

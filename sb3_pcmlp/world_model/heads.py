@@ -32,6 +32,8 @@ class Heads(nn.Module):
     #: Rows: centre, scale, lowest, highest. Columns: other steps, terminal steps.
     reward_stats: th.Tensor
     has_terminated: th.Tensor
+    #: Whether the next states are partly a matter of chance. The world model sets it before each fit.
+    has_random_states = False
 
     def __init__(self, state_size: int, action_size: int) -> None:
         super().__init__()
@@ -67,9 +69,12 @@ class Heads(nn.Module):
 
     def _predict(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         """The rewards if the step goes on and if it terminates, and the probability that it does."""
-        outputs = self.net(inputs)[0]
+        outputs = self._outputs(inputs)
         centre, scale, lowest, highest = self.reward_stats.unbind()
         return th.addcmul(centre, outputs[:, :2], scale).clamp(lowest, highest), self._end_probability(outputs[:, 2])
+
+    def _outputs(self, inputs: th.Tensor) -> th.Tensor:
+        return self.net(inputs)[0]
 
     def _end_probability(self, logits: th.Tensor) -> th.Tensor:
         return (logits * self.has_terminated > 0).float()

@@ -105,6 +105,7 @@ class WorldModel(nn.Module, Simulator):
             steps = self.completed(steps, draws=True)
             state, action, next_state, difference = self._tensors(steps)
         inputs = th.cat([next_state, state, action, self._as_change(difference)], dim=1)
+        self.heads.has_random_states = self.dynamics.has_random_columns
         return metrics | self.task.fit(inputs, steps, *effort)
 
     def _tensors(self, steps: Transitions) -> tuple[th.Tensor, th.Tensor, th.Tensor, th.Tensor]:

@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from scipy.stats import poisson
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.tasks.operations import SERVICE_RATES
+from sb3_pcmlp.world_model import chance_heads
 from sb3_pcmlp.world_model.dynamics.chance import Chance
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -20,10 +22,10 @@ NOISES = {
 }
 
 
-def fitted(env_spaces, obs, action, next_obs, **options):
+def fitted(env_spaces, obs, action, next_obs, reward=0.0, **options):
     options |= {"planner_kwargs": {"n_updates": 0}, "gradient_steps": 60, "history": 0, "hide_noise": False, "seed": 0}
     agent, never = PCMLP.from_spaces(*env_spaces, **options), np.zeros(len(obs), bool)
-    agent.add_transitions(obs, action, 0 * obs[:, 0], next_obs, never, ~never)
+    agent.add_transitions(obs, action, reward + 0 * obs[:, 0], next_obs, never, ~never)
     return agent.update()
 
 
@@ -54,6 +56,21 @@ def test_a_rare_actions_luck_in_other_columns_is_not_taken_for_its_effect():
     effect = (agent.imagine(obs, 0 * action + 1)[0] - agent.imagine(obs, 0 * action)[0]).mean(axis=0)
     luck = change[action == 1].mean(axis=0) - change[action == 0].mean(axis=0)
     assert effect[0] == pytest.approx(2, abs=0.4) and np.linalg.norm(effect[1:]) < np.linalg.norm(luck[1:]) / 2
+
+
+@pytest.mark.parametrize("least_luck", [chance_heads._LEAST_LUCK, 1.0], ids=["default", "control"])
+def test_imagined_shortages_cost_what_real_ones_do(least_luck, monkeypatch, tmp_path):
+    monkeypatch.setattr(chance_heads, "_LEAST_LUCK", least_luck)
+    random = np.random.default_rng(0)
+    obs, action = random.integers([3, 2], [14, 9], (N_STEPS, 2)).astype(float), random.integers(2, 9, N_STEPS)
+    balance = obs[:, 0] - random.poisson(5, N_STEPS)
+    next_obs, reward = np.column_stack([balance.clip(min=0) + obs[:, 1], action]), -np.maximum(balance, -9 * balance)
+    fitted((spaces.Box(0, np.inf, (2,)), spaces.Discrete(11)), obs, action, next_obs, reward).save(tmp_path / "agent")
+    model, steps = PCMLP.load(tmp_path / "agent").world_model, np.repeat(np.arange(100), 500)
+    imagined = model.expected_step(model.scaler(obs[steps]), th.eye(11)[action[steps]])[1].view(100, -1).mean(dim=1)
+    balances = obs[:100, :1] - np.arange(40)
+    real = -np.maximum(balances, -9 * balances) @ poisson.pmf(np.arange(40), 5)
+    assert (np.abs(imagined.numpy() - real).mean() < 1.2) == (least_luck < 1)
 
 
 def test_rare_events_keep_their_rate():

@@ -125,13 +125,17 @@ class HybridEnsemble(Dynamics):
         self.net = _Networks(n_members, state_size, action_size, widths, checks.integer("n_waves", n_waves, 0, 1024))
         self.linear = LeastSquares(state_size + action_size, state_size)
         self.chance = Chance(state_size)
-        self.sparse = SparseNetworks(state_size, action_size)
+        self.sparse = SparseNetworks(state_size + action_size, state_size)
         for name in ("blend", "error_factor", "is_sparse", "offset", "least_noise", "most_noise"):
             self.register_buffer(name, th.zeros(state_size))
         self._list_sparse_columns()
         self.register_load_state_dict_post_hook(HybridEnsemble._list_sparse_columns)
         # Only `fit` needs gradients.
         self.requires_grad_(False)
+
+    @property
+    def has_random_columns(self) -> bool:
+        return bool(self._sparse_columns)
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         inputs = th.cat([state, action], dim=-1)

@@ -14,19 +14,19 @@ _LEAST_STD = 0.05
 
 class SparseNetworks(nn.Module):
     """
-    Each gives the mean and the standard deviation of its column's change.
+    Each gives the mean and the standard deviation of its column: a change of state, or the reward.
 
     A dense network takes the noise in the few steps of a rare action for that action's effect, and planning acts on it.
     Here a lasso penalty makes each column pay for the inputs that it uses.
     """
 
-    def __init__(self, state_size: int, action_size: int) -> None:
+    def __init__(self, n_inputs: int, n_columns: int) -> None:
         super().__init__()
         # A column's first layer is its gains times directions that all share, which keeps wide states affordable.
-        self.gains = nn.Parameter(th.ones(state_size, 1, state_size + action_size))
-        self.directions = nn.Parameter(th.randn(state_size + action_size, _WIDTH))
-        self.biases = nn.Parameter(th.randn(state_size, 1, _WIDTH) / 2)
-        self.rest = StackedMlp(state_size, [_WIDTH, _WIDTH, 2])
+        self.gains = nn.Parameter(th.ones(n_columns, 1, n_inputs))
+        self.directions = nn.Parameter(th.randn(n_inputs, _WIDTH))
+        self.biases = nn.Parameter(th.randn(n_columns, 1, _WIDTH) / 2)
+        self.rest = StackedMlp(n_columns, [_WIDTH, _WIDTH, 2])
         self.requires_grad_(False)
 
     def forward(self, inputs: th.Tensor, columns: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
@@ -36,9 +36,9 @@ class SparseNetworks(nn.Module):
         mean, std = self.rest(hidden, columns).permute(2, 1, 0)
         return mean, nn.functional.softplus(std) + _LEAST_STD
 
-    def fit(self, inputs: th.Tensor, change: th.Tensor, columns: th.Tensor, weights: th.Tensor, effort: Effort) -> None:
+    def fit(self, inputs: th.Tensor, values: th.Tensor, columns: th.Tensor, weights: th.Tensor, effort: Effort) -> None:
         """:param weights: How often to draw each step"""
-        (n_steps, batch_size, rate), targets = effort, change[:, columns]
+        (n_steps, batch_size, rate), targets = effort, values[:, columns]
 
         def loss_on(rows: th.Tensor) -> th.Tensor:
             mean, std = self(take(inputs, rows), columns)
