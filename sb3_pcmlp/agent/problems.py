@@ -5,7 +5,7 @@ import dataclasses
 
 from sb3_pcmlp.agent.extension import Job, Parts
 from sb3_pcmlp.core.snapshots import Stateful
-from sb3_pcmlp.cover.bonus import UNGUIDED_COEF, auto_coef, bonus_scale, reward_scale
+from sb3_pcmlp.cover.bonus import UNGUIDED_COEF, auto_coef, bonus_scale, reward_scale, searches_gaps
 from sb3_pcmlp.imagination.episodes import Episodes, Problem
 from sb3_pcmlp.imagination.starts import draw_rows, favouring_rewards
 from sb3_pcmlp.imagination.vec_env import ModelEnv
@@ -48,6 +48,9 @@ class ProblemBuilder(Stateful):
         if not settings.reward_free:
             rewards = self._parts.world_model.task_rewards(steps)
             self.auto_coef, scale = auto_coef(steps, rewards, weights), bonus_scale(steps, rewards, weights)
+        if settings.bonus_coef == "auto":
+            is_unknown = not settings.reward_free and self._parts.world_model.reward_fn is None
+            self._parts.cover.narrow(is_unknown and searches_gaps(steps, self._parts.experience.n_seen))
         bonus.coef = self.auto_coef if isinstance(settings.bonus_coef, str) else settings.bonus_coef
         metrics = (bonus.calibrate(scale) if bonus.coef else {}) | {"bonus_coef": bonus.coef}
         return {f"cover/{name}": value for name, value in metrics.items()}

@@ -15,6 +15,8 @@ from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 #: What ``bonus_coef="auto"`` stands for while no reward shows the way, and once some do.
 UNGUIDED_COEF, GUIDED_COEF = 15.0, 1.0
+# How many real steps a search for the first reward keeps to one kernel.
+_SEARCH_STEPS = 1000
 
 
 def reward_scale(rewards: np.ndarray, weights: np.ndarray) -> float:
@@ -37,6 +39,16 @@ def bonus_scale(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) ->
 def auto_coef(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> float:
     """A reward that ends the episode shows no way: it may be a decoy, and says nothing of the steps before it."""
     return GUIDED_COEF if telling_share(steps, rewards, weights) else UNGUIDED_COEF
+
+
+def searches_gaps(steps: Transitions, n_seen: int) -> bool:
+    """
+    Whether the kernel should be narrow. It is so in every other stretch of steps, while all have had the same outcome.
+
+    A wide kernel leads outwards, but takes a place for covered if all around it is. A narrow one finds such gaps.
+    """
+    stretch = n_seen // _SEARCH_STEPS
+    return bool(stretch and stretch % 2 == 0 and np.ptp(steps.reward) == 0 and not steps.terminated.any())
 
 
 class Bonus(nn.Module):

@@ -42,6 +42,9 @@ class CountingCover(Cover):
         self._table[0].clear()
         super().keep(steps, weights)
 
+    def narrow(self, is_narrow: bool) -> None:
+        """Counts have no kernel."""
+
     def _follow(self, steps: Transitions, weights: np.ndarray, anew: bool = False) -> bool:
         return False
 

@@ -129,6 +129,13 @@ class Cover(nn.Module):
         if self._follow(held, weights, anew):
             self._set_gram(self._gram_of(held, weights))
 
+    def narrow(self, is_narrow: bool) -> None:
+        """Double the inputs of ``φ``, which halves the kernel's length, or undo that. A new scaling undoes it too."""
+        # The weights otherwise have a mean square of 1.
+        if is_narrow != bool(self.input_weights.square().mean() > 2):
+            self.input_weights.mul_(2.0 if is_narrow else 0.5)
+            self._set_gram(self._gram_of(*self.reservoir.view()))
+
     def _follow(self, steps: Transitions, weights: np.ndarray, anew: bool = False) -> bool:
         if not (self.scaler.follow(np.concatenate([steps.obs, steps.next_obs]), np.tile(weights, 2)) or anew):
             return False

@@ -11,7 +11,7 @@ from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.features import FEATURE_MAPS, RandomFourierFeatures
 from sb3_pcmlp.core.scaler import Scaler
-from sb3_pcmlp.cover.bonus import Bonus
+from sb3_pcmlp.cover.bonus import Bonus, searches_gaps
 from sb3_pcmlp.cover.covariance import Cover
 from sb3_pcmlp.data import transitions
 from sb3_pcmlp.data.reservoir import thin
@@ -42,6 +42,28 @@ def closed_form(cover, data, queries):
 
 def uncertainty(cover, steps):
     return cover.uncertainty(steps.obs, steps.action)
+
+
+def test_a_narrow_kernel_finds_the_gap_inside_a_ring_and_keeps_the_closed_form():
+    th.manual_seed(0)
+    cover, ring = Cover(CODEC, Scaler(2), RandomFourierFeatures(3, n_features=32, bandwidth=2), 0.01, K), batch(500)
+    obs = ring.obs / np.linalg.norm(ring.obs, axis=1, keepdims=True)
+    ring, centre = ring._replace(obs=obs, next_obs=1.01 * obs), batch(20, spread=0)
+    cover.add(ring)
+    wide = uncertainty(cover, centre)
+    for _ in range(2):
+        cover.narrow(True)
+        np.testing.assert_allclose(uncertainty(cover, centre), closed_form(cover, ring, centre), rtol=1e-3)
+        assert uncertainty(cover, centre).mean() > 1.3 * wide.mean()
+    cover.narrow(False)
+    np.testing.assert_allclose(uncertainty(cover, centre), wide, rtol=1e-3)
+
+
+def test_gaps_are_searched_in_turns_and_only_until_an_outcome_differs():
+    steps, is_first = batch(10), np.arange(10) == 0
+    assert [n for n in range(0, 6000, 500) if searches_gaps(steps, n)] == [2000, 2500, 4000, 4500]
+    assert not searches_gaps(steps._replace(reward=1.0 * is_first), 2000)
+    assert not searches_gaps(steps._replace(terminated=is_first), 2000)
 
 
 @given(
