@@ -68,7 +68,7 @@ class Dynamics(nn.Module):
 
     @property
     def has_random_columns(self) -> bool:
-        """Whether the last fit found changes that are largely a matter of chance."""
+        """Whether it predicts some columns as mostly noise. A noisy reward then gets a simpler network too."""
         return False
 
     def forward(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:

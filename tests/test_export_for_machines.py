@@ -48,8 +48,9 @@ def test_a_lookahead_on_random_counts_is_exported(tmp_path):
     obs, action = random.poisson(9, (300, 2)).astype(np.float32), random.uniform(-1, 1, (300, 1))
     options = {"lookahead": 2, "history": 0, "hide_noise": False, "planner_kwargs": {"n_updates": 1}, "seed": 0}
     agent = PCMLP.from_spaces(spaces.Box(0, np.inf, (2,)), spaces.Box(-1, 1, (1,)), **options)
-    agent.add_transitions(obs, action, -obs[:, 0], obs + random.poisson(1 + action, obs.shape), never, ~never)
-    assert agent.update().world_model.dynamics.is_sparse.any()
+    reward = random.normal(-obs[:, 0], 5)
+    agent.add_transitions(obs, action, reward, obs + random.poisson(1 + action, obs.shape), never, ~never)
+    assert agent.update().world_model.dynamics.is_sparse.any() and agent.world_model.heads.is_sparse
     export_onnx(agent, tmp_path / "policy.onnx")
     np.testing.assert_allclose(stepping(tmp_path / "policy.onnx")(obs[:3])[0], predicting(agent)(obs[:3]), atol=1e-3)
 

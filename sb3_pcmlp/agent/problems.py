@@ -48,9 +48,9 @@ class ProblemBuilder(Stateful):
         if not settings.reward_free:
             rewards = self._parts.world_model.task_rewards(steps)
             self.auto_coef, scale = auto_coef(steps, rewards, weights), bonus_scale(steps, rewards, weights)
-        if settings.bonus_coef == "auto":
-            is_unknown = not settings.reward_free and self._parts.world_model.reward_fn is None
-            self._parts.cover.narrow(is_unknown and searches_gaps(steps, self._parts.experience.n_seen))
+        learns_reward = not settings.reward_free and self._parts.world_model.reward_fn is None
+        is_turn = searches_gaps(steps, self._parts.experience.n_seen, settings.steps_per_iteration)
+        self._parts.cover.narrow(settings.bonus_coef == "auto" and learns_reward and is_turn)
         bonus.coef = self.auto_coef if isinstance(settings.bonus_coef, str) else settings.bonus_coef
         metrics = (bonus.calibrate(scale) if bonus.coef else {}) | {"bonus_coef": bonus.coef}
         return {f"cover/{name}": value for name, value in metrics.items()}

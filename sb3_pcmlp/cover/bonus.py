@@ -15,7 +15,7 @@ from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 #: What ``bonus_coef="auto"`` stands for while no reward shows the way, and once some do.
 UNGUIDED_COEF, GUIDED_COEF = 15.0, 1.0
-# How many real steps a search for the first reward keeps to one kernel.
+# The real steps between switches of the kernel's length, unless an iteration is longer.
 _SEARCH_STEPS = 1000
 
 
@@ -41,13 +41,13 @@ def auto_coef(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> f
     return GUIDED_COEF if telling_share(steps, rewards, weights) else UNGUIDED_COEF
 
 
-def searches_gaps(steps: Transitions, n_seen: int) -> bool:
+def searches_gaps(steps: Transitions, n_seen: int, steps_per_iteration: int) -> bool:
     """
-    Whether the kernel should be narrow. It is so in every other stretch of steps, while all have had the same outcome.
+    Whether the kernel should be narrow: in every other stretch, while all rewards are equal and nothing has terminated.
 
-    A wide kernel leads outwards, but takes a place for covered if all around it is. A narrow one finds such gaps.
+    A wide kernel leads outwards, but treats a place as visited if its surroundings are. A narrow one finds such gaps.
     """
-    stretch = n_seen // _SEARCH_STEPS
+    stretch = n_seen // max(_SEARCH_STEPS, steps_per_iteration)
     return bool(stretch and stretch % 2 == 0 and np.ptp(steps.reward) == 0 and not steps.terminated.any())
 
 

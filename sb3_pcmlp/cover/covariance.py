@@ -131,7 +131,7 @@ class Cover(nn.Module):
 
     def narrow(self, is_narrow: bool) -> None:
         """Double the inputs of ``φ``, which halves the kernel's length, or undo that. A new scaling undoes it too."""
-        # The weights otherwise have a mean square of 1.
+        # The mean square of the weights is 1 when wide, and 4 when narrow.
         if is_narrow != bool(self.input_weights.square().mean() > 2):
             self.input_weights.mul_(2.0 if is_narrow else 0.5)
             self._set_gram(self._gram_of(*self.reservoir.view()))

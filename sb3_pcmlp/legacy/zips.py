@@ -26,8 +26,8 @@ PCMLP and, from format 2, PETS:
    ``follow_changes``, ``imitate_logs``, ``hindsight``, ``adds_history`` and ``shows_gap`` say what used to follow from
    the classes of the parts. A goal env's ``compute_reward`` is saved without the env. The zip is deflated.
    ``world_model`` gains ``heads.ramps``.
-8. ``world_model`` gains ``is_whole``; its ``dynamics`` gain ``chance`` and ``offset``; and they and its heads gain
-   ``sparse`` and ``is_sparse``. Or it holds a table. The attributes are as they were.
+8. ``world_model`` gains ``is_whole``, or holds a table. Its ``dynamics`` gain ``chance`` and ``offset``. Both
+   ``dynamics`` and ``heads`` gain ``sparse`` and ``is_sparse``. The attributes are as they were.
 
 MBPO:
 

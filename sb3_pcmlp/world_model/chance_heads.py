@@ -19,8 +19,9 @@ _NOISE_POWER = 2
 # faint to be learned. Where the state decides that reward, correcting takes nothing away later.
 _CORRECTION_RAMP = (0.3, 0.5)
 _N_CANDIDATES = 64
-# Where next states are random, a reward counts as random too if this share of its variance is unexplained.
-_LEAST_LUCK = 0.1
+# Where next states are random, a reward counts as random too if this share of its variance is unexplained. But not if
+# it is rare: the sparse network would not learn a goal. A reward in one step of n has a kurtosis of about n.
+_LEAST_LUCK, _MOST_KURTOSIS = 0.1, 50
 # A limit on a column has to explain this many terminations that no other limit does.
 _FEWEST_TRIPS = 2
 
@@ -33,7 +34,7 @@ class ChanceHeads(Heads):
     no such rule, and planning then passes the limit wherever none was seen. So limits are also looked for directly.
 
     A random reward, such as the cost of unmet demand, gets a sparse network, which sees only the state and the action.
-    The dense one would fit its noise, and would misjudge a drawn next state that the env never gives.
+    The dense one would fit its noise. It also reads the next state, whose drawn noise can differ from the env's.
     """
 
     #: The share of the rewards' variance that the last fit left unexplained. Saved files fix its name.
@@ -80,7 +81,7 @@ class ChanceHeads(Heads):
         return th.cat([self.sparse(*self._sparse_arguments(inputs))[0], outputs[:, 1:]], dim=1)
 
     def _sparse_arguments(self, inputs: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
-        """The states with their actions, and the number of the only column."""
+        """The states with their actions, and the index of the only column."""
         return inputs[:, self._state_size : -self._state_size], th.tensor([0], device=inputs.device)
 
     def _both_signs(self, inputs: th.Tensor) -> th.Tensor:
@@ -121,7 +122,9 @@ class ChanceHeads(Heads):
         other, terminal, logits = self.net(inputs)[0].unbind(1)
         self._deflate(logits + self.inflation, ends, most_inflated)
         self.luck.copy_(((th.where(ends > 0, terminal, other) - target).square() / spread).mean().clamp(max=1))
-        self.is_sparse.fill_(self.has_random_states and self.luck.item() > _LEAST_LUCK and not ends.all())
+        squares = target[ends == 0].square()
+        is_common = squares.square().mean() < _MOST_KURTOSIS * squares.mean().square()
+        self.is_sparse.copy_(is_common & (self.luck > _LEAST_LUCK) & self.has_random_states)
         self._mirror_is_sparse()
         if self._is_sparse:
             own, column = self._sparse_arguments(inputs)

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sb3_pcmlp import PCMLP
 from sb3_pcmlp.core import linalg
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.features import FEATURE_MAPS, RandomFourierFeatures
@@ -61,9 +62,20 @@ def test_a_narrow_kernel_finds_the_gap_inside_a_ring_and_keeps_the_closed_form()
 
 def test_gaps_are_searched_in_turns_and_only_until_an_outcome_differs():
     steps, is_first = batch(10), np.arange(10) == 0
-    assert [n for n in range(0, 6000, 500) if searches_gaps(steps, n)] == [2000, 2500, 4000, 4500]
-    assert not searches_gaps(steps._replace(reward=1.0 * is_first), 2000)
-    assert not searches_gaps(steps._replace(terminated=is_first), 2000)
+    assert [n for n in range(0, 6000, 500) if searches_gaps(steps, n, 250)] == [2000, 2500, 4000, 4500]
+    assert [n for n in range(2000, 10_000, 2000) if searches_gaps(steps, n, 2000)] == [4000, 8000]
+    assert not searches_gaps(steps._replace(reward=1.0 * is_first), 2000, 250)
+    assert not searches_gaps(steps._replace(terminated=is_first), 2000, 250)
+
+
+def test_an_agent_that_has_seen_no_reward_searches_gaps_until_its_bonus_is_given():
+    steps, never = batch(2000), np.zeros(2000, bool)
+    options = {"planner_kwargs": {"n_updates": 0}, "gradient_steps": 1, "history": 0, "hide_noise": False}
+    agent = PCMLP.from_spaces(CODEC.obs.space, CODEC.action.space, **options)
+    agent.add_transitions(steps.obs, steps.action, steps.reward, steps.next_obs, never, ~never)
+    narrow = agent.update().cover.input_weights.clone()
+    agent.bonus_coef = 15.0
+    th.testing.assert_close(agent.update().cover.input_weights, narrow / 2)
 
 
 @given(

@@ -73,6 +73,16 @@ def test_imagined_shortages_cost_what_real_ones_do(least_luck, monkeypatch, tmp_
     assert (np.abs(imagined.numpy() - real).mean() < 1.2) == (least_luck < 1)
 
 
+def test_a_rare_goal_is_learned_beside_a_random_column():
+    random = np.random.default_rng(0)
+    obs, action = random.uniform(-1, 1, (N_STEPS, 3)), random.uniform(-1, 1, (N_STEPS, 2))
+    next_obs = obs + np.column_stack([0.1 * action, random.exponential(1, N_STEPS)])
+    is_goal = np.linalg.norm(next_obs[:, :2] - 0.5, axis=1) < 0.06
+    agent = fitted((spaces.Box(-np.inf, np.inf, (3,)), spaces.Box(-1, 1, (2,))), obs, action, next_obs, 1.0 * is_goal)
+    assert agent.world_model.dynamics.has_random_columns and agent.world_model.heads.luck > chance_heads._LEAST_LUCK
+    assert agent.imagine(obs[is_goal], action[is_goal])[1].mean() > 0.2
+
+
 def test_rare_events_keep_their_rate():
     random = np.random.default_rng(1)
     obs, action = random.integers(20, 30, (1000, 12)).astype(float), random.integers(2, size=1000)
