@@ -13,7 +13,7 @@ from sb3_pcmlp.compare.plots import draw_returns
 from sb3_pcmlp.compare.table import number_text, table
 from sb3_pcmlp.zoo.env_ids import split_env_id
 
-PEER_SUITES = ["classic", "sparse", "messy", "goal-maze", "mujoco"]
+PEER_SUITES = ["classic", "sparse", "messy", "goal-maze", "mujoco", "peers"]
 PLOTTED = ["SparseSwingUp", "Pendulum", "HalfCheetah", "Hopper"]
 LOCOMOTION = ["HalfCheetah", "Hopper", "Walker2d"]
 NAMES = {"pcmlp": "PCMLP", "mbpo": "MBPO"} | MODEL_FREE | ENTRANTS

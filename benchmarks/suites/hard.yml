@@ -18,6 +18,7 @@ envs:
       include_cinert_in_observation: false
       include_cvel_in_observation: false
       include_qfrc_actuator_in_observation: false
+  Ant-stock: {id: Ant-v5}
 
 algos:
   pcmlp:

@@ -14,7 +14,7 @@ envs:
   # The plant never ends an episode by itself.
   FourTanks: {id: pcmlp/FourTanks-v0, env_kwargs: {max_episode_steps: 240}, steps: 3000, seeds: 5, eval_episodes: 5}
   LunarLander: {id: LunarLander-v3, steps: 15000, eval_every: 1250}
-  parking: {id: "highway_env:parking-v0", steps: 10000, eval_every: 2000}
+  parking: {id: "highway_env:parking-v0", steps: 10000, eval_every: 2500, eval_episodes: 20}
   PointMaze_Medium: {id: "gymnasium_robotics:PointMaze_Medium-v3", steps: 15000, eval_every: 2500, eval_episodes: 20}
   HalfCheetah: &body {id: HalfCheetah-v5, steps: 12500, eval_every: 1250, eval_episodes: 5}
   Hopper: {<<: *body, id: Hopper-v5, steps: 25000}

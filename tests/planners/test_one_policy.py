@@ -103,15 +103,20 @@ def paid(reward, pays_at_endings=False):
 
 @pytest.mark.parametrize(
     ("reward", "coef"),
-    [(lambda x, u: -1e-3 * u**2, 15), (lambda x, u: (x > 0.99) - 1e-3 * u**2, 1), (lambda x, u: x - u**2, 1)],
-    ids=["a cost of acting", "rare", "a guide"],
+    [
+        (lambda x, u: 0 * u - 1, 15),
+        (lambda x, u: -1e-3 * u**2, 60),
+        (lambda x, u: (x > 0.99) - 1e-3 * u**2, 1),
+        (lambda x, u: x - u**2, 1),
+    ],
+    ids=["constant", "a cost of acting", "rare", "a guide"],
 )
 def test_the_bonus_weighs_more_until_a_reward_depends_on_the_state(reward, coef):
     assert auto_coef(*paid(reward)) == coef
 
 
 def test_a_reward_that_ends_the_episode_does_not_lower_the_bonus():
-    assert auto_coef(*paid(lambda x, u: (x > 0.99) - 1e-3 * u**2, pays_at_endings=True)) == 15
+    assert auto_coef(*paid(lambda x, u: (x > 0.99) - 1e-3 * u**2, pays_at_endings=True)) == 60
 
 
 def test_a_prize_that_ends_the_episode_sets_the_bonuss_scale_only_if_nothing_else_is_paid():
