@@ -11,6 +11,7 @@ from sb3_pcmlp.agent.extension import Extension, Fit, Job, Metrics, Parts
 from sb3_pcmlp.core.codec import GOAL_KEYS, Codec
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
+from sb3_pcmlp.extensions.goals.failure import LastingFailure, cost_range
 from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
 from sb3_pcmlp.extensions.goals.manipulation import NearContact, exploring_cost, task_cost
 from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
@@ -87,7 +88,9 @@ class Goals(Extension):
 
         def posed(problem: Problem) -> Problem:
             problem = problem._replace(starts=starts)
-            return self._near_contact(problem, job.steps) if self._has_hindsight else problem
+            if not self._has_hindsight:
+                return problem
+            return self._near_contact(self._with_lasting_failure(problem), job.steps)
 
         return proceed(job.with_problems(posed))
 
@@ -96,6 +99,15 @@ class Goals(Extension):
         shares = probability[is_inside] / probability[is_inside].sum()
         weights[is_inside] = favouring_moves(shares, steps.kept(is_inside), self._achieved)
         return weights
+
+    def _with_lasting_failure(self, problem: Problem) -> Problem:
+        """A user's ``reward_fn`` is taken as it is."""
+        settings, steps = self.parts.settings, self.parts.cover.reservoir.view()[0].with_outcomes()
+        if settings.reward_fn is not None or (problem.explores and self.parts.exploring.reward_free):
+            return problem
+        if not (costs := cost_range(steps.reward, steps.terminated)):
+            return problem
+        return problem._replace(simulator=LastingFailure(problem.simulator, *costs, settings.gamma))
 
     def _near_contact(self, problem: Problem, steps: Transitions) -> Problem:
         world_model, exploring = self.parts.world_model, self.parts.exploring

@@ -12,6 +12,7 @@ import torch as th
 
 from sb3_pcmlp.core.codec import GOAL_KEYS
 from sb3_pcmlp.extensions.goals.contact import Contact
+from sb3_pcmlp.extensions.goals.failure import later_steps
 from sb3_pcmlp.extensions.goals.workspace import Workspace
 from sb3_pcmlp.interfaces import Simulator
 from sb3_pcmlp.world_model.model import WorldModel
@@ -33,7 +34,7 @@ class NearContact(ShapedSimulator):
     def __init__(self, simulator: Simulator, contact: Contact, costs: list[Cost], gamma: float) -> None:
         super().__init__(simulator)
         self.contact, self.costs = contact, costs
-        self._later_steps = gamma / max(1 - gamma, 1e-3)
+        self._later_steps = later_steps(gamma)
 
     def moved(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> th.Tensor:
         stays = (self.contact.offsets(state) > _REACH).any(dim=1, keepdim=True) & self.contact.rests
