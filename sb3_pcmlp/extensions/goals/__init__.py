@@ -2,8 +2,8 @@
 Goal envs, whose observations hold an ``achieved_goal`` and a ``desired_goal``.
 
 As in HER, some imagined episodes start from a real step with a goal that was reached later in its episode, though
-seldom one already met. Steps that move ``achieved_goal`` are oversampled. Where steps away from the goal have a cost, an
-episode that terminates there goes on paying it.
+seldom one already met. Steps that move ``achieved_goal`` are oversampled. Where steps away from the goal have a cost,
+an episode that terminates there goes on paying it.
 
 Where ``achieved_goal`` is an object that rests until it is touched:
 
