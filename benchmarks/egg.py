@@ -69,9 +69,7 @@ def guided(angle_weight: float, **settings: Any) -> dict[str, Any]:
 
 def looking_ahead(angle_weight: float) -> dict[str, Any]:
     noise = OrnsteinUhlenbeckActionNoise(np.zeros(20), np.full(20, 0.1), theta=0.2, dt=1)
-    # A dense reward does without a goal env's long slopes, which take more time.
-    options = {"min_std": 0.15, "n_steps": 5, "n_envs": 256}
-    return guided(angle_weight, lookahead=4, action_noise=noise, planner_kwargs=options)
+    return guided(angle_weight, lookahead=4, action_noise=noise, planner_kwargs={"min_std": 0.15})
 
 
 def shooting(angle_weight: float) -> dict[str, Any]:

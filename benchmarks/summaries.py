@@ -14,7 +14,9 @@ from sb3_pcmlp.compare.table import group_row, table
 Group = list[Result]
 
 SOLVED_SUITES = ["classic", "sparse", "messy"]
-MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "sac-her": "SAC with HER", "crossq": "CrossQ"}
+MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "crossq": "CrossQ"}
+MODEL_FREE |= {"sac-her": "SAC with HER", "tqc-her": "TQC with HER"}
+BONUSES = {"pcmlp": "RFF", "pcmlp-random-net": "Random network", "pcmlp-no-bonus": "No bonus"}
 ENTRANTS = {
     "pcmlp": "PCMLP",
     "ppo": "PPO",
@@ -38,8 +40,11 @@ MODEL_BASED = [
 
 def groups_of(results: Path, *suites: str) -> dict[str, dict[str, Group]]:
     """Return the runs of these suites, by env and label."""
-    envs = {env_label: groups for suite in suites for env_label, groups in by_env(load_all(results / suite)).items()}
-    return {env_label: {group[0].run.label: group for group in groups} for env_label, groups in envs.items()}
+    envs: dict[str, dict[str, Group]] = {}
+    for suite in suites:
+        for env_label, groups in by_env(load_all(results / suite)).items():
+            envs.setdefault(env_label, {}).update({group[0].run.label: group for group in groups})
+    return envs
 
 
 def _name(env_label: str) -> str:
@@ -86,6 +91,23 @@ def steps_to_solve(results: Path) -> str:
             }
         )
     return table(rows)
+
+
+def _last_returns(group: Group) -> str:
+    return "; ".join(f"{within_budget(run)[-1].mean_return:,.0f}" for run in group)
+
+
+def bonuses(results: Path) -> str:
+    """Return each kind of bonus on the same seeds: its steps to solve the sparse tasks, and its last returns."""
+    tables = []
+    for suite, heading, cell in [("sparse", "Steps to solve", _steps), ("hard", "Return at 25,000", _last_returns)]:
+        rows = [
+            {heading: _name(env_label) or env_label} | {name: cell(groups[label]) for label, name in BONUSES.items()}
+            for env_label, groups in groups_of(results, suite).items()
+            if groups.keys() >= BONUSES.keys()
+        ]
+        tables.append(table(rows))
+    return "\n\n".join(tables)
 
 
 def model_based(results: Path) -> str:

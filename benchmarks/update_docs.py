@@ -48,6 +48,7 @@ SUMMARIES = {
     "hard-records": partial(scoreboard_tables.records, "hard"),
     "locomotion": scoreboard_tables.locomotion,
     "steps": summaries.steps_to_solve,
+    "bonus": summaries.bonuses,
     "model-based": summaries.model_based,
     "untouched": summaries.untouched,
     "rules": summaries.against_rules,

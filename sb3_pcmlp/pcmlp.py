@@ -100,7 +100,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param hide_noise: Whether columns that are just noise are hidden from the networks
     :param follow_changes: Whether older steps are set aside when the env's dynamics change
     :param imitate_logs: Whether the policy starts from the behaviour in a log, or from ``fallback_policy``'s
-    :param hindsight: Whether, in a goal env, goals that were reached are planned for too
+    :param hindsight: Whether, in a goal env, goals that were reached are planned for too, and failures go on paying
     :param dynamics: ``"hybrid"``, ``"noisy"``, ``"ensemble"``, ``"gaussian"``, ``"knr"``, ``"table"`` or a class,
         built with ``dynamics_kwargs``
     :param feature_map: ``"rff"``, ``"random_net"`` or a class, built with ``feature_map_kwargs``

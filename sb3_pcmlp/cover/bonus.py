@@ -15,7 +15,7 @@ from sb3_pcmlp.world_model.shaping import ShapedSimulator
 
 #: What ``bonus_coef="auto"`` stands for while no reward shows the way, and once some do.
 UNGUIDED_COEF, GUIDED_COEF = 15.0, 1.0
-#: The same while the rewards vary only as a cost of acting. Full effort can cost several of their standard deviations.
+#: What it stands for while rewards vary only as a cost of acting. Full effort can cost several standard deviations.
 COSTLY_COEF = 60.0
 # The real steps between switches of the kernel's length, unless an iteration is longer.
 _SEARCH_STEPS = 1000
@@ -42,7 +42,7 @@ def auto_coef(steps: Transitions, rewards: np.ndarray, weights: np.ndarray) -> f
     """A reward that ends the episode shows no way: it may be a decoy, and says nothing of the steps before it."""
     if telling_share(steps, rewards, weights):
         return GUIDED_COEF
-    return COSTLY_COEF if len(np.unique(rewards[~steps.terminated])) > 1 else UNGUIDED_COEF
+    return COSTLY_COEF if len(np.unique(rewards[~steps.terminated & np.isfinite(rewards)])) > 1 else UNGUIDED_COEF
 
 
 def searches_gaps(steps: Transitions, n_seen: int, steps_per_iteration: int) -> bool:

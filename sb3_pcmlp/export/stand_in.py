@@ -21,7 +21,7 @@ _LEAST_VARIANCE = 1e-3
 
 class LearnedOutcome(nn.Module):
     """
-    Gives the reward less the costs of the limits, and the probability of termination.
+    Gives the reward less planning's costs, and the probability of termination.
 
     The agent's own reward network has seen only real steps. This one is fitted on the steps that the lookahead tries.
     """
@@ -35,6 +35,7 @@ class LearnedOutcome(nn.Module):
         limits: Any = world.task.limits
         self._n_read, self._limits = world.codec.obs.n_read, limits and limits._replace(constraint_fn=None)
         self._codec, self.scaler = world.codec, copy.deepcopy(world.scaler).cpu()
+        self._ending_cost = world.task.ending_cost
         obs, next_obs = world.scaler.restore(state), world.scaler.restore(next_state)
         reward, terminated = (part.cpu() for part in world.outcome(state, action, next_state, (obs, next_obs)))
         is_forbidden = th.zeros_like(terminated)
@@ -70,11 +71,14 @@ class LearnedOutcome(nn.Module):
     def forward(self, state: th.Tensor, action: th.Tensor, next_state: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         outputs = self.net((self._inputs(state, action, next_state) - self.centre) @ self.whitening)
         reward, limits = self._mean + self._std * outputs[:, 0], self._limits
+        terminated = (outputs[:, 1] > 0).float() * float(self._can_end)
+        if self._ending_cost and self._can_end:
+            reward = reward - terminated * self._ending_cost(reward)
         if self._can_violate:
             reward = reward - limits.violation_cost * (outputs[:, 2] > 0)
         if limits and limits.action_change_cost > 0:
             reward = reward - limits.change_costs(self._codec, self.scaler.unscale(state), action).float()
-        return reward, (outputs[:, 1] > 0).float() * float(self._can_end)
+        return reward, terminated
 
 
 @th.no_grad()

@@ -29,6 +29,8 @@ class Problem(NamedTuple):
     pace: float = 1.0
     #: The noise of continuous actions to plan with, in place of the planner's own.
     noise: float | None = None
+    #: Whether the best actions can look bad for many steps, so that slopes should be longer.
+    has_detours: bool = False
 
 
 class ImaginedStep(NamedTuple):

@@ -35,8 +35,6 @@ _HYBRID_GRADIENT_STEPS = 220
 _POLICY_OF_THE_DEFAULT_PLANNER = {"net_arch": {"pi": [128, 128], "vf": [32]}, "activation_fn": nn.LeakyReLU}
 # Goals are mostly a few dozen steps away, and a short horizon lets the critic tell those steps apart.
 _GAMMA_WITH_GOALS = 0.96
-# The way to a goal can begin by leading away from it, as a car's turn does. A longer slope sees past that.
-_PLANNER_WITH_GOALS = {"n_steps": 15, "n_envs": 128}
 # As in TD-MPC2, the horizon is a fifth of an episode, within these bounds. A body that steps at over 100 Hz dives
 # forwards under the shorter one, and under the longer a policy is in no hurry to reach a goal.
 _SHORTEST_HORIZON, _LONGEST_HORIZON, _HORIZON_SHARE = 100, 200, 0.2
@@ -83,9 +81,7 @@ def choose(arguments: Mapping[str, Any], codec: Codec, time_limit: int | None, h
         if is_hybrid:
             values["gradient_steps"] = _HYBRID_GRADIENT_STEPS
         horizon = min(max(_HORIZON_SHARE * (time_limit or 0), _SHORTEST_HORIZON), _LONGEST_HORIZON)
-        values["gamma"] = round(1 - 1 / horizon, 3)
-        if codec.obs.has_comparable_goals:
-            values["gamma"], parts[SlopePlanner.__name__] = _GAMMA_WITH_GOALS, _PLANNER_WITH_GOALS
+        values["gamma"] = _GAMMA_WITH_GOALS if codec.obs.has_comparable_goals else round(1 - 1 / horizon, 3)
     values["learning_rate"] = _HYBRID_LEARNING_RATE if is_hybrid else _OTHER_LEARNING_RATE
     adapts = classes["dynamics"] not in [DYNAMICS[name] for name in _PAPERS_DYNAMICS]
     values |= dict.fromkeys(("adds_history", "hide_noise", "follow_changes", "imitate_logs"), adapts)

@@ -16,7 +16,7 @@ from sb3_pcmlp.world_model.heads import Heads
 from sb3_pcmlp.world_model.stand_in import StandIn
 
 #: How a learned termination is given: its likeliest value, a draw, or its probability along with the mean reward.
-#: "expected" and "mean" both give that last one, and differ only in whether the limits apply.
+#: "expected" and "mean" both give that last one, and differ only in whether planning's costs apply.
 Mode = Literal["likeliest", "drawn", "expected", "mean"]
 #: These keep to the limits, and pay their costs.
 PLANNING_MODES = "drawn", "expected"
@@ -40,6 +40,8 @@ class Task:
     """
 
     limits: Costs | None = None
+    #: From the reward of a step that terminates to what the mode "expected" charges for the steps that it cuts off.
+    ending_cost: Callable[[th.Tensor], th.Tensor] | None = None
     #: Takes effect at the next :meth:`bind`.
     env_reward: EnvReward | None = None
     _stand_in: StandIn | None = None
@@ -98,6 +100,8 @@ class Task:
             reward = learned_reward if reward is None else reward
         if self.residual_heads is not None and isinstance(self.reward_fn, EnvReward):
             reward = reward + _predicted(self.residual_heads, inputs(), None, mode)[0]
+        if self.ending_cost and mode == "expected":
+            reward = reward - terminated * self.ending_cost(reward)
         return reward - sum(given.values()) if given else reward, terminated
 
     def _given(self, action: th.Tensor, ends: Callable[[], tuple[np.ndarray, ...]], mode: Mode) -> dict[str, th.Tensor]:

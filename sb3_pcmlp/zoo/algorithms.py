@@ -38,7 +38,7 @@ class Algorithm:
 def _suggest_pcmlp(trial: optuna.Trial) -> None:
     # Only arguments that suit every choice of parts, and change no other default. A `learning_rate` would replace a
     # table with networks, and `steps_per_iteration` would remove the random start.
-    trial.suggest_float("bonus_coef", 0.5, 50.0, log=True)
+    trial.suggest_float("bonus_coef", 0.5, 100.0, log=True)
     trial.suggest_float("cover_reg", 1e-3, 1.0, log=True)
     trial.suggest_float("one_minus_gamma", 0.003, 0.05, log=True)
     trial.suggest_categorical("batch_size", [128, 256, 512])

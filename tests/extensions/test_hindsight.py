@@ -42,12 +42,6 @@ def test_hindsight_brings_a_shorter_horizon_unless_gamma_is_given(arguments, gam
     assert loaded.gamma == loaded._planner.trpo.gamma == gamma
 
 
-@pytest.mark.parametrize(("options", "n_steps"), [({}, 15), ({"n_steps": 3}, 3)])
-def test_a_goal_env_has_longer_slopes_unless_they_are_given(options, n_steps, tmp_path):
-    PCMLP("MultiInputPolicy", Reach(), planner_kwargs=options).save(tmp_path / "agent")
-    assert PCMLP.load(tmp_path / "agent")._planner.trpo.n_steps == n_steps
-
-
 class Unpaid(Reach):
     """``step`` pays a prize and ends the episode, and ``compute_reward`` knows nothing of that."""
 

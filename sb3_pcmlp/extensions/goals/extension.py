@@ -11,7 +11,7 @@ from sb3_pcmlp.agent.extension import Extension, Fit, Job, Metrics, Parts
 from sb3_pcmlp.core.codec import GOAL_KEYS, Codec
 from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.extensions.goals.contact import Contact
-from sb3_pcmlp.extensions.goals.failure import LastingFailure, cost_range
+from sb3_pcmlp.extensions.goals.failure import cost_range, lasting_cost
 from sb3_pcmlp.extensions.goals.hindsight import is_at_goal, with_hindsight
 from sb3_pcmlp.extensions.goals.manipulation import NearContact, exploring_cost, task_cost
 from sb3_pcmlp.extensions.goals.moves import favouring_moves, seldom_moves
@@ -32,7 +32,7 @@ class Goals(Extension):
     With ``hindsight``, also towards the goals that were reached; and it favours steps that move ``achieved_goal``.
     """
 
-    saved = "pickled", "has_object"
+    saved = "pickled", "has_object", "costs"
     learned: nn.ParameterDict
 
     def __init__(self, codec: Codec) -> None:
@@ -43,6 +43,8 @@ class Goals(Extension):
         self.pickled = b""
         #: Whether ``achieved_goal`` rests until it is touched; None until there are enough steps to be sure.
         self.has_object: bool | None = None
+        #: The ``cost_range`` of the env's rewards.
+        self.costs: tuple[float, float] | None = None
         self._reward_of = functools.lru_cache(1)(GoalReward.of_env)
 
     @classmethod
@@ -61,16 +63,20 @@ class Goals(Extension):
             live = parts.env and self._reward_of(parts.env)
             task.env_reward = live or task.env_reward or GoalReward.of_pickle(self.pickled)
         task.bind(parts.settings.reward_fn, parts.settings.termination_fn)
+        # A user's `reward_fn` is taken as it is.
+        costs = self.costs if self._has_hindsight and parts.settings.reward_fn is None else None
+        task.ending_cost = functools.partial(lasting_cost, *costs, parts.settings.gamma) if costs else None
 
     def learn(self, fit: Fit, proceed: Callable[[Fit], Metrics]) -> Metrics:
         """Use ``compute_reward`` for as long as it gives the rewards that real steps were paid."""
-        env, steps = self.parts.env, self.parts.cover.reservoir.view()[0].with_outcomes()
+        env, held = self.parts.env, self.parts.cover.reservoir.view()[0]
+        steps, self.costs = held.with_outcomes(), cost_range(held.reward, held.terminated)
         if self.learned["is_true"] != -1 and self.parts.settings.reward_fn is None and env is not None and steps.size:
             reward = self._reward_of(env)
             is_true = reward is not None and reward.explains(steps, self.parts.experience.codec)
             self.learned["is_true"].fill_(1.0 if is_true else -1.0)
             self.pickled = (self.pickled or pickle_compute_reward(env)) if is_true else b""
-            self.attach(self.parts)
+        self.attach(self.parts)
         return proceed(fit._replace(weigh=self._weighed) if self._has_hindsight else fit)
 
     def plan(self, job: Job, proceed: Callable[[Job], Metrics]) -> Metrics:
@@ -84,30 +90,26 @@ class Goals(Extension):
         rows = draw_rows(obs, probability)
         goals = rows[th.randperm(len(rows)).numpy()][::2, self._desired]
         rows[::2] = world_model.codec.obs.with_goals(rows[::2], goals)
-        starts = world_model.scaler(rows)
+        starts, has_detours = world_model.scaler(rows), self._has_detours(job.steps)
 
         def posed(problem: Problem) -> Problem:
-            problem = problem._replace(starts=starts)
-            if not self._has_hindsight:
-                return problem
-            return self._near_contact(self._with_lasting_failure(problem), job.steps)
+            problem = problem._replace(starts=starts, has_detours=has_detours)
+            return self._near_contact(problem, job.steps) if self._has_hindsight else problem
 
         return proceed(job.with_problems(posed))
+
+    def _has_detours(self, steps: Transitions) -> bool:
+        """Where a failure is dear, short slopes teach standing still. But long ones are no use through contacts."""
+        if not (self.costs and self.parts.world_model.task.ending_cost) or self._workspace():
+            return False
+        has_failed = bool((steps.reward[steps.terminated] < self.costs[1]).any())
+        return has_failed and "planner_kwargs.n_steps" not in self.parts.settings.given
 
     def _weighed(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         is_inside, weights = self._within(self._workspace(), steps), np.zeros(steps.size)
         shares = probability[is_inside] / probability[is_inside].sum()
         weights[is_inside] = favouring_moves(shares, steps.kept(is_inside), self._achieved)
         return weights
-
-    def _with_lasting_failure(self, problem: Problem) -> Problem:
-        """A user's ``reward_fn`` is taken as it is."""
-        settings, steps = self.parts.settings, self.parts.cover.reservoir.view()[0].with_outcomes()
-        if settings.reward_fn is not None or (problem.explores and self.parts.exploring.reward_free):
-            return problem
-        if not (costs := cost_range(steps.reward, steps.terminated)):
-            return problem
-        return problem._replace(simulator=LastingFailure(problem.simulator, *costs, settings.gamma))
 
     def _near_contact(self, problem: Problem, steps: Transitions) -> Problem:
         world_model, exploring = self.parts.world_model, self.parts.exploring

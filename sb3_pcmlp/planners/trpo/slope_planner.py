@@ -23,6 +23,8 @@ from sb3_pcmlp.world_model.stand_in import StandIn
 
 # Discrete choices are compared by the critic's values at states that lie far apart, so it needs a closer fit.
 _CRITIC_STEPS, _CRITIC_STEPS_FOR_CHOICES = 8, 24
+# With detours, slopes are this many times as long, and come from half as many episodes.
+_DETOUR_LENGTH = 3
 
 
 class SlopePlanner(TrpoLearner):
@@ -93,6 +95,7 @@ class SlopePlanner(TrpoLearner):
             learning_rate,
         )
         self.trpo.takes_gradients = codec.action.is_continuous
+        self._batch = n_envs, n_steps
         self._chooses_noise = min_std is None and codec.action.is_continuous
         self.stand_in = StandIn(codec.obs.size, codec.action.size)
         self._hold_noise(self.min_std)
@@ -135,6 +138,10 @@ class SlopePlanner(TrpoLearner):
             still = [problem and problem._replace(pace=0.0) for problem in (task, exploration)]
             self.improve(still[0], still[1], min(n_updates, self.n_updates))
         self.trpo.takes_gradients = self._codec.action.is_continuous and self._is_differentiable()
+        n_envs, n_steps = self._batch
+        if self.trpo.takes_gradients and task and task.has_detours:
+            n_envs, n_steps = max(n_envs // 2, 2), _DETOUR_LENGTH * n_steps
+        self.episodes.n_envs, self.trpo.n_steps = n_envs, n_steps
         self.critic.begin()
         self.stand_in.begin()
         world_model: Any = self._context.task_simulator
