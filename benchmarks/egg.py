@@ -22,7 +22,7 @@ from sb3_pcmlp.presets import load_preset
 
 ENV_ID = "pcmlp/HandEgg-v0"
 EPISODES = 50
-STEPS = 100_000
+STEPS, POSITION_STEPS = 100_000, 20_000
 #: The env's tolerances.
 METRES, RADIANS = 0.01, 0.1
 #: An egg below this height has left the hand.
@@ -120,9 +120,7 @@ def run(arm: str, seed: int) -> dict[str, Any]:
     if arm not in AGENTS:
         draw = partial(np.random.default_rng(seed).uniform, -1, 1, (EPISODES, 20))
         return evaluate(lambda *_: (draw() * (arm == "random"), None), seed)
-    model = build(arm, seed).learn(STEPS)
-    # For hand_strip.py.
-    model.save(rows.RESULTS.parents[1] / "logs" / "egg" / f"{arm}-{seed}")
+    model = build(arm, seed).learn(POSITION_STEPS if arm.startswith("position") else STEPS)
     row = evaluate(partial(model.predict, deterministic=True), seed)
     return row | {"Steps": f"{model.num_timesteps:,}", "settings": settings_in_force(model, {})}
 
