@@ -1,7 +1,6 @@
 """Results that are not returns, which the benchmark command cannot measure: one JSON line for each row of a table."""
 
 import argparse
-import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -19,10 +18,8 @@ FIRST_SEED = 100
 
 
 def load(folder: Path) -> list[Record]:
-    """Return the records of a folder, by arm and seed. Version 0.1.0 wrote a JSON file for each."""
-    records = [json.loads(path.read_bytes()) for path in folder.glob("*-seed*.json")]
-    by_key = {_key(record): record for record in [*records, *json_lines.read(folder / ROWS_FILE, dict)]}
-    return [by_key[key] for key in sorted(by_key)]
+    """Return the records of a folder, by arm and seed."""
+    return sorted(json_lines.read(folder / ROWS_FILE, dict), key=_key)
 
 
 def by_arm(folder: Path) -> list[dict[str, str]]:

@@ -7,7 +7,7 @@ import numpy as np
 import race
 from matplotlib.figure import Figure
 from scoreboard import SUITES, against_records, env_label, mean_cells, read_tiers, score
-from summaries import ENTRANTS, MODEL_FREE, Group, groups_of
+from summaries import BONUSES, ENTRANTS, MODEL_FREE, Group, groups_of
 
 from sb3_pcmlp.compare.plots import draw_returns
 from sb3_pcmlp.compare.table import number_text, table
@@ -15,6 +15,7 @@ from sb3_pcmlp.zoo.env_ids import split_env_id
 
 PEER_SUITES = ["classic", "sparse", "messy", "goal-maze", "mujoco", "peers"]
 PLOTTED = ["SparseSwingUp", "Pendulum", "HalfCheetah", "Hopper"]
+PLOTTED_BY_BONUS = ["cartpole-swingup_sparse", "hopper-stand", "finger-spin", "Ant"]
 LOCOMOTION = ["HalfCheetah", "Hopper", "Walker2d"]
 NAMES = {"pcmlp": "PCMLP", "mbpo": "MBPO"} | MODEL_FREE | ENTRANTS
 
@@ -122,8 +123,8 @@ def _colour(label: str) -> str:
     return f"C{list(NAMES).index(label)}"
 
 
-def _with_legend(figure: Figure, lines: dict[str, Any]) -> Figure:
-    figure.legend(lines.values(), map(NAMES.get, lines), loc="outside upper center", ncols=len(lines), frameon=False)
+def _with_legend(figure: Figure, lines: dict[str, Any], names: dict[str, str] = NAMES) -> Figure:
+    figure.legend(lines.values(), map(names.get, lines), loc="outside upper center", ncols=len(lines), frameon=False)
     return figure
 
 
@@ -140,6 +141,16 @@ def by_steps(results: Path) -> Figure:
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.xaxis.set_minor_formatter("")
     return _with_legend(figure, lines)
+
+
+def by_bonus(results: Path) -> Figure:
+    """Return the learning curves with each kind of bonus."""
+    figure, envs = _panels(PLOTTED_BY_BONUS, "Real steps"), groups_of(results, "hard")
+    for axes, name in zip(figure.axes, PLOTTED_BY_BONUS, strict=True):
+        for index, label in enumerate(BONUSES):
+            draw_returns(axes, envs[name][label], f"C{index}")
+        axes.locator_params("x", nbins=3)
+    return _with_legend(figure, dict(zip(BONUSES, figure.axes[0].lines, strict=True)), BONUSES)
 
 
 def by_cpu(results: Path) -> Figure:

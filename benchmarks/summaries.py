@@ -14,8 +14,7 @@ from sb3_pcmlp.compare.table import group_row, table
 Group = list[Result]
 
 SOLVED_SUITES = ["classic", "sparse", "messy"]
-MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "crossq": "CrossQ"}
-MODEL_FREE |= {"sac-her": "SAC with HER", "tqc-her": "TQC with HER"}
+MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "sac-her": "SAC with HER", "crossq": "CrossQ"}
 BONUSES = {"pcmlp": "RFF", "pcmlp-random-net": "Random network", "pcmlp-no-bonus": "No bonus"}
 ENTRANTS = {
     "pcmlp": "PCMLP",
@@ -87,7 +86,6 @@ def steps_to_solve(results: Path) -> str:
                 "PCMLP": _steps_with_interval(ours),
                 "Best model-free baseline": f"{MODEL_FREE[best]} {_steps_with_interval(theirs)}",
                 "Ratio": "unknown" if mark is None else f"{mark}{_iqm(theirs, 'step') / _iqm(ours, 'step'):.1f}",
-                "PCMLP without its bonus": _steps(groups["pcmlp-no-bonus"]) if "pcmlp-no-bonus" in groups else "",
             }
         )
     return table(rows)
@@ -100,11 +98,12 @@ def _last_returns(group: Group) -> str:
 def bonuses(results: Path) -> str:
     """Return each kind of bonus on the same seeds: its steps to solve the sparse tasks, and its last returns."""
     tables = []
-    for suite, heading, cell in [("sparse", "Steps to solve", _steps), ("hard", "Return at 25,000", _last_returns)]:
+    for suites, heading, cell in [(SOLVED_SUITES, "Steps to solve", _steps), (["hard"], "Last return", _last_returns)]:
         rows = [
-            {heading: _name(env_label) or env_label} | {name: cell(groups[label]) for label, name in BONUSES.items()}
-            for env_label, groups in groups_of(results, suite).items()
-            if groups.keys() >= BONUSES.keys()
+            {heading: _name(env_label) or env_label}
+            | {name: cell(groups[label]) if label in groups else "" for label, name in BONUSES.items()}
+            for env_label, groups in groups_of(results, *suites).items()
+            if "pcmlp-no-bonus" in groups
         ]
         tables.append(table(rows))
     return "\n\n".join(tables)

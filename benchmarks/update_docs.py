@@ -87,6 +87,7 @@ if __name__ == "__main__":
         page.write_text(text, encoding="utf-8")
     scoreboard_tables.by_steps(RESULTS).savefig(PICTURES / "headline.png", dpi=100)
     scoreboard_tables.by_cpu(RESULTS).savefig(PICTURES / "race.png", dpi=100)
+    scoreboard_tables.by_bonus(RESULTS).savefig(PICTURES / "bonus.png", dpi=100)
     visits.figure(RESULTS).savefig(PICTURES / "mazes.png", dpi=80)
     (planners,) = by_env(load_all(RESULTS / "planners")).items()
     env_figure(*planners).savefig(PICTURES / "planners.png", dpi=80)

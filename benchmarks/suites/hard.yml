@@ -22,3 +22,11 @@ envs:
 
 algos:
   pcmlp:
+  pcmlp-random-net:
+    algo: pcmlp
+    hyperparams: {feature_map: random_net}
+    envs: &with_records [finger-spin, cartpole-swingup_sparse, hopper-stand, acrobot-swingup, Ant, Humanoid]
+  pcmlp-no-bonus:
+    algo: pcmlp
+    hyperparams: {bonus_coef: 0}
+    envs: *with_records

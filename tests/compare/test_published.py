@@ -52,14 +52,12 @@ def test_only_the_marked_blocks_of_the_docs_are_rewritten(with_tables, tmp_path)
 def test_the_table_of_steps_takes_the_strongest_baseline(ours, sac, cells, with_tables, tmp_path):
     for label, returns in {"pcmlp": ours, "sac": sac, "ppo": [0, 0, 9, 9]}.items():
         results.save(tmp_path / "classic", make_result(returns, label=label))
-    assert f"| Toy | {cells} |  |\n" in with_tables(block("steps"), tmp_path)
+    assert f"| Toy | {cells} |\n" in with_tables(block("steps"), tmp_path)
 
 
-def test_a_scripts_rows_are_measured_once_and_join_those_of_a_file_each(with_tables, tmp_path):
+def test_a_scripts_rows_are_measured_once(with_tables, tmp_path):
     rows, folder = importlib.import_module("rows"), tmp_path / "toy"
-    folder.mkdir()
-    (folder / "old-seed1.json").write_text('{"row": {"Agent": "old", "Seed": 1, "Cells": 3, "CPU s": 9}}')
-    cells = iter([4])
+    cells = iter([4, 3])
     for arm in ("new", "old", "new"):
         rows.measure(folder, arm, 1, lambda *_: {"Cells": next(cells), "settings": {"gamma": 0.9}})
     assert rows.load(folder)[0]["settings"] == {"gamma": 0.9}
