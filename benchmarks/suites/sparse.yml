@@ -12,16 +12,9 @@ algos:
   pcmlp-random-net:
     algo: pcmlp
     hyperparams: {feature_map: random_net}
-    envs: [pcmlp/SparseSwingUp-v0, pcmlp/DecoyField-v0, pcmlp/PressureVessel-v0]
   pcmlp-no-bonus:
     algo: pcmlp
     hyperparams: {bonus_coef: 0}
-    envs:
-      pcmlp/SparseSwingUp-v0:
-      pcmlp/DecoyField-v0:
-      pcmlp/PressureVessel-v0: {seeds: 2}
-      pcmlp/RiverCrossing-v0: {seeds: 2}
-      pcmlp/DoubleWell-v0: {seeds: 2}
   # These policies change only every 2,048 steps.
   ppo: &on_policy {steps: 30000, eval_every: 2048}
   ppo-bonus:
