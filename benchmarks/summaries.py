@@ -123,12 +123,11 @@ def untouched(results: Path) -> str:
     """Return each seed's final return in the envs that had no part in tuning."""
     rows = []
     for env_label, groups in groups_of(results, "untouched").items():
-        ends = [within_budget(run)[-1] for run in groups["pcmlp"]]
         rows.append(
             {
                 "Env": env_label,
-                "Real steps": f"{ends[0].step:,}",
-                "Return of each seed": "; ".join(f"{end.mean_return:,.0f}" for end in ends),
+                "Real steps": f"{within_budget(groups['pcmlp'][0])[-1].step:,}",
+                "Return of each seed": _last_returns(groups["pcmlp"]),
                 "Random actions": f"{float(estimate([run.random_return for run in groups['pcmlp']]).iqm):,.0f}",
             }
         )

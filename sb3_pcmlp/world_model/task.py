@@ -40,7 +40,7 @@ class Task:
     """
 
     limits: Costs | None = None
-    #: From the reward of a step that terminates to what the mode "expected" charges for the steps that it cuts off.
+    #: Given the reward of an episode's last step, what ending there costs on top. Only the mode "expected" pays it.
     ending_cost: Callable[[th.Tensor], th.Tensor] | None = None
     #: Takes effect at the next :meth:`bind`.
     env_reward: EnvReward | None = None

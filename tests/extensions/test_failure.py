@@ -66,7 +66,7 @@ def far_from_the_goal(agent):
         ({"reward_fn": lambda obs, action, next_obs: np.full(len(action), -0.5)}, False),
     ],
 )
-def test_the_planner_and_the_lookahead_pay_and_a_model_env_does_not(options, is_charged, tmp_path):
+def test_the_expected_outcome_pays_also_after_loading_and_a_drawn_one_does_not(options, is_charged, tmp_path):
     agent = tiny(Charged(), termination_fn=always, lookahead=2, **VARIANTS["trpo-slope"] | options).learn(200)
     agent.save(tmp_path / "agent")
     loaded, step = PCMLP.load(tmp_path / "agent"), far_from_the_goal(agent)

@@ -100,10 +100,11 @@ class Goals(Extension):
 
     def _has_detours(self, steps: Transitions) -> bool:
         """Where a failure is dear, short slopes teach standing still. But long ones are no use through contacts."""
-        if not (self.costs and self.parts.world_model.task.ending_cost) or self._workspace():
+        if not (self.costs and self.parts.world_model.task.ending_cost):
             return False
-        has_failed = bool((steps.reward[steps.terminated] < self.costs[1]).any())
-        return has_failed and "planner_kwargs.n_steps" not in self.parts.settings.given
+        _, success_reward = self.costs
+        has_failed = bool((steps.reward[steps.terminated] < success_reward).any())
+        return has_failed and "planner_kwargs.n_steps" not in self.parts.settings.given and not self._workspace()
 
     def _weighed(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:
         is_inside, weights = self._within(self._workspace(), steps), np.zeros(steps.size)

@@ -14,7 +14,11 @@ def cost_range(rewards: np.ndarray, terminated: np.ndarray) -> tuple[float, floa
 
 
 def lasting_cost(worst: float, best: float, gamma: float, reward: th.Tensor) -> th.Tensor:
-    """The cost of staying for ever where an episode ended. What a crash pays below ``worst`` is not repeated."""
+    """
+    What an episode's last reward falls short of ``best``, paid again at every later step.
+
+    The part below ``worst`` is the price of the crash itself, and is not repeated.
+    """
     return later_steps(gamma) * (best - reward.nan_to_num(best).clamp(worst, best))
 
 

@@ -22,6 +22,7 @@ def affordable_noise(task: Problem, mean_action: Callable[[th.Tensor], th.Tensor
     The largest noise that lowers the imagined reward per step only a little, if that loss is quadratic in the noise.
 
     The steps that an ending cuts off are no loss: it leads to a fresh start, and shows the model where the limits are.
+    A task's own ``ending_cost`` does count.
 
     :param tolerance: Multiplies what the noise may cost
     """

@@ -29,7 +29,8 @@ _DETOUR_LENGTH = 3
 
 class SlopePlanner(TrpoLearner):
     """
-    :param n_steps: The imagined steps that a slope is taken through, before the critic's value
+    :param n_steps: The imagined steps that a slope is taken through, before the critic's value. A problem that
+        ``has_detours`` gets more.
     :param target_kl: The trust region, for each dimension of the action
     :param critic_steps: The critic's gradient steps for each TRPO update; with None, 8, or 24 for discrete actions
     :param critic_arch: The widths of its hidden layers
