@@ -97,7 +97,7 @@ class PCMLP(ModelBasedAlgorithm[PcmlpSettings]):
     :param action_mask_fn: ``f(obs) -> (B, n)`` on NumPy batches, true where an action is legal; learned if None
     :param history: How many past steps the networks see; ``"auto"`` adds them if they lower the model's error
     :param lookahead: How many steps ``predict`` and ``explore`` plan ahead in the model, from the policy's own actions
-    :param hide_noise: Whether columns that are just noise are hidden from the networks
+    :param hide_noise: Whether columns that are just noise, or redundant, are hidden from the networks
     :param follow_changes: Whether older steps are set aside when the env's dynamics change
     :param imitate_logs: Whether the policy starts from the behaviour in a log, or from ``fallback_policy``'s
     :param hindsight: Whether, in a goal env, goals that were reached are planned for too, and failures go on paying

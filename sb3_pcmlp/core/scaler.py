@@ -28,6 +28,7 @@ class Scaler(nn.Module):
     scale: th.Tensor
     #: Columns that :meth:`follow` treats as if they had never moved.
     ignored: Sequence[int] = ()
+    _readout: tuple[th.Tensor, th.Tensor] | None = None
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -54,7 +55,26 @@ class Scaler(nn.Module):
 
     def unscale(self, state: th.Tensor) -> th.Tensor:
         """:meth:`restore` on the device, to within rounding."""
-        return state.to(self.mean.dtype) * self.scale + self.mean
+        return self.unscale_difference(state) + self.mean
+
+    def unscale_difference(self, difference: th.Tensor) -> th.Tensor:
+        """A difference of states, in the units of observations."""
+        difference = difference.to(self.mean.dtype) * self.scale
+        if self._readout is None:
+            return difference
+        sources, slopes = (part.to(difference.device) for part in self._readout)
+        return th.where(self.scale > 0, difference, difference[..., sources] @ slopes.to(difference.dtype))
+
+    def read_out(self, readout: tuple[np.ndarray, np.ndarray] | None) -> None:
+        """
+        Estimate the ignored columns from others when states are unscaled. With None, they are taken as constant.
+
+        :param readout: The numbers of those others, and for each a row of the slopes of all the env's columns on it
+        """
+        self._readout = None
+        if readout:
+            sources, slopes = map(th.as_tensor, readout)
+            self._readout = sources, nn.functional.pad(slopes, (0, len(self.scale) - slopes.shape[1]))
 
     def converted(self, state: th.Tensor, source: "Scaler") -> th.Tensor:
         """Another scaler's states, as this one's."""

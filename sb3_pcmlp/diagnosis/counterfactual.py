@@ -108,7 +108,9 @@ def _replay(
     """Rows: the return and the length of each stretch, up to where it would have terminated."""
     codec, scaler, misses = world_model.codec.obs, world_model.scaler, _misses(world_model, steps)
     obs, logged = (th.as_tensor(part, device=misses.device) for part in (steps.obs[rows[0]], steps.action))
-    low, high = scaler.unscale(world_model.trusted_bounds)[:, : codec.n_read]
+    # A hidden column has no bounds of its own.
+    unbounded = scaler.mean.new_tensor([[-math.inf], [math.inf]])
+    low, high = scaler.unscale(world_model.trusted_bounds).where(scaler.scale > 0, unbounded)[:, : codec.n_read]
     totals, is_running = np.zeros((2, len(obs))), np.ones(len(obs))
     for time, now in enumerate(rows):
         action = controller(obs)
@@ -125,7 +127,7 @@ def _replay(
 
 def _predicted(world_model: WorldModel, obs: th.Tensor, action: th.Tensor) -> th.Tensor:
     state = world_model.scaler(obs)
-    change = (world_model.mean_next_state(state, action) - state) * world_model.scaler.scale
+    change = world_model.scaler.unscale_difference(world_model.mean_next_state(state, action) - state)
     return (obs + change)[:, : world_model.codec.obs.n_read]
 
 

@@ -201,7 +201,7 @@ class WorldModel(nn.Module, Simulator):
 
     def moved(self, obs: np.ndarray, state: th.Tensor, next_state: th.Tensor) -> np.ndarray:
         """``obs`` after a step. Adding the difference keeps what the scaler cannot represent, such as a new goal."""
-        difference = (next_state - state).double() * self.scaler.scale
+        difference = self.scaler.unscale_difference(next_state - state)
         return self.scaler.exact(th.as_tensor(obs, device=state.device) + difference, next_state)
 
     @th.no_grad()

@@ -8,7 +8,7 @@ from sb3_pcmlp import PCMLP
 from sb3_pcmlp.export import export_onnx
 from sb3_pcmlp.export.stand_in import LearnedOutcome
 from sb3_pcmlp.extensions.goals.failure import cost_range, lasting_cost
-from tests.envs import VARIANTS, Reach, posed, tiny
+from tests.envs import VARIANTS, Reach, posed, stored, tiny
 
 
 class Charged(Reach):
@@ -42,8 +42,11 @@ def test_a_reward_that_is_not_a_number_does_not_reach_the_slope_of_a_termination
     [
         ([-3, -1, -8], [0, 0, 1], (-3, -1)),
         # Any arrival is free, and not only the nearest.
-        ([-3, -1, -0.9, -0.1], [0, 0, 1, 1], (-3, -1)),
-        ([-1, -1, 10], [0, 0, 1], (-1, 0)),
+        ([-3, -1, -2, -0.9, -0.1], [0, 0, 1, 1, 1], (-3, -1)),
+        ([-1, -1, -1, 10], [0, 0, 1, 1], (-1, 0)),
+        # Every ending has been an arrival.
+        ([-1, -1, 0], [0, 0, 1], None),
+        ([-3, -1, -0.5], [0, 0, 1], None),
         ([0, 0, 1], [0, 0, 1], None),
         ([-1, -1, -1], [0, 0, 1], None),
         ([-3, -1, -8], [1, 1, 1], None),
@@ -67,10 +70,10 @@ def far_from_the_goal(agent):
     ],
 )
 def test_the_expected_outcome_pays_also_after_loading_and_a_drawn_one_does_not(options, is_charged, tmp_path):
-    agent = tiny(Charged(), termination_fn=always, lookahead=2, **VARIANTS["trpo-slope"] | options).learn(200)
+    agent = tiny(Walled(), termination_fn=always, lookahead=2, **VARIANTS["trpo-slope"] | options).learn(200)
     agent.save(tmp_path / "agent")
     loaded, step = PCMLP.load(tmp_path / "agent"), far_from_the_goal(agent)
-    expected = -0.5 - is_charged * 24 * (0.5 + agent.replay_buffer.rewards[:200].max())
+    expected = -0.5 - is_charged * 24 * (0.5 + stored(agent).reward[~stored(agent).terminated].max())
     for world in (posed(agent).task.simulator, loaded.world_model):
         assert world.expected_outcome(*step)[0].item() == pytest.approx(expected, abs=1e-3)
     assert agent.world_model.outcome(*step)[0].item() == pytest.approx(-0.5, abs=1e-3)
@@ -78,7 +81,7 @@ def test_the_expected_outcome_pays_also_after_loading_and_a_drawn_one_does_not(o
 
 @pytest.mark.slow
 def test_an_exported_lookahead_pays_too(tmp_path):
-    agent = tiny(Charged(), termination_fn=always, lookahead=2, **VARIANTS["trpo-slope"]).learn(200)
+    agent = tiny(Walled(), termination_fn=always, lookahead=2, **VARIANTS["trpo-slope"]).learn(200)
     step = tuple(part.expand(8, -1) for part in far_from_the_goal(agent))
     learned = LearnedOutcome(agent._extensions.by_name["lookahead"].controller(), *step)
     assert learned(*step)[0].tolist() == pytest.approx(agent.world_model.expected_outcome(*step)[0].tolist(), abs=0.5)

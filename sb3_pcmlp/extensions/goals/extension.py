@@ -90,7 +90,7 @@ class Goals(Extension):
         rows = draw_rows(obs, probability)
         goals = rows[th.randperm(len(rows)).numpy()][::2, self._desired]
         rows[::2] = world_model.codec.obs.with_goals(rows[::2], goals)
-        starts, has_detours = world_model.scaler(rows), self._has_detours(job.steps)
+        starts, has_detours = world_model.scaler(rows), self._has_detours()
 
         def posed(problem: Problem) -> Problem:
             problem = problem._replace(starts=starts, has_detours=has_detours)
@@ -98,12 +98,9 @@ class Goals(Extension):
 
         return proceed(job.with_problems(posed))
 
-    def _has_detours(self, steps: Transitions) -> bool:
+    def _has_detours(self) -> bool:
         """Where a failure is dear, short slopes teach standing still. But long ones are no use through contacts."""
-        if not (self.costs and self.parts.world_model.task.ending_cost):
-            return False
-        _, success_reward = self.costs
-        has_failed = bool((steps.reward[steps.terminated] < success_reward).any())
+        has_failed = self.parts.world_model.task.ending_cost is not None
         return has_failed and "planner_kwargs.n_steps" not in self.parts.settings.given and not self._workspace()
 
     def _weighed(self, steps: Transitions, probability: np.ndarray) -> np.ndarray:

@@ -5,12 +5,17 @@ import torch as th
 
 
 def cost_range(rewards: np.ndarray, terminated: np.ndarray) -> tuple[float, float] | None:
-    """The worst reward of a step that goes on, and the reward from which an ending is a success. None with no cost."""
+    """
+    The worst reward of a step that goes on, and the reward from which an ending is a success.
+
+    None with no cost; and until an ending has paid less than that, since a model that is unsure where arrivals end
+    would charge for coming near the goal.
+    """
     if not len(going_on := rewards[~terminated]):
         return None
     # Where those steps all pay the same, only the endings show what a success pays.
     worst, best = float(going_on.min()), min(float((going_on if np.ptp(going_on) else rewards).max()), 0.0)
-    return (worst, best) if worst < best else None
+    return (worst, best) if worst < best and (rewards[terminated] < best).any() else None
 
 
 def lasting_cost(worst: float, best: float, gamma: float, reward: th.Tensor) -> th.Tensor:

@@ -2,25 +2,31 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from sb3_pcmlp.agent import assembly
-from sb3_pcmlp.agent.extension import Columns, Extension
+from sb3_pcmlp.agent.extension import Columns, Extension, Parts
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.data import replay
 from sb3_pcmlp.diagnosis.report import Finding, Remarks
 from sb3_pcmlp.extensions.inputs import probe
 from sb3_pcmlp.extensions.inputs.probe import Verdict
+from sb3_pcmlp.extensions.inputs.redundancy import fit_readout
 from sb3_pcmlp.sb3.settings import FUNCTIONS, PcmlpSettings
 
 _MOST_NAMED = 3
 
 
 class Inputs(Extension):
-    saved = of_columns = "probed_at", "verdict_fields"
+    saved = of_columns = "probed_at", "verdict_fields", "redundant", "readout"
 
     def __init__(self) -> None:
         #: The count of real steps at the last probe, and the fields of its :class:`Verdict`.
         self.probed_at = 0
         self.verdict_fields: tuple | None = None
+        #: The columns that are not needed, and how they follow from the others, as from :func:`fit_readout`.
+        self.redundant: list[int] = []
+        self.readout: tuple[np.ndarray, np.ndarray] | None = None
 
     @classmethod
     def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
@@ -31,14 +37,23 @@ class Inputs(Extension):
         """What the last probe found, whether or not the agent could act on it."""
         return Verdict(*self.verdict_fields) if self.verdict_fields else Verdict(0, 1.0, [], [])
 
+    @property
+    def _may_hide(self) -> bool:
+        """The user's functions may read any column, and so may a reward that is still to come."""
+        settings = self.parts.settings
+        return settings.hide_noise and not settings.reward_free and all(settings[name] is None for name in FUNCTIONS)
+
+    def attach(self, parts: Parts) -> None:
+        super().attach(parts)
+        parts.world_model.scaler.read_out(self.readout)
+
     def columns(self, columns: Columns, proceed: Callable[[Columns], Columns]) -> Columns:
         settings, experience = self.parts.settings, self.parts.experience
         # A frozen model cannot adapt to other inputs.
         is_new, verdict, can_adapt = self._probe(), self.verdict, settings.gradient_steps != 0
-        if can_adapt and settings.hide_noise:
-            # The user's functions may read any column, and so may a reward that is still to come.
-            reads_any = settings.reward_free or any(settings[name] is not None for name in FUNCTIONS)
-            columns = columns._replace(ignored=[] if reads_any else verdict.useless, inert=verdict.inert)
+        if can_adapt:
+            ignored = sorted({*verdict.useless, *self.redundant}) if self._may_hide else []
+            columns = columns._replace(ignored=ignored, inert=verdict.inert if settings.hide_noise else [])
         # New networks learn everything again from replay, so that must still hold every step.
         can_grow = can_adapt and settings.adds_history and replay.count(experience.buffer) >= experience.n_seen
         if (
@@ -61,7 +76,13 @@ class Inputs(Extension):
             return False
         # The probe takes these for the errors of a model that sees no history.
         errors = None if parts.settings.history else parts.monitor.one_step_errors()
-        verdict = probe.examine(steps, parts.world_model.task_rewards(steps), codec, errors)
+        rewards = parts.world_model.task_rewards(steps)
+        # Trained networks rely on all that they see. So after the first fit, columns only come back.
+        if self.redundant or not parts.world_model.is_fitted:
+            self.redundant = probe.find_redundant(steps, rewards, codec, self.redundant) if self._may_hide else []
+            self.readout = fit_readout(steps.obs[:, : own.obs.n_read], self.redundant) if self.redundant else None
+            parts.world_model.scaler.read_out(self.readout)
+        verdict = probe.examine(steps, rewards, codec, errors, self.redundant)
         self.probed_at, self.verdict_fields = experience.n_seen, tuple(verdict)
         return True
 
@@ -90,10 +111,8 @@ class Inputs(Extension):
             )
             remarks.news.extend([Finding("history", remarks.notes[-1])] * is_found)
         if experience.ignored:
-            names = self._some(experience.ignored)
-            remarks.notes.append(
-                f"These columns cannot be predicted, and affect nothing else, so they are ignored: {names}."
-            )
+            reason = "do not help to predict the reward or the other columns"
+            remarks.notes.append(f"These columns {reason}, so they are ignored: {self._some(experience.ignored)}.")
         return proceed(remarks)
 
     def _some(self, columns: list[int]) -> str:

@@ -14,6 +14,7 @@ import torch as th
 from sb3_pcmlp.core.codec import Codec
 from sb3_pcmlp.core.nets import StackedMlp, draw_batches, minimize, take
 from sb3_pcmlp.data.transitions import Transitions
+from sb3_pcmlp.extensions.inputs.redundancy import redundant_columns
 
 #: Fewer steps show nothing, and more only cost time.
 FEWEST_STEPS, MOST_STEPS = 200, 4000
@@ -34,6 +35,13 @@ _EQUAL = 1.15
 _UNEXPLAINED_REWARD = 0.5
 # In standard errors of a correlation.
 _SIGNIFICANT = 4.5
+# Redundant columns are looked for in an observation this wide, once there are these steps, and two for each column.
+_WIDE, _STEPS_FOR_REDUNDANCY = 64, 1000
+# As shares of a target's variation: what the kept columns must explain of the reward, and what hiding the rest may add
+# to the error in any target.
+_LEAST_EXPLAINED, _MOST_LOST = 0.1, 0.25
+# The reward and the termination are each this many targets, or the changes would outweigh them.
+_OUTCOME_COPIES = 5
 
 
 class Verdict(NamedTuple):
@@ -51,18 +59,51 @@ def longest_history(codec: Codec) -> int:
     return max((n for n in _LENGTHS if n * codec.obs.history.block_size <= _MOST_INPUTS), default=0)
 
 
-def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors: np.ndarray | None) -> Verdict:
+def find_redundant(steps: Transitions, rewards: np.ndarray, codec: Codec, hidden: list[int]) -> list[int]:
+    """
+    The columns of a wide observation that can be hidden. Least squares proposes them, and networks may refuse them all.
+
+    :param hidden: The last result. If there is one, no other column is returned.
+    """
+    obs, n_actions = codec.obs, codec.action.size
+    is_plain = not (obs.has_goal or obs.has_discrete or obs.encoders)
+    if not (is_plain and obs.n_read >= _WIDE and steps.size >= max(_STEPS_FOR_REDUNDANCY, 2 * obs.n_read)):
+        return []
+    now, after = steps.obs[:, : obs.n_read], steps.next_obs[:, : obs.n_read]
+    # The price of an ending would drown the other rewards.
+    usual_rewards = np.where(steps.terminated, np.median(rewards), rewards)
+    tables = steps.action, now, after, after - now, np.column_stack([usual_rewards, steps.terminated, rewards])
+    action, now, after, change, outcomes = map(_standardized, tables)
+    if not (redundant := redundant_columns(action, now, after, change, outcomes[:, 1:], hidden)):
+        return []
+    # Least squares misses curved effects, and many small ones that add up.
+    is_kept, is_held_out = ~np.isin(np.arange(obs.n_read), redundant), _held_out(steps.size)
+    masks = np.pad(
+        [np.ones_like(is_kept), is_kept, np.zeros_like(is_kept)], ((0, 0), (n_actions, 0)), constant_values=1
+    )
+    targets = np.column_stack([np.tile(outcomes, _OUTCOME_COPIES), change[:, is_kept]])
+    errors = _held_out_errors(np.column_stack([action, now]), targets, masks, is_held_out)
+    variation = np.abs(targets[is_held_out]).mean(axis=0)
+    with_all, with_kept, with_action = errors / np.where(variation > 0, variation, np.inf)
+    # A reward that the state does not explain yet, such as a sparse one, may turn out to depend on any column.
+    is_known = with_action[0] - with_kept[0] > _LEAST_EXPLAINED
+    return redundant if is_known and (with_kept - with_all).max() < _MOST_LOST else []
+
+
+def examine(
+    steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors: np.ndarray | None, redundant: list[int]
+) -> Verdict:
     """
     :param steps: In order, and in the form of a ``codec`` that has the :func:`longest_history`
     :param model_errors: Those of the world model, if known, for each of the env's columns and then the reward. It is
         larger than these networks, and the past has to beat it too.
+    :param redundant: Columns for whose sake no history is added
     """
     obs, history = codec.obs, codec.obs.history
     inputs = _standardized(np.column_stack([steps.action, steps.obs]))
     outcomes = np.column_stack([(steps.next_obs - steps.obs)[:, : obs.n_read], rewards])
     targets = _standardized(outcomes)
-    # Single steps: whole stretches would test how well a network extrapolates, which the past always helps.
-    is_held_out = np.arange(steps.size) % 4 == 3
+    is_held_out = _held_out(steps.size)
     n_present = codec.action.size + history.offset
     suspects = _unexplained(inputs, targets, codec)
 
@@ -78,6 +119,7 @@ def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors:
     )
     has_enough = steps.size >= min(_STEPS_FOR_A_VARIABLE * (obs.n_variables - len(suspects)), MOST_STEPS / 2)
     is_open = is_common & (without_past > _WORTH_HELPING * no_change) & has_enough
+    is_open[redundant] = False
     gains = np.where(is_open, errors / without_past.clip(min=1e-9), 1.0)
     delays, is_late = _delays(inputs, targets, codec)
     needed = np.where(is_late, _HELPED_IF_LATE, _HELPED_ON_FEW if steps.size < _FEW_STEPS else _HELPED)
@@ -98,6 +140,11 @@ def examine(steps: Transitions, rewards: np.ndarray, codec: Codec, model_errors:
     useless = [column for column in inert if not _explains_others(inputs, targets, column, inert, codec)]
     is_all_of_it = len(inert) >= (np.ptp(targets[:, :-1], axis=0) > 0).sum()
     return Verdict(lengths[chosen], gain, inert, [] if is_needed or is_all_of_it else useless)
+
+
+def _held_out(n_steps: int) -> np.ndarray:
+    """Single steps: whole stretches would test how well a network extrapolates, which the past always helps."""
+    return np.arange(n_steps) % 4 == 3
 
 
 def _standardized(values: np.ndarray) -> np.ndarray:

@@ -176,6 +176,11 @@ class SlopePlanner(TrpoLearner):
     def _follow_scaling(self, old: th.Tensor, new: th.Tensor) -> None:
         super()._follow_scaling(old, new)
         fold(self.critic.net.weights[0][0], self.critic.net.biases[0][0, 0], old, new)
+        n_before, n_left = int((old[1] > 0).sum()), int((old[1] * new[1] > 0).sum())
+        if self.is_untrained and 0 < n_left < n_before and has_plain_inputs(self.newest):
+            # With most of their inputs hidden, new first layers would be nearly linear.
+            for weight in (first_layers(self.newest)[0].weight, self.critic.net.weights[0]):
+                weight.data *= (n_before / n_left) ** 0.5
 
     def _hold_noise(self, min_std: float) -> None:
         if hasattr(self.newest, "log_std"):
