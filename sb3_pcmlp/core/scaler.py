@@ -28,7 +28,7 @@ class Scaler(nn.Module):
     scale: th.Tensor
     #: Columns that :meth:`follow` treats as if they had never moved.
     ignored: Sequence[int] = ()
-    _readout: tuple[th.Tensor, th.Tensor] | None = None
+    _readout: tuple[th.Tensor, ...] | None = None
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -49,6 +49,9 @@ class Scaler(nn.Module):
 
     def exact(self, obs: th.Tensor, state: th.Tensor) -> np.ndarray:
         """Round the values whose nearest integer scales to exactly ``state``. A user's function may test a count."""
+        if self._readout is not None:
+            slopes, ranges = (part.to(obs) for part in self._readout[1:])
+            obs = obs.where((self.scale > 0) | ~slopes.any(dim=0), obs.clamp(*ranges))
         # The sum turns -0.0 into 0.0.
         whole = obs.round() + 0.0
         return th.where((self.difference(whole - self.mean) == state) & (self.scale > 0), whole, obs).cpu().numpy()
@@ -62,19 +65,20 @@ class Scaler(nn.Module):
         difference = difference.to(self.mean.dtype) * self.scale
         if self._readout is None:
             return difference
-        sources, slopes = (part.to(difference.device) for part in self._readout)
+        sources, slopes = (part.to(difference.device) for part in self._readout[:2])
         return th.where(self.scale > 0, difference, difference[..., sources] @ slopes.to(difference.dtype))
 
-    def read_out(self, readout: tuple[np.ndarray, np.ndarray] | None) -> None:
+    def read_out(self, readout: tuple[np.ndarray, ...] | None) -> None:
         """
         Estimate the ignored columns from others when states are unscaled. With None, they are taken as constant.
 
-        :param readout: The numbers of those others, and for each a row of the slopes of all the env's columns on it
+        :param readout: The numbers of those others, the slopes of all the env's columns on them, and their ranges
         """
         self._readout = None
         if readout:
-            sources, slopes = map(th.as_tensor, readout)
-            self._readout = sources, nn.functional.pad(slopes, (0, len(self.scale) - slopes.shape[1]))
+            sources, slopes, ranges = map(th.as_tensor, readout)
+            padding = 0, len(self.scale) - slopes.shape[1]
+            self._readout = sources, nn.functional.pad(slopes, padding), nn.functional.pad(ranges, padding)
 
     def converted(self, state: th.Tensor, source: "Scaler") -> th.Tensor:
         """Another scaler's states, as this one's."""

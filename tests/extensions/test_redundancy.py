@@ -10,7 +10,7 @@ from sb3_pcmlp.diagnosis import counterfactual
 from sb3_pcmlp.extensions.inputs.redundancy import fit_readout
 from tests.envs import logged, modelling
 
-pytestmark = pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")]
 
 N_EXTRA = 80
 POSITION, SPEED = 37, 5
@@ -79,7 +79,7 @@ def test_readings_that_follow_from_the_state_are_hidden_wherever_they_stand(agen
     (stand_in,) = seen(agent) - {POSITION}
     obs = logged(Cart(), 200)[0]
     assert np.linalg.lstsq(obs[:, [POSITION, stand_in]], obs[:, SPEED], rcond=None)[1] < 0.1 * 200 * obs[:, SPEED].var()
-    assert any("do not help to predict" in note for note in agent.diagnose().notes)
+    assert any("not needed" in note for note in agent.diagnose().notes)
 
 
 def test_the_policys_first_layer_is_as_wide_as_if_it_had_only_the_kept_columns(agent):
@@ -99,6 +99,7 @@ def test_a_model_env_shows_hidden_readings_that_fit_its_state(agent):
     obs = agent.make_model_env(100).reset()
     real = np.tanh(obs[:, [POSITION, SPEED]] @ Cart().mixing.T)
     assert np.abs(obs - real)[:, -30:].mean() < 0.25 * np.abs(real).mean()
+    assert np.abs(obs[:, -30:]).max() <= 1
 
 
 READS_THE_LAST = {
@@ -140,6 +141,46 @@ def test_a_column_that_comes_to_matter_is_seen_again():
     assert N_EXTRA + 1 in seen(agent.plan(n_updates=0)) and len(seen(agent)) < 5
 
 
+class Aimed(Cart):
+    def __init__(self, target):
+        super().__init__(lambda obs, _: -abs(obs[POSITION] - target))
+        self.target = target
+
+    def observe(self):
+        super().observe()[0] = self.target
+        return self.obs
+
+
+def test_a_set_point_is_seen_as_soon_as_it_has_moved():
+    agent = fitted(Aimed(0.0), gradient_steps=1)
+    agent.add_transitions(*logged(Aimed(1.0), 50, seed=1))
+    assert 0 in seen(agent.plan(n_updates=0)) and len(seen(agent)) < 5
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_policy_that_was_trained_elsewhere_loses_no_column(is_whole):
+    parameters = fitted(Cart(), hide_noise=False, gradient_steps=1).plan().get_parameters()
+    agent = fitted(Cart(), gradient_steps=1) if is_whole else modelling(Cart(), history=0, gradient_steps=1)
+    agent.set_parameters(parameters if is_whole else {"policy": parameters["policy"]}, exact_match=is_whole)
+    agent.add_transitions(*logged(Cart(), 100 if is_whole else 1200, seed=1))
+    assert len(seen(agent.plan(n_updates=0))) == N_EXTRA + 2
+
+
+def test_columns_that_a_function_brought_back_stay():
+    agent = fitted(Cart(), gradient_steps=1)
+    agent.constraint_fn = lambda obs, action, next_obs: next_obs[:, 0] > 2
+    agent.plan(n_updates=0).constraint_fn = None
+    assert len(seen(agent.plan(n_updates=0))) == N_EXTRA + 2
+
+
+def test_a_probe_on_few_steps_changes_nothing(agent, tmp_path):
+    agent.save(tmp_path / "agent")
+    loaded = PCMLP.load(tmp_path / "agent")
+    loaded._extensions.by_name["inputs"].probed_at = 0
+    loaded.add_transitions(*logged(Cart(), 250, seed=1))
+    assert seen(loaded.plan(n_updates=0)) == seen(agent)
+
+
 def test_trained_networks_lose_no_column():
     agent = fitted(Cart(), 900, gradient_steps=1)
     agent.add_transitions(*logged(Cart(), 1000, seed=1))
@@ -172,6 +213,6 @@ def test_nothing_is_hidden_against_the_users_wish_or_from_their_function(options
 def test_the_readout_is_least_squares_on_the_columns_that_move():
     first, second = np.random.default_rng(0).normal(size=(2, 50))
     obs = np.column_stack([first, np.full(50, 0.1), 3 * first - 2e-3 * second + 7, 1e3 * second])
-    sources, slopes = fit_readout(obs, [2])
+    sources, slopes, _ = fit_readout(obs, [2])
     assert sources.tolist() == [0, 3]
     np.testing.assert_allclose(slopes, [[0, 0, 3, 0], [0, 0, -2e-6, 0]])

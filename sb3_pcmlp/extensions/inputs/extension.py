@@ -8,6 +8,7 @@ from sb3_pcmlp.agent import assembly
 from sb3_pcmlp.agent.extension import Columns, Extension, Parts
 from sb3_pcmlp.core.codec import Codec, Layout
 from sb3_pcmlp.data import replay
+from sb3_pcmlp.data.transitions import Transitions
 from sb3_pcmlp.diagnosis.report import Finding, Remarks
 from sb3_pcmlp.extensions.inputs import probe
 from sb3_pcmlp.extensions.inputs.probe import Verdict
@@ -18,7 +19,7 @@ _MOST_NAMED = 3
 
 
 class Inputs(Extension):
-    saved = of_columns = "probed_at", "verdict_fields", "redundant", "readout"
+    saved = of_columns = "probed_at", "verdict_fields", "redundant", "resting", "readout"
 
     def __init__(self) -> None:
         #: The count of real steps at the last probe, and the fields of its :class:`Verdict`.
@@ -26,7 +27,9 @@ class Inputs(Extension):
         self.verdict_fields: tuple | None = None
         #: The columns that are not needed, and how they follow from the others, as from :func:`fit_readout`.
         self.redundant: list[int] = []
-        self.readout: tuple[np.ndarray, np.ndarray] | None = None
+        self.readout: tuple[np.ndarray, ...] | None = None
+        #: Those of them that had never moved when they were hidden.
+        self.resting: list[int] = []
 
     @classmethod
     def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
@@ -49,6 +52,7 @@ class Inputs(Extension):
 
     def columns(self, columns: Columns, proceed: Callable[[Columns], Columns]) -> Columns:
         settings, experience = self.parts.settings, self.parts.experience
+        self._restore_needed()
         # A frozen model cannot adapt to other inputs.
         is_new, verdict, can_adapt = self._probe(), self.verdict, settings.gradient_steps != 0
         if can_adapt:
@@ -65,6 +69,34 @@ class Inputs(Extension):
             columns = columns._replace(history=verdict.history)
         return proceed(columns)
 
+    @property
+    def _is_trained(self) -> bool:
+        """A policy may have come from ``set_parameters``, without its model."""
+        learner = self.parts.planner.learner
+        return bool(self.parts.world_model.is_fitted or (learner and learner.policy.value_scale.any()))
+
+    def _restore_needed(self) -> None:
+        """Bring back the columns that cannot wait for the next probe."""
+        if not self.redundant:
+            return
+        # Other parameters may have been set, of networks that rely on these columns.
+        if not self._may_hide or (self._is_trained and self.parts.world_model.scaler.scale[self.redundant].any()):
+            self.redundant = []
+        steps = self.parts.experience.reservoir.view()[0]
+        for column in np.intersect1d(self.resting, self.redundant).astype(int).tolist():
+            # Unlike the force of a rare contact, a set point comes to rest at a new value.
+            if len(np.unique(steps.obs[steps.obs[:, column] == steps.next_obs[:, column], column])) > 1:
+                self.redundant.remove(column)
+
+    def _find_redundant(self, steps: Transitions, rewards: np.ndarray, codec: Codec) -> None:
+        """Trained networks rely on all that they see. So they only ever get columns back."""
+        if self._may_hide and (self.redundant or not self._is_trained):
+            obs = steps.obs[:, : codec.obs.n_read]
+            self.resting = self.resting if self.redundant else np.flatnonzero(np.ptp(obs, axis=0) == 0).tolist()
+            self.redundant = probe.find_redundant(steps, rewards, codec, self.redundant)
+            self.readout = fit_readout(obs, self.redundant) if self.redundant else None
+            self.parts.world_model.scaler.read_out(self.readout)
+
     def _probe(self) -> bool:
         """Examine the newest real steps if that is due, and return whether there is a new verdict."""
         parts, experience, own = self.parts, self.parts.experience, self.parts.experience.codec
@@ -77,11 +109,7 @@ class Inputs(Extension):
         # The probe takes these for the errors of a model that sees no history.
         errors = None if parts.settings.history else parts.monitor.one_step_errors()
         rewards = parts.world_model.task_rewards(steps)
-        # Trained networks rely on all that they see. So after the first fit, columns only come back.
-        if self.redundant or not parts.world_model.is_fitted:
-            self.redundant = probe.find_redundant(steps, rewards, codec, self.redundant) if self._may_hide else []
-            self.readout = fit_readout(steps.obs[:, : own.obs.n_read], self.redundant) if self.redundant else None
-            parts.world_model.scaler.read_out(self.readout)
+        self._find_redundant(steps, rewards, codec)
         verdict = probe.examine(steps, rewards, codec, errors, self.redundant)
         self.probed_at, self.verdict_fields = experience.n_seen, tuple(verdict)
         return True
@@ -111,8 +139,8 @@ class Inputs(Extension):
             )
             remarks.news.extend([Finding("history", remarks.notes[-1])] * is_found)
         if experience.ignored:
-            reason = "do not help to predict the reward or the other columns"
-            remarks.notes.append(f"These columns {reason}, so they are ignored: {self._some(experience.ignored)}.")
+            names = self._some(experience.ignored)
+            remarks.notes.append(f"These columns are not needed to predict the rest, so they are ignored: {names}.")
         return proceed(remarks)
 
     def _some(self, columns: list[int]) -> str:

@@ -68,7 +68,7 @@ def find_redundant(steps: Transitions, rewards: np.ndarray, codec: Codec, hidden
     obs, n_actions = codec.obs, codec.action.size
     is_plain = not (obs.has_goal or obs.has_discrete or obs.encoders)
     if not (is_plain and obs.n_read >= _WIDE and steps.size >= max(_STEPS_FOR_REDUNDANCY, 2 * obs.n_read)):
-        return []
+        return hidden
     now, after = steps.obs[:, : obs.n_read], steps.next_obs[:, : obs.n_read]
     # The price of an ending would drown the other rewards.
     usual_rewards = np.where(steps.terminated, np.median(rewards), rewards)

@@ -50,7 +50,7 @@ def redundant_columns(
             targets = np.column_stack([change[:, is_kept], outcomes])
             is_useful = _interaction(action, obs, is_kept, targets) > _LEAST_GAIN
         if not (waiting or is_useful.any()):
-            # Also those that have not moved yet, which are mostly the forces of rare contacts.
+            # This includes columns that have not moved yet, which are mostly the forces of rare contacts.
             return np.flatnonzero(~is_kept).tolist()
         column = waiting.pop() if waiting else int(np.where(is_useful, difficulty, np.inf).argmin())
         is_kept[column] = True
@@ -86,11 +86,15 @@ def _residuals(values: np.ndarray, inputs: np.ndarray) -> np.ndarray:
     return values - inputs @ np.linalg.lstsq(inputs, values, rcond=None)[0]
 
 
-def fit_readout(obs: np.ndarray, redundant: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """The other columns that move, and the slopes of each column on them, which are 0 unless it is redundant."""
+def fit_readout(obs: np.ndarray, redundant: list[int]) -> tuple[np.ndarray, ...]:
+    """
+    How the redundant columns follow from the others.
+
+    :return: The other columns that move; every column's slopes on them, 0 unless it is redundant; and its range
+    """
     spread = obs.std(axis=0)
     sources = np.setdiff1d(np.flatnonzero(np.ptp(obs, axis=0)), redundant)
     centred, slopes = obs - obs.mean(axis=0), np.zeros((len(sources), obs.shape[1]))
     standard = np.linalg.lstsq(centred[:, sources] / spread[sources], centred[:, redundant], rcond=_LEAST_VARIANCE**0.5)
     slopes[:, redundant] = standard[0] / spread[sources, None]
-    return sources, slopes
+    return sources, slopes, np.stack([obs.min(axis=0), obs.max(axis=0)])
