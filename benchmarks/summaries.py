@@ -14,7 +14,8 @@ from sb3_pcmlp.compare.table import group_row, table
 Group = list[Result]
 
 SOLVED_SUITES = ["classic", "sparse", "messy"]
-MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "sac-her": "SAC with HER", "crossq": "CrossQ"}
+MODEL_FREE = {"ppo": "PPO", "trpo": "TRPO", "sac": "SAC", "dqn": "DQN", "crossq": "CrossQ"}
+MODEL_FREE |= {"sac-her": "SAC with HER", "tqc-her": "TQC with HER"}
 BONUSES = {"pcmlp": "RFF", "pcmlp-random-net": "Random network", "pcmlp-no-bonus": "No bonus"}
 ENTRANTS = {
     "pcmlp": "PCMLP",

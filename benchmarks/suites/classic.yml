@@ -44,7 +44,6 @@ algos:
     steps: 50000
     eval_every: 1000
     envs: [MountainCar-v0, Acrobot-v1, CartPole-v1]
-  # These three meet MountainCarContinuous in wall-clock.yml.
   mbpo: &model_based {seeds: 3, steps: 5000, envs: [Pendulum-v1]}
   pets: *model_based
   pets-true-dynamics:

@@ -19,7 +19,7 @@ envs:
       include_cvel_in_observation: false
       include_qfrc_actuator_in_observation: false
   Ant-stock: {id: Ant-v5}
-  Humanoid-stock: {id: Humanoid-v5, seeds: 1}
+  Humanoid-stock: {id: Humanoid-v5}
 
 algos:
   pcmlp:

@@ -30,4 +30,4 @@ algos:
   mbpo:
     envs:
       InvertedPendulum-v5: {steps: 10000, seeds: 3}
-      HalfCheetah-v5: {steps: 15000, seeds: 1}
+      HalfCheetah-v5: {steps: 25000, seeds: 1}

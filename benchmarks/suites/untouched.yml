@@ -1,11 +1,17 @@
-# Three public envs that had no part in choosing the defaults, and had never been run before.
+# Public envs that had no part in choosing the defaults. They were picked before any run, and none was dropped.
+# Swimmer had been run once, with version 0.3.0.
 steps: 10000
 seeds: 3
 eval_every: 2500
+eval_episodes: 5
 
 envs:
-  Swimmer-v5: {eval_episodes: 5}
-  dmc/point_mass-easy-v0:
-  Taxi-v4:
+  InvertedDoublePendulum-v5:
+  dmc/fish-upright-v0:
+  dmc/finger-turn_easy-v0: {eval_episodes: 20}
+  dmc/walker-run-v0:
+  Swimmer-v5:
+  # The env has no time limit of its own.
+  CliffWalking-v1: {env_kwargs: {max_episode_steps: 200}}
 
 algos: [pcmlp]
