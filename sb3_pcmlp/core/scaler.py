@@ -50,6 +50,7 @@ class Scaler(nn.Module):
     def exact(self, obs: th.Tensor, state: th.Tensor) -> np.ndarray:
         """Round the values whose nearest integer scales to exactly ``state``. A user's function may test a count."""
         if self._readout is not None:
+            # A hidden column's estimate is linear, and could leave the range that the column really has.
             slopes, ranges = (part.to(obs) for part in self._readout[1:])
             obs = obs.where((self.scale > 0) | ~slopes.any(dim=0), obs.clamp(*ranges))
         # The sum turns -0.0 into 0.0.

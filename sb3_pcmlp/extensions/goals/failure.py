@@ -8,8 +8,8 @@ def cost_range(rewards: np.ndarray, terminated: np.ndarray) -> tuple[float, floa
     """
     The worst reward of a step that goes on, and the reward from which an ending is a success.
 
-    None with no cost; and until an ending has paid less than that, since a model that is unsure where arrivals end
-    would charge for coming near the goal.
+    None if steps have no cost, or every ending so far was a success. The model only roughly knows where episodes end,
+    so it would otherwise charge the steps just short of the goal as failures.
     """
     if not len(going_on := rewards[~terminated]):
         return None

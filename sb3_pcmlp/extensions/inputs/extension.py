@@ -28,7 +28,7 @@ class Inputs(Extension):
         #: The columns that are not needed, and how they follow from the others, as from :func:`fit_readout`.
         self.redundant: list[int] = []
         self.readout: tuple[np.ndarray, ...] | None = None
-        #: Those of them that had never moved when they were hidden.
+        #: The columns that had never moved when the redundant ones were first hidden.
         self.resting: list[int] = []
 
     @classmethod
