@@ -36,9 +36,8 @@ def _script_table(folder: Path) -> str:
 
 def _machine(results: Path) -> str:
     folders = [path for path in results.iterdir() if path.is_dir()]
-    return measured_with(
-        [record for folder in folders for record in [*map(vars, load_all(folder)), *rows.load(folder)]]
-    )
+    records = [record for folder in folders for record in [*map(vars, load_all(folder)), *rows.load(folder)]]
+    return measured_with([record | {"commit": "in each run's record"} for record in records])
 
 
 SUMMARIES = {

@@ -82,11 +82,6 @@ def test_readings_that_follow_from_the_state_are_hidden_wherever_they_stand(agen
     assert any("not needed" in note for note in agent.diagnose().notes)
 
 
-def test_the_policys_first_layer_is_as_wide_as_if_it_had_only_the_kept_columns(agent):
-    weight = agent._planner.newest.mlp_extractor.policy_net[0].weight
-    assert weight[:, sorted(seen(agent))].square().sum(dim=1).mean().item() == pytest.approx(1, abs=0.4)
-
-
 def test_hidden_readings_are_still_predicted_also_after_loading(agent, tmp_path):
     obs, action, _, next_obs, *_ = logged(Cart(), 200, seed=1)
     predicted = agent.imagine(obs, action)[0]

@@ -19,7 +19,7 @@ _MOST_NAMED = 3
 
 
 class Inputs(Extension):
-    saved = of_columns = "probed_at", "verdict_fields", "redundant", "resting", "readout"
+    saved = of_columns = "probed_at", "verdict_fields", "redundant", "readout"
 
     def __init__(self) -> None:
         #: The count of real steps at the last probe, and the fields of its :class:`Verdict`.
@@ -28,8 +28,6 @@ class Inputs(Extension):
         #: The columns that are not needed, and how they follow from the others, as from :func:`fit_readout`.
         self.redundant: list[int] = []
         self.readout: tuple[np.ndarray, ...] | None = None
-        #: The columns that had never moved when the redundant ones were first hidden.
-        self.resting: list[int] = []
 
     @classmethod
     def for_agent(cls, settings: PcmlpSettings, codec: Codec, policy_class: type) -> Extension | None:
@@ -52,7 +50,10 @@ class Inputs(Extension):
 
     def columns(self, columns: Columns, proceed: Callable[[Columns], Columns]) -> Columns:
         settings, experience = self.parts.settings, self.parts.experience
-        self._restore_needed()
+        # Other parameters may have been set, of networks that rely on the hidden columns.
+        is_relied_on = self.redundant and self._is_trained and self.parts.world_model.scaler.scale[self.redundant].any()
+        if is_relied_on or not self._may_hide:
+            self.redundant = []
         # A frozen model cannot adapt to other inputs.
         is_new, verdict, can_adapt = self._probe(), self.verdict, settings.gradient_steps != 0
         if can_adapt:
@@ -75,26 +76,11 @@ class Inputs(Extension):
         learner = self.parts.planner.learner
         return bool(self.parts.world_model.is_fitted or (learner and learner.policy.value_scale.any()))
 
-    def _restore_needed(self) -> None:
-        """Bring back the columns that cannot wait for the next probe."""
-        if not self.redundant:
-            return
-        # Other parameters may have been set, of networks that rely on these columns.
-        if not self._may_hide or (self._is_trained and self.parts.world_model.scaler.scale[self.redundant].any()):
-            self.redundant = []
-        steps = self.parts.experience.reservoir.view()[0]
-        for column in np.intersect1d(self.resting, self.redundant).astype(int).tolist():
-            # Unlike the force of a rare contact, a set point comes to rest at a new value.
-            if len(np.unique(steps.obs[steps.obs[:, column] == steps.next_obs[:, column], column])) > 1:
-                self.redundant.remove(column)
-
     def _find_redundant(self, steps: Transitions, rewards: np.ndarray, codec: Codec) -> None:
         """Trained networks rely on all that they see. So they only ever get columns back."""
         if self._may_hide and (self.redundant or not self._is_trained):
-            obs = steps.obs[:, : codec.obs.n_read]
-            self.resting = self.resting if self.redundant else np.flatnonzero(np.ptp(obs, axis=0) == 0).tolist()
             self.redundant = probe.find_redundant(steps, rewards, codec, self.redundant)
-            self.readout = fit_readout(obs, self.redundant) if self.redundant else None
+            self.readout = fit_readout(steps.obs[:, : codec.obs.n_read], self.redundant) if self.redundant else None
             self.parts.world_model.scaler.read_out(self.readout)
 
     def _probe(self) -> bool:

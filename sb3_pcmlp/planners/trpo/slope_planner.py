@@ -104,16 +104,13 @@ class SlopePlanner(TrpoLearner):
 
     def _new_network(self) -> Any:
         network = super()._new_network()
-        if self._sets_first_layer(network):
+        is_ours = is_stock(self._context.policy_class) and network.ortho_init
+        if is_ours and has_plain_inputs(network) and len(network.mlp_extractor.policy_net):
             # SB3's first layer is nearly linear in a small state, and TRPO's short steps would take long to bend it.
             layer = first_layers(network)[0]
             nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
             nn.init.normal_(layer.bias, std=FIRST_BIAS)
         return network
-
-    def _sets_first_layer(self, network: Any) -> bool:
-        is_ours = is_stock(self._context.policy_class) and network.ortho_init
-        return is_ours and has_plain_inputs(network) and len(network.mlp_extractor.policy_net) > 0
 
     @property
     def is_untrained(self) -> bool:
@@ -179,12 +176,6 @@ class SlopePlanner(TrpoLearner):
     def _follow_scaling(self, old: th.Tensor, new: th.Tensor) -> None:
         super()._follow_scaling(old, new)
         fold(self.critic.net.weights[0][0], self.critic.net.biases[0][0, 0], old, new)
-        n_before, n_left = int((old[1] > 0).sum()), int((old[1] * new[1] > 0).sum())
-        if 0 < n_left < n_before and not self.newest.value_scale.any() and self._sets_first_layer(self.newest):
-            # With most of their inputs hidden, new first layers would be nearly linear.
-            if (weight := first_layers(self.newest)[0].weight).requires_grad:
-                weight.data *= (n_before / n_left) ** 0.5
-            self.critic.net.weights[0].data *= (n_before / n_left) ** 0.5
 
     def _hold_noise(self, min_std: float) -> None:
         if hasattr(self.newest, "log_std"):
