@@ -1,4 +1,4 @@
-"""Each kind of install brings all that it imports. The tests' own has every extra, which would hide a gap."""
+"""A plain install, and these extras, bring all that they import. The tests' own would hide a gap."""
 
 import subprocess
 import sys
@@ -21,6 +21,7 @@ for env in "FrozenLake-v1", "Pendulum-v1":
 """
 PROGRAMS = {
     "": PLAIN,
+    "plot": "import sb3_pcmlp.plotting, matplotlib.pyplot",
     "zoo": "import sb3_pcmlp.zoo.commands, rl_zoo3.enjoy, rl_zoo3.record_video, rl_zoo3.plots.plot_train",
     "benchmark": "import sb3_pcmlp.compare.cli",
     "onnx": "import sb3_pcmlp.export.onnx_file, onnxscript",

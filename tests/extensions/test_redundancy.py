@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.diagnosis import counterfactual
-from sb3_pcmlp.extensions.inputs.redundancy import fit_readout
+from sb3_pcmlp.extensions.inputs.redundancy import fit_readout, redundant_columns
 from tests.envs import logged, modelling
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::sb3_pcmlp.LearningWarning")]
@@ -150,6 +150,19 @@ def test_a_set_point_is_seen_as_soon_as_it_has_moved():
     agent = fitted(Aimed(0.0), gradient_steps=1)
     agent.add_transitions(*logged(Aimed(1.0), 50, seed=1))
     assert 0 in seen(agent.plan(n_updates=0)) and len(seen(agent)) < 5
+
+
+def test_columns_that_start_to_move_later_bring_no_hidden_one_back():
+    obs, action, reward, next_obs, *_ = logged(Cart(), 1200)
+
+    def hidden(extra, before):
+        now, after = np.column_stack([obs, extra[:-1]]), np.column_stack([next_obs, extra[1:]])
+        tables = [table - table.mean(axis=0) for table in (action, now, after, after - now, reward[:, None])]
+        return redundant_columns(*(table / table.std(axis=0).clip(min=1e-9) for table in tables), before)
+
+    first = hidden(np.zeros((1201, 100)), [])
+    assert len(first) > 70 and max(first) < N_EXTRA + 2
+    assert hidden(np.random.default_rng(0).normal(size=(1201, 100)), first) == first
 
 
 @pytest.mark.parametrize("is_whole", [True, False])

@@ -28,20 +28,22 @@ def redundant_columns(
     """
     Forward selection by least squares, on standardised tables.
 
-    It returns the columns that were not selected, or none if it selects over half of the columns that move.
+    It returns the candidates that were not selected, or none if it selects over half of them. A column that has not
+    moved yet is no candidate: like a set point, it may still prove to be needed.
 
     :param outcomes: The reward and the termination
-    :param hidden: The last result. If there is one, no other column is returned.
+    :param hidden: The last result. If there is one, no other column is a candidate.
     """
-    n_columns, moves = obs.shape[1], np.ptp(obs, axis=0) > 0
+    n_columns, moving = obs.shape[1], np.flatnonzero(np.ptp(obs, axis=0))
+    candidates = np.array(hidden) if hidden else moving
     # The action is no regressor here: under feedback it would stand in for the columns that the controller reads.
     table = np.column_stack([obs, next_obs, change, outcomes])
     covariance = (obs - obs.mean(axis=0, dtype=np.float64)).T @ table / len(table)
     # Views, which the sweeps below turn into covariances given the kept columns.
     with_obs, with_next, with_change, with_outcomes = np.split(covariance, n_columns * np.arange(1, 4), axis=1)
     difficulty, is_kept = _difficulty(action, obs, change), np.zeros(n_columns, dtype=bool)
-    waiting = np.setdiff1d(np.arange(n_columns), hidden).tolist() if hidden else []
-    while is_kept[moves].sum() <= min(moves.sum() / 2, _MOST_KEPT):
+    waiting = np.setdiff1d(moving, candidates).tolist()
+    while is_kept[candidates].sum() <= min(len(candidates) / 2, _MOST_KEPT):
         variance = with_obs.diagonal().clip(min=_LEAST_VARIANCE)
         gain = with_next.diagonal() ** 2 + (with_change[:, is_kept] ** 2).sum(axis=1)
         gain += _OUTCOME_WEIGHT * (with_outcomes**2).sum(axis=1)
@@ -50,8 +52,7 @@ def redundant_columns(
             targets = np.column_stack([change[:, is_kept], outcomes])
             is_useful = _interaction(action, obs, is_kept, targets) > _LEAST_GAIN
         if not (waiting or is_useful.any()):
-            # A column that has not moved yet, such as a set point, may still prove to be needed.
-            return np.flatnonzero(~is_kept & (moves | bool(hidden))).tolist()
+            return candidates[~is_kept[candidates]].tolist()
         column = waiting.pop() if waiting else int(np.where(is_useful, difficulty, np.inf).argmin())
         is_kept[column] = True
         covariance -= np.outer(with_obs[:, column] / variance[column], covariance[column])
