@@ -68,8 +68,17 @@ class _WorldWithGivenDynamics(WorldModel):
     def mean_next_state(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         return self.scaler(functions.advance(self.dynamics_fn, self.codec, self.scaler.restore(state), action))
 
+    def biased_next_state(self, state: th.Tensor, action: th.Tensor, bias: th.Tensor) -> th.Tensor:
+        return self.with_derived(state, action, self.mean_next_state(state, action) + bias * self.is_regressed)
+
     def advance(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
+        return self.draw(state, action)
+
+    def draw_unlimited(self, state: th.Tensor, action: th.Tensor) -> tuple[th.Tensor, th.Tensor]:
         return self.mean_next_state(state, action), state.new_zeros(len(state))
+
+    def doubt(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        return th.zeros_like(state)
 
 
 class PETS(PCMLP):

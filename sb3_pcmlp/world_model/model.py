@@ -165,6 +165,10 @@ class WorldModel(nn.Module, Simulator):
         next_state, escape = self._apply_change(state, action, change, draws=True)
         return next_state, escape.masked_fill(escape > 0, th.inf)
 
+    def doubt(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
+        """The model's uncertainty about each column, in typical changes."""
+        return self.dynamics.sample(state * self.is_physical, action)[1] * self.is_regressed
+
     def limited(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
         """What becomes of a planned action under ``max_action_change``."""
         if self.codec.obs.layout.max_change is None:

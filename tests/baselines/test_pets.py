@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch as th
 
 from sb3_pcmlp import PCMLP, PETS
 from sb3_pcmlp.tasks import true_functions
@@ -38,6 +39,28 @@ def test_given_dynamics_are_exact_far_from_the_data_and_are_saved(tmp_path):
     obs, action = np.array([[1.0, 0, 7], [0, -1, -6]]), np.array([[2.0], [-1]])
     for model in (agent, PETS.load(tmp_path / "agent")):
         np.testing.assert_allclose(model.imagine(obs, action)[0], agent.dynamics_fn(obs, action), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        VARIANTS["pets"],
+        {"algorithm": PETS, "planner": "trpo-slope", "planner_kwargs": {"n_updates": 1, "n_envs": 8}, "lookahead": 2},
+    ],
+    ids=["cem", "slopes and lookahead"],
+)
+def test_given_dynamics_serve_every_use_of_the_model(options):
+    """The second update meets familiar steps, and so tests them for a change of the plant."""
+    env, function = gym.make("Pendulum-v1"), true_functions.pendulum_dynamics
+    agent = tiny(env, dynamics_fn=function, steps_per_iteration=400, learning_starts=790, **options).learn(400)
+    agent.learn(400, reset_num_timesteps=False)
+    assert agent._extensions.by_name["plants"].familiar_errors[-1] < 1e-3
+
+    world, obs, action = agent.world_model, np.array([[1.0, 0, 7]]), th.ones(1, 1)
+    state, expected = world.scaler(obs), world.scaler(function(obs, np.array([[2.0]])))
+    th.testing.assert_close(world.draw(state, action)[0], expected)
+    th.testing.assert_close(world.biased_next_state(state, action, th.ones(1, 3)), expected + 1)
 
 
 def test_dynamics_of_the_wrong_shape_are_named():

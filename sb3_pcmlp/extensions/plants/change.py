@@ -115,6 +115,6 @@ def _errors(world_model: WorldModel, steps: Transitions, yardstick: WorldModel |
 
 def _doubts(world_model: WorldModel, steps: Transitions) -> np.ndarray:
     """In the same units."""
-    state, is_used = world_model.scaler(steps.obs) * world_model.is_physical, world_model.change_scale > 0
-    doubt = world_model.dynamics.sample(state, th.as_tensor(steps.action).to(state))[1] * world_model.is_regressed
+    state, is_used = world_model.scaler(steps.obs), world_model.change_scale > 0
+    doubt = world_model.doubt(state, th.as_tensor(steps.action).to(state))
     return doubt[:, is_used].square().mean(dim=1).sqrt().cpu().numpy()
