@@ -9,7 +9,7 @@ from sb3_pcmlp import PCMLP, PETS
 from sb3_pcmlp.tasks import true_functions
 from sb3_pcmlp.world_model.dynamics import GaussianEnsemble
 from tests.agent.test_numbers import slider_return
-from tests.envs import VARIANTS, Slider, modelling, tiny
+from tests.envs import VARIANTS, Slider, logged, modelling, tiny
 
 SHORT = {"horizon": 4, "n_samples": 24, "n_iterations": 2}
 
@@ -53,8 +53,10 @@ def test_given_dynamics_are_exact_far_from_the_data_and_are_saved(tmp_path):
 def test_given_dynamics_serve_every_use_of_the_model(options):
     """The second update meets familiar steps, and so tests them for a change of the plant."""
     env, function = gym.make("Pendulum-v1"), true_functions.pendulum_dynamics
-    agent = tiny(env, dynamics_fn=function, steps_per_iteration=400, learning_starts=790, **options).learn(400)
-    agent.learn(400, reset_num_timesteps=False)
+    agent = tiny(env, dynamics_fn=function, buffer_size=2000, **options)
+    for seed in 0, 1:
+        agent.add_transitions(*logged(env, 1000, seed=seed))
+        agent.update()
     assert agent._extensions.by_name["plants"].familiar_errors[-1] < 1e-3
 
     world, obs, action = agent.world_model, np.array([[1.0, 0, 7]]), th.ones(1, 1)
