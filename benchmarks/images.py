@@ -23,7 +23,6 @@ TASKS = {
     "pendulum": ("Pendulum-v1", 6000),
     "car": ("MountainCarContinuous-v0", 8000),
     "grid": ("MiniGrid-Empty-Random-6x6-v0", 5000),
-    "long-pendulum": ("Pendulum-v1", 50_000),
 }
 AGENTS: dict[str, Any] = {
     "pixels": partial(PCMLP, "CnnPolicy"),
@@ -32,7 +31,7 @@ AGENTS: dict[str, Any] = {
     "ppo": partial(PPO, "CnnPolicy"),
 }
 ARMS = [
-    *("pendulum/pixels", "pendulum/state", "pendulum/ppo", "long-pendulum/pixels"),
+    *("pendulum/pixels", "pendulum/state", "pendulum/ppo"),
     *("car/pixels", "car/no-bonus", "car/state", "car/ppo"),
     *("grid/pixels", "grid/ppo"),
 ]
