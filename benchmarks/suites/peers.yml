@@ -10,17 +10,30 @@ envs:
   LunarLander-v3: {steps: 15000, eval_every: 1250}
   pcmlp/House-v0: {steps: 2000, seeds: 5, eval_episodes: 30}
   pcmlp/FourTanks-v0: {env_kwargs: {max_episode_steps: 240}, steps: 3000, seeds: 5, eval_episodes: 5}
+  dmc/reacher-hard-v0: {steps: 12500, eval_every: 2500}
+  dmc/cartpole-swingup_sparse-v0: {steps: 25000, eval_every: 2500, eval_episodes: 5}
   parking-v0: {id: "highway_env:parking-v0", steps: 10000, eval_every: 2500, eval_episodes: 20}
 
 algos:
   ppo:
-    envs: [FrozenLake-v1, pcmlp/Tutor-v0, LunarLander-v3, pcmlp/House-v0, pcmlp/FourTanks-v0]
+    envs:
+      - FrozenLake-v1
+      - pcmlp/Tutor-v0
+      - LunarLander-v3
+      - pcmlp/House-v0
+      - pcmlp/FourTanks-v0
+      - dmc/reacher-hard-v0
+      - dmc/cartpole-swingup_sparse-v0
   dqn:
     envs: [FrozenLake-v1, pcmlp/Tutor-v0, LunarLander-v3]
   # These two have networks that a CPU can afford.
   crossq:
     hyperparams: {policy_kwargs: "dict(net_arch=dict(pi=[256, 256], qf=[256, 256]))"}
-    envs: [pcmlp/House-v0, pcmlp/FourTanks-v0]
+    envs:
+      - pcmlp/House-v0
+      - pcmlp/FourTanks-v0
+      - dmc/reacher-hard-v0
+      - dmc/cartpole-swingup_sparse-v0
   tqc-her:
     algo: tqc
     hyperparams: {policy_kwargs: "dict(net_arch=[256, 256], n_critics=2)"}
