@@ -13,7 +13,7 @@ _LEAST_GAIN = 0.25
 _OUTCOME_WEIGHT = 3.0
 # Below this, the variance that is left of a column is rounding.
 _LEAST_VARIANCE = 1e-4
-# An observation that needs more is left whole, which bounds the time of the search.
+# An observation that needs more of the candidates is left whole, which bounds the number of choices.
 _MOST_KEPT = 256
 
 

@@ -164,6 +164,7 @@ class SlopePlanner(TrpoLearner):
                 world_model.dynamics.draw(state, action).requires_grad and exploring.bonus(state, action).requires_grad
             )
         except RuntimeError:
+            # This includes the NotImplementedError of dynamics that are given as a function.
             return False
 
     def _take_step(self, callback: BaseCallback) -> bool:
