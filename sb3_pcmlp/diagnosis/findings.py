@@ -112,7 +112,7 @@ def about_learning(
     # The newest policy may have found something that no real episode has tried yet.
     likely = (expected.low + expected.mean) / 2
     is_hopeful = progress and likely > max(progress.baseline, progress.recent) and not is_overestimated
-    if has_gained is False and not (is_silent or is_hopeful):
+    if has_gained is False and not (is_silent or is_hopeful or settings.reward_free):
         yield Finding(
             "no_progress",
             f"The trained policy is not clearly better than an untrained one: {comparison}. Learn for longer, and "

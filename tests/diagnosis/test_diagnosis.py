@@ -50,6 +50,11 @@ def test_an_env_that_cannot_be_learned_says_why_once():
     assert warned(agent, 1200) == [] and "poor_model" in kinds(agent)
 
 
+@pytest.mark.slow
+def test_an_agent_that_only_explores_is_not_expected_to_raise_its_return():
+    assert warned(modelling(AnySpaces(), gradient_steps=100, reward_free=True), 1200) == ["poor_model"]
+
+
 def test_a_gain_that_luck_could_explain_is_shown_with_its_standard_error():
     returns = Returns()
     returns.ended = [(0.0, 1000, int(Source.UNTRAINED), 1000)]
