@@ -8,6 +8,9 @@ envs:
   FrozenLake-v1: {steps: 3000, seeds: 5, eval_episodes: 100}
   pcmlp/Tutor-v0: {steps: 3000, seeds: 5}
   LunarLander-v3: {steps: 15000, eval_every: 1250}
+  Pendulum-v1: {steps: 1500, seeds: 5}
+  pcmlp/SparseSwingUp-v0: {steps: 4500, seeds: 5}
+  pcmlp/Kiln-v0: {steps: 3000, seeds: 5}
   pcmlp/House-v0: {steps: 2000, seeds: 5, eval_episodes: 30}
   pcmlp/FourTanks-v0: {env_kwargs: {max_episode_steps: 240}, steps: 3000, seeds: 5, eval_episodes: 5}
   dmc/reacher-hard-v0: {steps: 12500, eval_every: 2500}
@@ -30,6 +33,9 @@ algos:
   crossq:
     hyperparams: {policy_kwargs: "dict(net_arch=dict(pi=[256, 256], qf=[256, 256]))"}
     envs:
+      - Pendulum-v1
+      - pcmlp/SparseSwingUp-v0
+      - pcmlp/Kiln-v0
       - pcmlp/House-v0
       - pcmlp/FourTanks-v0
       - dmc/reacher-hard-v0
