@@ -1,4 +1,4 @@
-"""A plain install, and these extras, bring all that they import. The tests' own would hide a gap."""
+"""An install declares all that it imports. Tests run with every extra, so these hide the undeclared packages."""
 
 import subprocess
 import sys

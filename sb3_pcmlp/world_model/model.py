@@ -166,7 +166,7 @@ class WorldModel(nn.Module, Simulator):
         return next_state, escape.masked_fill(escape > 0, th.inf)
 
     def doubt(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:
-        """The model's uncertainty about each column, in typical changes."""
+        """The model's uncertainty about each column, in units of ``change_scale``."""
         return self.dynamics.sample(state * self.is_physical, action)[1] * self.is_regressed
 
     def limited(self, state: th.Tensor, action: th.Tensor) -> th.Tensor:

@@ -7,6 +7,7 @@ import torch as th
 
 from sb3_pcmlp import PCMLP
 from sb3_pcmlp.diagnosis import counterfactual
+from sb3_pcmlp.extensions.inputs.probe import _standardized
 from sb3_pcmlp.extensions.inputs.redundancy import fit_readout, redundant_columns
 from tests.envs import logged, modelling
 
@@ -157,8 +158,7 @@ def test_columns_that_start_to_move_later_bring_no_hidden_one_back():
 
     def hidden(extra, before):
         now, after = np.column_stack([obs, extra[:-1]]), np.column_stack([next_obs, extra[1:]])
-        tables = [table - table.mean(axis=0) for table in (action, now, after, after - now, reward[:, None])]
-        return redundant_columns(*(table / table.std(axis=0).clip(min=1e-9) for table in tables), before)
+        return redundant_columns(*map(_standardized, (action, now, after, after - now, reward[:, None])), before)
 
     first = hidden(np.zeros((1201, 100)), [])
     assert len(first) > 70 and max(first) < N_EXTRA + 2

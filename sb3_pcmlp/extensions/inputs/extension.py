@@ -50,7 +50,7 @@ class Inputs(Extension):
 
     def columns(self, columns: Columns, proceed: Callable[[Columns], Columns]) -> Columns:
         settings, experience = self.parts.settings, self.parts.experience
-        # Other parameters may have been set, of networks that rely on the hidden columns.
+        # `set_parameters` may have brought in networks that were trained on the hidden columns.
         is_relied_on = self.redundant and self._is_trained and self.parts.world_model.scaler.scale[self.redundant].any()
         if is_relied_on or not self._may_hide:
             self.redundant = []

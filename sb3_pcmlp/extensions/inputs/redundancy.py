@@ -13,7 +13,7 @@ _LEAST_GAIN = 0.25
 _OUTCOME_WEIGHT = 3.0
 # Below this, the variance that is left of a column is rounding.
 _LEAST_VARIANCE = 1e-4
-# An observation that needs more of the candidates is left whole, which bounds the number of choices.
+# If the search keeps more columns than this, it stops and hides none.
 _MOST_KEPT = 256
 
 
@@ -28,11 +28,11 @@ def redundant_columns(
     """
     Forward selection by least squares, on standardised tables.
 
-    It returns the candidates that were not selected, or none if it selects over half of them. A column that has not
-    moved yet is no candidate: like a set point, it may still prove to be needed.
+    The candidates for hiding are the columns that move: one that has not moved yet may be a set point. It returns
+    those that were not selected, or none if it selects over half of them.
 
     :param outcomes: The reward and the termination
-    :param hidden: The last result. If there is one, no other column is a candidate.
+    :param hidden: The last result. If there is one, its columns are the candidates.
     """
     n_columns, moving = obs.shape[1], np.flatnonzero(np.ptp(obs, axis=0))
     candidates = np.array(hidden) if hidden else moving
